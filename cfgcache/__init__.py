@@ -1,0 +1,13 @@
+"""Cheaper classifier-free guidance: `cfgcache.enable(pipe)`, then call the pipeline as before."""
+
+from pkgutil import extend_path
+
+from .attention import varlen_attention
+from .cache import NaiveCache
+from .plugin import disable, enable
+from .report import FallbackError, FallbackWarning
+
+# In a checkout this folder hides the installed package, and only that one holds `cfgcache.integrations`.
+__path__ = extend_path(__path__, __name__)
+
+__all__ = ["FallbackError", "FallbackWarning", "NaiveCache", "disable", "enable", "varlen_attention"]

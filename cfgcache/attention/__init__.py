@@ -1,0 +1,17 @@
+"""Attention over packed, variable-length sequences: the only door to a kernel."""
+
+from .dispatch import attend, bias_is_cheap, check_backend, compute_dtype
+from .layout import Layout
+from .source import KVSource
+from .varlen import check_inputs, varlen_attention
+
+__all__ = [
+    "KVSource",
+    "Layout",
+    "attend",
+    "bias_is_cheap",
+    "check_backend",
+    "check_inputs",
+    "compute_dtype",
+    "varlen_attention",
+]

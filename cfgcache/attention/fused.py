@@ -1,0 +1,94 @@
+"""The GPU back end: one call of torch's varlen flash kernel for all sequences."""
+
+import functools
+import inspect
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from . import sdpa
+from .layout import Layout
+
+
+def refusal(q: Tensor, v: Tensor, key_bias: Tensor | None) -> str | None:
+    """Why the kernel cannot take these inputs, or None."""
+    head_dim = q.shape[2]
+    if q.dtype not in (torch.float16, torch.bfloat16):
+        return f"it needs float16 or bfloat16, got {q.dtype}"
+    if key_bias is not None:
+        return "it has no key_bias"
+    if head_dim % 8 or head_dim > 256 or v.shape[2] != head_dim:
+        return f"it needs one head dim, a multiple of 8 up to 256, got {head_dim} (values: {v.shape[2]})"
+    if q.is_cuda and _capability(q.device) < (8, 0):
+        return "it needs a GPU of compute capability 8.0 or newer"
+    return None
+
+
+def fault(device: torch.device) -> str | None:
+    """What is wrong with the kernel on this device, or None. Found on first use, by comparing with `sdpa`."""
+    try:
+        return _self_check(device)
+    except NotImplementedError:
+        return f"torch has no varlen kernel for {device.type}"
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float | None) -> Tensor:
+    q_offsets, k_offsets, max_q, max_k, q_rows, k_rows = layout.offsets
+    if not max_q:
+        return q.new_zeros(q.shape)
+    if layout.window is not None and layout.window < max_k:
+        window = (layout.window - 1, 0)
+    else:
+        window = (-1, 0 if layout.causal else -1)
+    out = _kernel(q.shape[1] != k.shape[1])(
+        *(_take(q, q_rows), _take(k, k_rows), _take(v, k_rows), q_offsets, k_offsets, max_q, max_k),
+        scale=scale,
+        window_size=window,
+    )
+    return out if q_rows is None else q.new_zeros(q.shape).index_copy_(0, q_rows, out)
+
+
+def _take(packed: Tensor, rows: Tensor | None) -> Tensor:
+    if rows is not None:
+        return packed.index_select(0, rows)
+    # The kernel loads 16 bytes at a time along the last dimension.
+    token_stride, head_stride, last_stride = packed.stride()
+    if last_stride == 1 and not (token_stride % 8 or head_stride % 8 or packed.storage_offset() % 8):
+        return packed
+    return packed.clone(memory_format=torch.contiguous_format)
+
+
+_capability = functools.cache(torch.cuda.get_device_capability)
+
+
+@functools.cache
+def _kernel(grouped_heads: bool) -> Callable[..., Tensor]:
+    from torch.nn.attention.varlen import varlen_attn  # loads the compiler stack, which takes seconds
+
+    # torch 2.11 takes grouped heads unasked, and has no such argument.
+    ask = grouped_heads and "enable_gqa" in inspect.signature(varlen_attn).parameters
+    return functools.partial(varlen_attn, enable_gqa=True) if ask else varlen_attn  # type: ignore[return-value]
+
+
+@functools.cache
+def _self_check(device: torch.device) -> str | None:
+    q_lens, k_lens = (130, 0, 3, 1, 9), (70, 5, 0, 33, 140)  # past 128 queries torch may switch kernels
+    generator = torch.Generator().manual_seed(0)  # the global one decides the user's picture
+    for kv_heads, causal, window in ((4, False, None), (2, True, None), (1, True, 5)):
+        layout = Layout(q_lens, k_lens, device, causal=causal, window=window)
+        q, k, v = (
+            torch.randn(sum(lens), heads, 64, generator=generator, device="cpu").to(device, torch.float16)
+            for lens, heads in ((q_lens, 4), (k_lens, kv_heads), (k_lens, kv_heads))
+        )
+        with torch.autocast(device.type, enabled=False):
+            expected = sdpa.attend(q.float(), k.float(), v.float(), layout, None, None)
+            try:
+                error = (attend(q, k, v, layout, None) - expected).abs().max().item()
+            except (NotImplementedError, torch.OutOfMemoryError):
+                raise  # no verdict on the kernel, so none to remember
+            except (RuntimeError, TypeError, ValueError) as failure:
+                return f"its self-check on {device} raised {failure!r}"
+        if not error < 1e-2:
+            return f"its self-check on {device} differed from sdpa by {error:.2g}"
+    return None

@@ -1,0 +1,60 @@
+"""The portable back end: `scaled_dot_product_attention` on views, one call per group of equal sequences."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .layout import Group, Layout
+
+
+def takes_fp32_bias(device: torch.device, dtype: torch.dtype) -> bool:
+    """GPU kernels want the bias in the queries' dtype, where a bf16 log-count is off by up to 1.6%."""
+    return device.type == "cpu" or dtype.itemsize >= 4
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float | None, key_bias: Tensor | None) -> Tensor:
+    if key_bias is None:
+        return _attend(q, k, v, layout, scale, None)
+    wide = torch.promote_types(q.dtype, torch.float32)
+    dtype = q.dtype if takes_fp32_bias(q.device, q.dtype) else wide
+    with torch.autocast(q.device.type, enabled=False):  # autocast would round the bias
+        return _attend(q.to(dtype), k.to(dtype), v.to(dtype), layout, scale, key_bias.to(wide)).to(q.dtype)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float | None, key_bias: Tensor | None) -> Tensor:
+    parts = [_attend_group(q, k, v, layout, group, scale, key_bias) for group in layout.groups if group.q_len]
+    if not parts:
+        return q.new_zeros(0, q.shape[1], v.shape[2])
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _attend_group(
+    q: Tensor, k: Tensor, v: Tensor, layout: Layout, group: Group, scale: float | None, key_bias: Tensor | None
+) -> Tensor:
+    size, q_len, k_len, queries, keys, blind = group
+    if blind == q_len:
+        return q.new_zeros(size * q_len, q.shape[1], v.shape[2])
+    grouped_heads = q.shape[1] != k.shape[1]
+    q, k, v = _batch(q, queries, size), _batch(k, keys, size), _batch(v, keys, size)
+    if blind:
+        q, q_len = q[:, :, blind:], q_len - blind
+
+    mask = None if key_bias is None else key_bias[keys].reshape(size, 1, 1, k_len)
+    windowed = layout.window is not None and layout.window < k_len
+    # SDPA's own causal flag is aligned top-left, so it serves squares only.
+    is_causal = layout.causal and q_len == k_len and not windowed and mask is None
+    if layout.causal and not is_causal and (q_len > 1 or windowed):
+        visible = layout.causal_mask(q_len, k_len)
+        mask = visible if mask is None else mask.masked_fill(~visible, -torch.inf)
+
+    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=grouped_heads)
+    if blind:
+        out = F.pad(out, (0, 0, blind, 0))
+    return out.transpose(1, 2).flatten(0, 1)
+
+
+def _batch(packed: Tensor, rows: slice, size: int) -> Tensor:
+    """A [size, heads, tokens, head_dim] view."""
+    if rows.stop - rows.start != packed.shape[0]:
+        packed = packed[rows]
+    return packed.view(size, -1, *packed.shape[1:]).transpose(1, 2)

@@ -1,0 +1,60 @@
+"""The public short form, and the checks on what users pass."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from .dispatch import attend, check_backend, compute_dtype
+from .layout import Layout
+from .source import KVSource
+
+
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_lens: Sequence[int],
+    k_lens: Sequence[int],
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    scale: float | None = None,
+    key_bias: Tensor | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """Attention within each of several sequences that lie end to end in [tokens, heads, head_dim] tensors.
+
+    Any length may be 0, and a query that sees no key gives zeros. `k` and `v` may have fewer heads than `q`.
+    `causal` is aligned bottom-right. `window=n` is causal too, and keeps the last n keys, the query's own included.
+    `key_bias` is [k_tokens], added to the scaled scores. `scale` defaults to `head_dim ** -0.5`.
+    """
+    layout = Layout(q_lens, k_lens, q.device, causal=causal, window=window)
+    check_inputs(q, k, v, layout, backend)
+    if key_bias is not None and (
+        key_bias.shape != k.shape[:1] or key_bias.device != k.device or not key_bias.is_floating_point()
+    ):
+        raise ValueError(
+            f"key_bias must be a floating-point [{len(k)}] tensor on {k.device}, "
+            f"got {key_bias.dtype} {list(key_bias.shape)} on {key_bias.device}"
+        )
+    return attend(q, KVSource((k, v)), layout, scale=scale, key_bias=key_bias, backend=backend)
+
+
+def check_inputs(q: Tensor, k: Tensor, v: Tensor, layout: Layout, backend: str) -> None:
+    check_backend(backend)
+    for name, tensor, lengths in (("q", q, layout.q_lens), ("k", k, layout.k_lens), ("v", v, layout.k_lens)):
+        if tensor.ndim != 3 or 0 in tensor.shape[1:] or not tensor.is_floating_point():
+            raise ValueError(
+                f"{name} must be floating-point [tokens, heads, head_dim], got {tensor.dtype} {list(tensor.shape)}"
+            )
+        if len(tensor) != sum(lengths):
+            raise ValueError(f"{name} has {len(tensor)} tokens in dim 0, but its lengths sum to {sum(lengths)}")
+        if compute_dtype(tensor) != compute_dtype(q) or tensor.device != q.device:
+            raise ValueError(f"{name} is {tensor.dtype} on {tensor.device}, but q is {q.dtype} on {q.device}")
+    if k.shape[1] != v.shape[1] or q.shape[1] % k.shape[1]:
+        raise ValueError(
+            f"k and v need the same number of heads, and it must divide q's: got {k.shape[1]}, {v.shape[1]} "
+            f"and {q.shape[1]}"
+        )
+    if q.shape[2] != k.shape[2]:
+        raise ValueError(f"q has head dim {q.shape[2]} but k has {k.shape[2]}")

@@ -1,0 +1,5 @@
+"""Per-layer K/V storage."""
+
+from .naive import NaiveCache
+
+__all__ = ["NaiveCache"]

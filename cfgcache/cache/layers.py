@@ -1,0 +1,69 @@
+"""The per-layer dict inside a cache, and the reading of other libraries' caches."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Layers(dict[int, Tensor | None]):
+    """Tensors by layer number. A slice of a bigger tensor is copied on entry, so that the rest can be freed."""
+
+    def __init__(self, entries: Mapping[int, Tensor | None] | Iterable[Tensor | None] = ()) -> None:
+        self.update(entries if isinstance(entries, Mapping) else enumerate(entries))
+
+    def __setitem__(self, layer: int, tensor: Tensor | None) -> None:
+        if tensor is not None:
+            if not isinstance(tensor, Tensor) or tensor.ndim != 3:
+                got = list(tensor.shape) if isinstance(tensor, Tensor) else type(tensor).__name__
+                raise ValueError(f"layer {layer} must be None or a [tokens, kv_heads, head_dim] tensor, got {got}")
+            if tensor.untyped_storage().nbytes() > tensor.nbytes:
+                tensor = tensor.clone(memory_format=torch.contiguous_format)
+        super().__setitem__(layer, tensor)
+
+    def update(self, entries: Any) -> None:
+        for layer, tensor in dict(entries).items():
+            self[layer] = tensor
+
+
+def read_foreign(obj: Any) -> tuple[Layers, Layers]:
+    """The keys and values of a Bagel-style or transformers cache."""
+    if hasattr(obj, "key_cache") and hasattr(obj, "value_cache"):
+        keys, values = (
+            dict(entries) if isinstance(entries, Mapping) else dict(enumerate(entries))
+            for entries in (obj.key_cache, obj.value_cache)
+        )
+        if len(keys) != len(values):
+            raise ValueError(f"key_cache has {len(keys)} layers but value_cache has {len(values)}")
+        if not keys.keys() == values.keys() == set(range(len(keys))):
+            raise ValueError(f"layers must be numbered from 0, got keys {list(keys)} and values {list(values)}")
+        return (
+            Layers([_packed(keys[layer]) for layer in range(len(keys))]),
+            Layers([_packed(values[layer]) for layer in range(len(values))]),
+        )
+    if hasattr(obj, "layers") and hasattr(obj, "get_seq_length"):
+        pairs = [_read_transformers_layer(layer, index) for index, layer in enumerate(obj.layers)]
+        return Layers([key for key, _ in pairs]), Layers([value for _, value in pairs])
+    raise TypeError(f"expected an object with key_cache and value_cache, or a transformers cache, got {type(obj)}")
+
+
+def _read_transformers_layer(layer: Any, index: int) -> tuple[Tensor | None, Tensor | None]:
+    if not hasattr(layer, "keys"):
+        raise ValueError(f"layer {index} ({type(layer).__name__}) holds no keys and values")
+    length = int(layer.get_seq_length())
+    if not length:
+        return None, None
+    if layer.keys.ndim != 4 or layer.keys.shape[2] < length:
+        raise ValueError(f"layer {index} ({type(layer).__name__}) does not hold all of its {length} tokens as tensors")
+    # A static cache has spare slots at the end.
+    return _packed(layer.keys[:, :, :length]), _packed(layer.values[:, :, :length])
+
+
+def _packed(tensor: Any) -> Any:
+    """[1, heads, tokens, head_dim] becomes a [tokens, heads, head_dim] copy, since its owner may write to it."""
+    if not isinstance(tensor, Tensor) or tensor.ndim != 4:
+        return tensor
+    if len(tensor) != 1:
+        raise ValueError(f"a batched cache must have batch size 1, got {len(tensor)}")
+    return tensor[0].transpose(0, 1).clone(memory_format=torch.contiguous_format)

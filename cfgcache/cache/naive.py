@@ -1,0 +1,217 @@
+"""Contiguous per-layer K/V for one or more guidance branches."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..attention import KVSource, Layout, attend, check_inputs, compute_dtype
+from ..attention.layout import as_lengths
+from .layers import Layers, read_foreign
+
+Entries = Mapping[int, Tensor | None] | Iterable[Tensor | None]
+
+
+class NaiveCache:
+    """Keys and values by layer, as [tokens, kv_heads, head_dim], compatible with Bagel's and vLLM-Omni's class.
+
+    A merged cache lays its branches end to end, with no padding:
+
+        key_values_lens = [3, 0, 2]
+        key_cache[layer] = a a a c c
+    """
+
+    def __init__(self, num_layers: int) -> None:
+        if num_layers < 0:
+            raise ValueError(f"num_layers must be greater than or equal to zero, got {num_layers}")
+        self._keys = Layers([None] * num_layers)
+        self._values = Layers([None] * num_layers)
+        self.key_values_lens: list[int] | None = None  # None: one branch
+        self._planned: tuple[tuple[Any, ...], Layout] | None = None
+
+    @property
+    def key_cache(self) -> dict[int, Tensor | None]:
+        return self._keys
+
+    @key_cache.setter
+    def key_cache(self, entries: Entries) -> None:
+        self._keys = Layers(entries)
+
+    @property
+    def value_cache(self) -> dict[int, Tensor | None]:
+        return self._values
+
+    @value_cache.setter
+    def value_cache(self, entries: Entries) -> None:
+        self._values = Layers(entries)
+
+    @property
+    def num_layers(self) -> int:
+        return len(self._keys)
+
+    @property
+    def seq_lens(self) -> int:
+        """The number of tokens in all branches together."""
+        return next((len(keys) for keys in self._keys.values() if keys is not None), 0)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in (*self._keys.values(), *self._values.values()) if tensor is not None)
+
+    def __repr__(self) -> str:
+        return f"NaiveCache(num_layers={self.num_layers}, lengths={self._lengths(self.seq_lens)})"
+
+    @classmethod
+    def from_object(cls, obj: Any) -> "NaiveCache":
+        """Convert anything with `key_cache` and `value_cache` lists or dicts, or a batch-1 transformers cache."""
+        if isinstance(obj, NaiveCache):
+            return obj
+        return cls._of(*read_foreign(obj), getattr(obj, "key_values_lens", None))
+
+    @classmethod
+    def merge(cls, caches: Iterable[Any]) -> "NaiveCache":
+        """Lay the caches' branches end to end in a new cache. Empty ones keep their place, with length 0."""
+        branches = [cls.from_object(cache) for cache in caches]
+        if not branches:
+            raise ValueError("merge needs at least one cache")
+        lengths = []
+        for index, branch in enumerate(branches):
+            if branch.num_layers != branches[0].num_layers:
+                raise ValueError(
+                    f"branch {index} has {branch.num_layers} layers but branch 0 has {branches[0].num_layers}"
+                )
+            lengths += branch._checked_lengths(f"branch {index}")
+        filled = {index: branch for index, branch in enumerate(branches) if branch.seq_lens}
+        layers = range(branches[0].num_layers)
+        keys = [_join({index: branch._keys[layer] for index, branch in filled.items()}, layer) for layer in layers]
+        values = [_join({index: branch._values[layer] for index, branch in filled.items()}, layer) for layer in layers]
+        return cls._of(keys, values, lengths)
+
+    def split(self) -> list["NaiveCache"]:
+        """One cache per branch."""
+        lengths = self._checked_lengths("the cache")
+        branches = [type(self)(self.num_layers) for _ in lengths]
+        for layer in self._keys if self.seq_lens else ():
+            keys, values = (self.split_with_zeros(tensor, lengths) for tensor in self.read(layer) or ())
+            for branch, key, value in zip(branches, keys, values, strict=True):
+                branch._keys[layer], branch._values[layer] = key, value
+        return branches
+
+    @staticmethod
+    def split_with_zeros(tensor: Tensor, lengths: Sequence[int]) -> list[Tensor | None]:
+        """Views of `tensor` along dim 0, with None for each length of 0."""
+        sizes = as_lengths(lengths, "lengths")
+        if sum(sizes) != len(tensor):
+            raise ValueError(f"the lengths sum to {sum(sizes)}, but dim 0 of the tensor is {len(tensor)}")
+        return [part if len(part) else None for part in tensor.split_with_sizes(sizes)]
+
+    def to(self, *args: Any, **kwargs: Any) -> "NaiveCache":
+        """A new cache with `Tensor.to` applied to every entry."""
+        keys, values = (
+            {layer: None if tensor is None else tensor.to(*args, **kwargs) for layer, tensor in entries.items()}
+            for entries in (self._keys, self._values)
+        )
+        return self._of(keys, values, self.key_values_lens)
+
+    def read(self, layer: int) -> tuple[Tensor, Tensor] | None:
+        """A layer's keys and values, or None while it is empty."""
+        if layer not in self._keys:
+            raise IndexError(f"no layer {layer} in a cache of {self.num_layers} layers")
+        keys, values = self._keys[layer], self._values[layer]
+        if keys is None and values is None:
+            return None
+        if keys is None or values is None or len(keys) != len(values):
+            raise ValueError(f"layer {layer} has {_tokens(keys)} keys but {_tokens(values)} values")
+        return keys, values
+
+    def append(self, layer: int, k: Tensor, v: Tensor) -> None:
+        """Add tokens to one layer of a cache that is not merged."""
+        if self.key_values_lens is not None:
+            raise ValueError("cannot append to a merged cache: split() it, append, and merge again")
+        if k.ndim != 3 or v.ndim != 3 or k.shape[:2] != v.shape[:2]:
+            raise ValueError(f"k and v must be [tokens, kv_heads, head_dim], got {list(k.shape)} and {list(v.shape)}")
+        if held := self.read(layer):
+            _check_fresh(held, k, v, layer)
+            k, v = torch.cat([held[0], k]), torch.cat([held[1], v])
+        self._keys[layer], self._values[layer] = k, v
+
+    def attend(
+        self,
+        layer: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        q_lens: Sequence[int],
+        *,
+        causal: bool = False,
+        window: int | None = None,
+        scale: float | None = None,
+        backend: str = "auto",
+    ) -> Tensor:
+        """Attend each branch's fresh tokens over its cached prefix plus themselves. The cache is not changed.
+
+        `q`, `k` and `v` hold `q_lens[i]` tokens for branch i, end to end. The keywords are `varlen_attention`'s.
+        """
+        held = self.read(layer)
+        tokens = len(held[0]) if held else 0
+        prefix_lens = self._lengths(tokens)
+        if sum(prefix_lens) != tokens:
+            raise ValueError(f"layer {layer} has {tokens} tokens but key_values_lens is {prefix_lens}")
+        fresh_lens = as_lengths(q_lens, "q_lens")
+        request = (fresh_lens, prefix_lens, q.device, causal, window)
+        planned = self._planned
+        if planned is None or planned[0] != request:
+            layout = Layout(fresh_lens, fresh_lens, q.device, prefix_lens=prefix_lens, causal=causal, window=window)
+            planned = self._planned = (request, layout)
+        check_inputs(q, k, v, planned[1], backend)
+        if held:
+            _check_fresh(held, k, v, layer)
+        return attend(q, KVSource((k, v), self, layer), planned[1], scale=scale, backend=backend)
+
+    @classmethod
+    def _of(cls, keys: Entries, values: Entries, lengths: Sequence[int] | None) -> "NaiveCache":
+        cache = cls(0)
+        cache.key_cache, cache.value_cache = keys, values
+        cache.key_values_lens = None if lengths is None else list(as_lengths(lengths, "key_values_lens"))
+        return cache
+
+    def _lengths(self, tokens: int) -> list[int]:
+        return [tokens] if self.key_values_lens is None else list(self.key_values_lens)
+
+    def _checked_lengths(self, owner: str) -> list[int]:
+        lengths = self._lengths(self.seq_lens)
+        for layer in self._keys:
+            counts = _tokens(self._keys[layer]), _tokens(self._values.get(layer))
+            if set(counts) != {sum(lengths)}:
+                raise ValueError(
+                    f"{owner} has lengths {lengths}, but its layer {layer} has {counts[0]} keys and {counts[1]} values"
+                )
+        return lengths
+
+
+def _tokens(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else len(tensor)
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{tensor.shape[1]} heads of dim {tensor.shape[2]}, dtype {tensor.dtype}, device {tensor.device}"
+
+
+def _join(by_branch: dict[int, Tensor | None], layer: int) -> Tensor | None:
+    parts = [(index, tensor) for index, tensor in by_branch.items() if tensor is not None]
+    if not parts:
+        return None
+    leader, expected = parts[0][0], _describe(parts[0][1])
+    for index, tensor in parts:
+        if _describe(tensor) != expected:
+            raise ValueError(
+                f"layer {layer}: branch {index} has {_describe(tensor)}, but branch {leader} has {expected}"
+            )
+    return torch.cat([tensor for _, tensor in parts])
+
+
+def _check_fresh(held: tuple[Tensor, Tensor], k: Tensor, v: Tensor, layer: int) -> None:
+    for name, old, new in (("k", held[0], k), ("v", held[1], v)):
+        if (old.shape[1:], compute_dtype(old), old.device) != (new.shape[1:], compute_dtype(new), new.device):
+            raise ValueError(f"{name} has {_describe(new)}, but layer {layer} of the cache has {_describe(old)}")

@@ -1,0 +1,133 @@
+"""`enable`, `disable` and the handle. The libraries are served by integrations, found through entry points."""
+
+import sys
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from importlib.metadata import entry_points
+from typing import Any, Protocol
+
+from .attention import check_backend
+from .report import FallbackError, FallbackWarning, Report
+
+
+@dataclass(frozen=True)
+class Options:
+    backend: str = "auto"
+    strict: bool = False
+
+    def __post_init__(self) -> None:
+        check_backend(self.backend)
+        if not isinstance(self.strict, bool):
+            raise TypeError(f"strict must be True or False, got {self.strict!r}")
+
+
+@dataclass
+class Call:
+    """What an integration is given for one call of its target."""
+
+    options: Options
+    report: Report
+    warned: set[str]  # shared by the calls of a handle, so that each reason warns once
+
+    def fall_back(self, reason: str) -> None:
+        if reason not in self.report.fallbacks:
+            self.report.fallbacks.append(reason)
+        if self.options.strict:
+            raise FallbackError(f"{reason}; strict=True forbids the stock path")
+        if reason not in self.warned:
+            self.warned.add(reason)
+            warnings.warn(f"cfgcache is using the stock path: {reason}", FallbackWarning, stacklevel=2)
+
+
+class Integration(Protocol):
+    def accepts(self, target: Any) -> bool: ...
+
+    def attach(self, target: Any, begin: Callable[[], Call]) -> None:
+        """Have each call of the target open with `begin()`, in place of any earlier one. Raising changes nothing."""
+
+    def detach(self, target: Any) -> None: ...
+
+
+class Handle:
+    """One `enable`. As a context manager it disables on exit."""
+
+    def __init__(self, target: Any, integration: Integration, options: Options) -> None:
+        self._target = weakref.ref(target)
+        self._name = type(target).__name__
+        self._integration = integration
+        self._options = options
+        self._warned: set[str] = set()
+        self._thread = threading.local()
+
+    def report(self) -> Report:
+        """This thread's last call; an empty report before its first."""
+        return getattr(self._thread, "report", None) or Report(self._name)
+
+    @contextmanager
+    def options(self, **changes: Any) -> Iterator[None]:
+        """Override keywords of `enable` for the calls that this thread makes inside the block."""
+        before = self._thread_options()
+        self._thread.options = replace(before, **changes)
+        try:
+            yield
+        finally:
+            self._thread.options = before
+
+    def disable(self) -> None:
+        """Restore stock. Does nothing once a later `enable` has replaced this one."""
+        target = self._target()
+        if target is not None and _handles.get(target) is self:
+            del _handles[target]
+            self._integration.detach(target)
+
+    def __enter__(self) -> "Handle":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.disable()
+
+    def _thread_options(self) -> Options:
+        return getattr(self._thread, "options", self._options)
+
+    def _begin(self) -> Call:
+        self._thread.report = Report(self._name)
+        return Call(self._thread_options(), self._thread.report, self._warned)
+
+
+_handles: weakref.WeakKeyDictionary[Any, Handle] = weakref.WeakKeyDictionary()
+
+
+def enable(target: Any, *, backend: str = "auto", strict: bool = False) -> Handle:
+    """Make a diffusers pipeline's calls cheaper, with the same result. A second `enable` replaces the first.
+
+    `backend` picks the attention kernel: "auto", "sdpa" or "fused".
+    `strict=True` raises `FallbackError` wherever cfgcache would otherwise warn and take the stock path.
+    """
+    options = Options(backend, strict)
+    integration = _integration_for(target)
+    handle = Handle(target, integration, options)
+    integration.attach(target, handle._begin)
+    _handles[target] = handle
+    return handle
+
+
+def disable(target: Any) -> None:
+    """Restore stock. Does nothing to a pipeline that is not enabled."""
+    _integration_for(target)
+    if handle := _handles.get(target):
+        handle.disable()
+
+
+def _integration_for(target: Any) -> Integration:
+    entries = entry_points(group="cfgcache.integrations")
+    if not entries:
+        raise RuntimeError("cfgcache finds its integrations through package metadata: install it with pip")
+    for entry in entries:
+        # An object cannot come from a library that was never imported.
+        if entry.name in sys.modules and (integration := entry.load()).accepts(target):
+            return integration
+    raise TypeError(f"expected a diffusers pipeline or a transformers model, got {type(target).__name__}")

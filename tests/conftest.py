@@ -1,0 +1,58 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from cfgcache.attention import dispatch, fused
+
+from . import flash_stand_in
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+# TF32 convolutions amplify rounding far past what the fp32 comparisons allow.
+torch.backends.cudnn.allow_tf32 = False
+
+
+def pytest_configure(config):
+    if config.getoption("markexpr") == "not hub":
+        os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"))
+        elif not item.get_closest_marker("hub"):
+            item.add_marker(pytest.mark.cpu)
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """The CPU gets a strict copy of the GPU's varlen kernel, and "auto" treats it as a GPU."""
+    monkeypatch.setattr(dispatch, "FUSED_DEVICES", {"cpu"})
+    monkeypatch.setattr(dispatch, "_warned", set())
+    fused._self_check.cache_clear()
+    with flash_stand_in.installed() as kernel:
+        yield kernel
+    fused._self_check.cache_clear()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def fused_device(device, request):
+    """A device with a varlen kernel: the GPU, or the CPU with its stand-in."""
+    if device == "cpu":
+        request.getfixturevalue("stand_in")
+    return device
