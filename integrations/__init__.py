@@ -1,0 +1,1 @@
+"""Adapters for other libraries. They depend on the engine, never the reverse."""

@@ -1,0 +1,1 @@
+"""`cfgcache compare`: stock beside cfgcache, on one seed."""

@@ -1,0 +1,49 @@
+"""Tells conditions apart by value. Identity and `data_ptr` miss in-place edits, and call order proves nothing."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .family import Arguments, Family
+
+
+class Condition:
+    """A copy of the arguments that a cache was built from."""
+
+    def __init__(self, family: Family, arguments: Arguments) -> None:
+        self._copied = {name: _copy(arguments.get(name)) for name in family.condition}
+        self._held = {name: arguments.get(name) for name in family.bulky}
+        self.nbytes = sum(tensor.nbytes for tensor in tensors(self._copied))
+
+    def matches(self, arguments: Arguments) -> bool:
+        return all(same(kept, arguments.get(name)) for name, kept in (*self._copied.items(), *self._held.items()))
+
+
+def same(a: Any, b: Any) -> bool:
+    if a is b:
+        return True
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return (a.dtype, a.device) == (b.dtype, b.device) and torch.equal(a, b)
+    if isinstance(a, Mapping) and isinstance(b, Mapping):
+        return list(a) == list(b) and all(same(a[key], b[key]) for key in a)
+    if isinstance(a, (list, tuple)) and isinstance(b, (list, tuple)):
+        return len(a) == len(b) and all(map(same, a, b))
+    return isinstance(a, (int, float, str)) and type(a) is type(b) and a == b
+
+
+def tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, (list, tuple, Mapping)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors(item)
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _copy(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_copy(item) for item in value]
+    return value.clone() if isinstance(value, Tensor) else value

@@ -1,0 +1,14 @@
+from diffusers.models.transformers.transformer_ltx import LTXVideoAttnProcessor, LTXVideoTransformer3DModel
+
+from ..family import Family
+from ..processors.cross import MASK, TEXT, CrossPlan
+
+FAMILY = Family(
+    name="LTX",
+    model=LTXVideoTransformer3DModel,
+    layers=r"transformer_blocks\.\d+\.attn2",
+    processors=(LTXVideoAttnProcessor,),
+    sources=("caption_projection",),
+    condition=(TEXT, MASK, "attention_kwargs"),
+    plan=CrossPlan,
+)

@@ -1,0 +1,15 @@
+from diffusers.models.attention_processor import AttnProcessor2_0, FusedAttnProcessor2_0
+from diffusers.models.transformers.pixart_transformer_2d import PixArtTransformer2DModel
+
+from ..family import Family
+from ..processors.cross import MASK, TEXT, CrossPlan
+
+FAMILY = Family(
+    name="PixArt",
+    model=PixArtTransformer2DModel,
+    layers=r"transformer_blocks\.\d+\.attn2",
+    processors=(AttnProcessor2_0, FusedAttnProcessor2_0),
+    sources=("caption_projection",),
+    condition=(TEXT, MASK),
+    plan=CrossPlan,
+)

@@ -1,0 +1,41 @@
+"""SD 1.5, SD 2 and SDXL. The class also serves many other models, which its config tells apart."""
+
+from typing import Any
+
+from diffusers.models.attention_processor import AttnProcessor2_0, FusedAttnProcessor2_0
+from diffusers.models.unets.unet_2d_condition import UNet2DConditionModel
+
+from cfgcache.plugin import Call
+
+from ..family import Arguments, Family, Plan, Unsupported
+from ..processors.cross import MASK, TEXT, CrossPlan
+
+# With any other value, something besides plain cross-attention reads the text.
+KNOWN: dict[str, set[Any]] = {
+    "down_block_types": {"DownBlock2D", "CrossAttnDownBlock2D"},
+    "mid_block_type": {None, "UNetMidBlock2D", "UNetMidBlock2DCrossAttn"},
+    "up_block_types": {"UpBlock2D", "CrossAttnUpBlock2D"},
+    "addition_embed_type": {None, "text_time"},
+    "encoder_hid_dim_type": {None},
+    "only_cross_attention": {False},
+    "dual_cross_attention": {False},
+}
+
+
+def plan(model: Any, arguments: Arguments, call: Call, num_layers: int) -> Plan:
+    for name, known in KNOWN.items():
+        value = model.config[name]
+        if not known.issuperset(value if isinstance(value, (list, tuple)) else [value]):
+            raise Unsupported(f"the UNet has {name}={value!r}, unlike Stable Diffusion's")
+    return CrossPlan(model, arguments, call, num_layers)
+
+
+FAMILY = Family(
+    name="Stable Diffusion",
+    model=UNet2DConditionModel,
+    layers=r".*\.transformer_blocks\.\d+\.attn2",
+    processors=(AttnProcessor2_0, FusedAttnProcessor2_0),
+    sources=(),
+    condition=(TEXT, MASK, "cross_attention_kwargs"),
+    plan=plan,
+)

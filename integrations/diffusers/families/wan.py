@@ -1,0 +1,84 @@
+"""Wan 2.1 and 2.2. The zero padding is unmasked, so it can be folded but not dropped."""
+
+from typing import Any
+
+from diffusers.models.transformers.transformer_wan import WanAttnProcessor, WanTransformer3DModel
+from torch import Tensor
+
+from cfgcache.cache import NaiveCache
+from cfgcache.plugin import Call
+
+from ..family import Arguments, Family, Plan, Unsupported
+from ..processors.cross import TEXT, CrossPlan
+from ..processors.text_keys import TextKeys
+
+IMAGE = "encoder_hidden_states_image"
+TEXT_SLOTS = 512  # image-to-video takes this many slots from the end of its context as the text
+
+
+class WanPlan(CrossPlan):
+    def uses_fused_weights(self, stock: Any, attn: Any) -> bool:
+        return attn.fused_projections
+
+
+class WanImagePlan(WanPlan):
+    """Image-to-video: the context is `image, text`, and each part is attended on its own."""
+
+    answers_by_constant = False
+
+    def __init__(self, model: Any, arguments: Arguments, call: Call, num_layers: int) -> None:
+        super().__init__(model, arguments, call, num_layers)
+        self.image_cache = NaiveCache(num_layers)
+        self.applied("image K/V computed once")
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + self.image_cache.nbytes
+
+    def select(self, text: Tensor, mask: Tensor | None) -> TextKeys:
+        # With any other length stock cuts its context in the wrong place. To cut it likewise, move no slot.
+        self.miscut = text.shape[1] != TEXT_SLOTS
+        if self.miscut:
+            return TextKeys(text.clone(), [text.shape[1]] * len(text), bias=None, masked=0, folded=0)
+        return super().select(text, mask)
+
+    def fill(self, layer: int, stock: Any, attn: Any, context: Tensor) -> None:
+        cut = context.shape[1] - (TEXT_SLOTS if self.miscut else self.text.shape[1])
+        image, text = context[:, :cut], context[:, cut:]
+        if self.miscut:
+            self.cache.key_values_lens = self.lengths = [text.shape[1]] * len(text)
+        super().fill(layer, stock, attn, text)
+        if not image.shape[1]:
+            return
+        if attn.fused_projections:
+            k, v = attn.to_added_kv(image).chunk(2, dim=-1)
+        else:
+            k, v = attn.add_k_proj(image), attn.add_v_proj(image)
+        self.image_cache.key_values_lens = [image.shape[1]] * len(image)
+        self.image_cache.key_cache[layer] = attn.norm_added_k(k).flatten(0, 1).unflatten(1, (attn.heads, -1))
+        self.image_cache.value_cache[layer] = v.flatten(0, 1).unflatten(1, (attn.heads, -1))
+
+    def look_up(self, layer: int, attn: Any, q: Tensor) -> Tensor:
+        out = super().look_up(layer, attn, q)
+        if self.image_cache.key_values_lens is None:
+            return out
+        return out + self.attend_over(self.image_cache, layer, q, attn.heads, None)
+
+
+def plan(model: Any, arguments: Arguments, call: Call, num_layers: int) -> Plan:
+    if model.config.added_kv_proj_dim is not None:
+        return WanImagePlan(model, arguments, call, num_layers)
+    if arguments.get(IMAGE) is not None:
+        raise Unsupported("this Wan model was given image embeddings but has no projections for them")
+    return WanPlan(model, arguments, call, num_layers)
+
+
+FAMILY = Family(
+    name="Wan",
+    model=WanTransformer3DModel,
+    layers=r"blocks\.\d+\.attn2",
+    processors=(WanAttnProcessor,),
+    sources=("condition_embedder",),
+    condition=(TEXT, IMAGE, "attention_kwargs"),
+    plan=plan,
+)

@@ -1,0 +1,67 @@
+"""Temporary wrappers on objects that threads share. Each stays for as long as any thread needs it."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+_lock = threading.RLock()
+
+
+class Overlay:
+    """Calls `around(stock, *args, **kwargs)`, which must pass straight through for a thread that has no run."""
+
+    def __init__(self, stock: Any, around: Callable[..., Any], shadows_class: bool) -> None:
+        self.__wrapped__ = stock
+        # diffusers picks a processor's arguments by `signature(processor.__call__)`; real calls go to the type.
+        vars(self)["__call__"] = stock.__call__
+        self.around = around
+        self.shadows_class = shadows_class
+        self.users = 0
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.around(self.__wrapped__, *args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        """A model copied in mid-call gets the stock object."""
+        return beneath, (self.__wrapped__,)
+
+
+class Slot(NamedTuple):
+    table: MutableMapping[Any, Any]
+    key: Any
+    around: Callable[..., Any]
+    inherited: Any = None  # what `key` resolves to while the table lacks it
+
+
+def attribute(owner: Any, name: str, around: Callable[..., Any]) -> Slot:
+    return Slot(vars(owner), name, around, getattr(owner, name))
+
+
+def beneath(value: Any) -> Any:
+    return value.__wrapped__ if type(value) is Overlay else value
+
+
+@contextmanager
+def overlaid(slots: Iterable[Slot]) -> Iterator[None]:
+    held = []
+    try:
+        with _lock:
+            for table, key, around, inherited in slots:
+                overlay: Any = table.get(key, inherited)
+                if type(overlay) is not Overlay:
+                    overlay = Overlay(overlay, around, shadows_class=key not in table)
+                overlay.users += 1
+                held.append((table, key, overlay))
+                table[key] = overlay
+        yield
+    finally:
+        with _lock:
+            for table, key, overlay in held:
+                overlay.users -= 1
+                # Whoever replaced it meanwhile wins: model offload hooks the model again as each call ends.
+                if not overlay.users and table.get(key) is overlay:
+                    if overlay.shadows_class:
+                        del table[key]
+                    else:
+                        table[key] = overlay.__wrapped__

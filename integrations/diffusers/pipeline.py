@@ -1,0 +1,57 @@
+"""Wraps one pipeline's `__call__` in a run.
+
+Python looks `__call__` up on the type, so the instance moves to a subclass of the same name. Its own class, and
+so every other instance, is untouched.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from diffusers import DiffusionPipeline, ModularPipeline
+
+from cfgcache.plugin import Call
+
+from .run import Run
+
+_enabled: weakref.WeakKeyDictionary[Any, Callable[[], Call]] = weakref.WeakKeyDictionary()
+_stock_classes: dict[type, type] = {}
+
+
+def accepts(target: Any) -> bool:
+    return isinstance(target, (DiffusionPipeline, ModularPipeline))
+
+
+def attach(pipe: Any, begin: Callable[[], Call]) -> None:
+    pipe.__class__ = _scoped_class(_stock_class(pipe))
+    _enabled[pipe] = begin
+
+
+def detach(pipe: Any) -> None:
+    del _enabled[pipe]
+    pipe.__class__ = _stock_class(pipe)
+
+
+def _stock_class(pipe: Any) -> Any:
+    return _stock_classes.get(type(pipe), type(pipe))
+
+
+@functools.cache
+def _scoped_class(stock: Any) -> type:
+    @functools.wraps(stock.__call__)
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        begin = _enabled.get(self)
+        if begin is None:  # made by `type(pipe)(...)`, never enabled
+            return stock.__call__(self, *args, **kwargs)
+        with Run(self, begin()).scope():
+            return stock.__call__(self, *args, **kwargs)
+
+    def reduce(self: Any, protocol: int) -> Any:
+        """Copies and pickles are stock pipelines."""
+        return object.__new__, (stock,), *stock.__reduce_ex__(self, 2)[2:]
+
+    names = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
+    scoped = type(stock.__name__, (stock,), {**names, "__call__": call, "__reduce_ex__": reduce})
+    _stock_classes[scoped] = stock
+    return scoped
