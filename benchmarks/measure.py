@@ -74,7 +74,7 @@ class LiveBytes(TorchDispatchMode):
         self.now -= nbytes
 
 
-def peak_bytes(case: Any) -> tuple[int, int]:
+def peak_bytes(call: Callable[[], Any], vae: Any) -> tuple[int, int]:
     """The peak of live tensor bytes before the autoencoder decodes, and from then on. Weights are left out."""
     peaks = []
     with LiveBytes() as live:
@@ -84,6 +84,6 @@ def peak_bytes(case: Any) -> tuple[int, int]:
                 peaks.append(live.peak)
                 live.peak = live.now
 
-        with case.pipe.vae.decoder.register_forward_pre_hook(decoding):
-            case()
+        with vae.decoder.register_forward_pre_hook(decoding):
+            call()
     return peaks[0], live.peak

@@ -1,23 +1,21 @@
 """Tells conditions apart by value. Identity and `data_ptr` miss in-place edits, and call order proves nothing."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .family import Arguments, Family
-
 
 class Condition:
-    """A copy of the arguments that a cache was built from."""
+    """The arguments that a cache was built from, some as copies and some by reference."""
 
-    def __init__(self, family: Family, arguments: Arguments) -> None:
-        self._copied = {name: _copy(arguments.get(name)) for name in family.condition}
-        self._held = {name: arguments.get(name) for name in family.bulky}
+    def __init__(self, arguments: Mapping[str, Any], copied: Iterable[str], held: Iterable[str]) -> None:
+        self._copied = {name: _copy(arguments.get(name)) for name in copied}
+        self._held = {name: arguments.get(name) for name in held}
         self.nbytes = sum(tensor.nbytes for tensor in tensors(self._copied))
 
-    def matches(self, arguments: Arguments) -> bool:
+    def matches(self, arguments: Mapping[str, Any]) -> bool:
         return all(same(kept, arguments.get(name)) for name, kept in (*self._copied.items(), *self._held.items()))
 
 

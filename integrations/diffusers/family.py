@@ -11,6 +11,8 @@ from cfgcache.attention import KVSource, Layout, attend
 from cfgcache.cache import NaiveCache
 from cfgcache.plugin import Call
 
+from .condition import tensors
+
 Arguments = dict[str, Any]  # a denoiser call's arguments, by name
 
 
@@ -38,7 +40,9 @@ class Plan(ABC):
 
     @property
     def nbytes(self) -> int:
-        return self.cache.nbytes
+        held = list(vars(self).values())
+        caches = [part for part in held if isinstance(part, NaiveCache)]
+        return sum(cache.nbytes for cache in caches) + sum(tensor.nbytes for tensor in tensors(held))
 
     def applied(self, what: str) -> None:
         if what not in self.call.report.applied:

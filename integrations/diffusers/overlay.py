@@ -39,7 +39,7 @@ def attribute(owner: Any, name: str, around: Callable[..., Any]) -> Slot:
 
 
 def beneath(value: Any) -> Any:
-    return value.__wrapped__ if type(value) is Overlay else value
+    return value.__wrapped__ if isinstance(value, Overlay) else value
 
 
 @contextmanager
@@ -48,9 +48,8 @@ def overlaid(slots: Iterable[Slot]) -> Iterator[None]:
     try:
         with _lock:
             for table, key, around, inherited in slots:
-                overlay: Any = table.get(key, inherited)
-                if type(overlay) is not Overlay:
-                    overlay = Overlay(overlay, around, shadows_class=key not in table)
+                current = table.get(key, inherited)
+                overlay = current if isinstance(current, Overlay) else Overlay(current, around, key not in table)
                 overlay.users += 1
                 held.append((table, key, overlay))
                 table[key] = overlay

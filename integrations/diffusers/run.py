@@ -140,7 +140,7 @@ class Run:
             # Keep only this step's branches, so that a callback that edits the prompt cannot pile caches up.
             self.release(keep=lambda other: same(other.time, time))
             plan = family.plan(denoiser.model, arguments, self._call, len(denoiser.layers))
-            entry = _Entry(denoiser, Condition(family, arguments), plan)
+            entry = _Entry(denoiser, Condition(arguments, family.condition, family.bulky), plan)
         else:
             self._entries.remove(entry)
         entry.time = time

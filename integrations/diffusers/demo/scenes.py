@@ -133,10 +133,11 @@ def scene(seed: int) -> tuple[np.ndarray, str]:
     ]
     if rng.random() < 0.3:
         rng.shuffle(phrases)
-    return _draw(rng, colour, subject, ground, time), " ".join(" ".join(phrases).split())
+    return draw(rng.getrandbits(32), colour, subject, ground, time), " ".join(" ".join(phrases).split())
 
 
-def _draw(rng: random.Random, colour: str, subject: str, ground: str, time: str) -> np.ndarray:
+def draw(seed: int, colour: str, subject: str, ground: str, time: str) -> np.ndarray:
+    rng = random.Random(seed)
     side = SIZE * OVERSAMPLING
     top, low, sun, sun_y, light = TIMES[time]
     horizon = rng.uniform(0.62, 0.72)

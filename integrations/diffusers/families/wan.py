@@ -31,10 +31,6 @@ class WanImagePlan(WanPlan):
         self.image_cache = NaiveCache(num_layers)
         self.applied("image K/V computed once")
 
-    @property
-    def nbytes(self) -> int:
-        return super().nbytes + self.image_cache.nbytes
-
     def select(self, text: Tensor, mask: Tensor | None) -> TextKeys:
         # With any other length stock cuts its context in the wrong place. To cut it likewise, move no slot.
         self.miscut = text.shape[1] != TEXT_SLOTS

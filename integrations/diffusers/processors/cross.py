@@ -49,10 +49,6 @@ class CrossPlan(Plan):
         if not all(self.attends):
             self.applied("one-key branch answered by a constant")
 
-    @property
-    def nbytes(self) -> int:
-        return super().nbytes + self.text.nbytes + sum(constant.nbytes for constant in self.constants.values())
-
     def select(self, text: Tensor, mask: Tensor | None) -> TextKeys:
         return select_keys(text, mask, bias_is_cheap(self.call.options.backend, text))
 

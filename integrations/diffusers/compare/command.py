@@ -1,0 +1,141 @@
+"""Run stock and cfgcache on one seed, write the pictures side by side, and print what each cost."""
+
+import argparse
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image, ImageOps
+
+from cfgcache.attention.dispatch import BACKENDS
+from cfgcache.cli import CommandError
+
+from ..demo.scenes import COLOURS, FILLERS, GROUNDS, SIZE, SUBJECTS, TIMES, unknown_words
+from .loading import call_arguments, load_pipeline
+from .sheet import draw_sheet
+from .trial import Trial, run_trial
+
+DEMO_NOTE = "The demo model is tiny, and its speed-up is not a real model's. Measure yours with --model."
+HALF_NOTE = "In half precision any change of rounding grows over the steps. --dtype float32 shows what is left."
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("prompt")
+    add("--model", metavar="HUB_ID_OR_FOLDER", help="any diffusers pipeline (default: the bundled demo)")
+    add("--negative-prompt", metavar="TEXT")
+    add("--image", action="append", default=[], type=Path, metavar="FILE", help="an input image; may be repeated")
+    add("--size", type=_size, metavar="WxH", help="as 1024x768, or one number for a square")
+    add("--frames", type=_positive, help="for video pipelines")
+    add("--steps", type=_positive)
+    add("--scale", type=float, help="the guidance scale")
+    add("--seed", type=int, default=0)
+    add("--dtype", choices=["float32", "float16", "bfloat16"], help="default: half for a --model on CUDA, else float32")
+    add("--device", help="default: the accelerator, if there is one")
+    add("--backend", choices=BACKENDS, default="auto", help="the attention back end")
+    add("--rounds", type=_positive, default=2, help="runs of each; the fastest counts (default: 2)")
+    add("--out", type=Path, default=Path("compare.png"), metavar="FILE", help="the sheet (default: compare.png)")
+    add("--json", action="store_true", help="print JSON in place of the table")
+
+
+def run(options: argparse.Namespace) -> None:
+    _check_output(options.out)
+    if options.model is None:
+        _check_demo(options)
+    images = [_open_image(path) for path in options.image]
+    device = _device(options.device)
+    dtype = getattr(torch, options.dtype) if options.dtype else _default_dtype(options.model, device)
+
+    pipe = load_pipeline(options.model, bool(images), device, dtype)
+    trial = run_trial(pipe, call_arguments(pipe, options, images), options.seed, options.backend, options.rounds)
+    try:
+        draw_sheet(options.prompt, trial).save(options.out)
+    except (OSError, ValueError) as error:
+        raise CommandError(f"cannot write {options.out}: {error}") from error
+
+    notes = [DEMO_NOTE] * (options.model is None) + [HALF_NOTE] * (dtype.itemsize < 4 and trial.max_difference > 0)
+    print(
+        json.dumps(_summary(trial, options.out, notes), indent=2) if options.json else _table(trial, options.out, notes)
+    )
+
+
+def _summary(trial: Trial, sheet: Path, notes: list[str]) -> dict[str, Any]:
+    figures = ("stock_seconds", "cfgcache_seconds", "speedup", "max_difference", "psnr")
+    return {
+        **{name: getattr(trial, name) for name in figures},
+        "report": dataclasses.asdict(trial.report),
+        "sheet": str(sheet),
+        "notes": notes,
+    }
+
+
+def _table(trial: Trial, sheet: Path, notes: list[str]) -> str:
+    closeness = "identical" if trial.psnr is None else f"PSNR {trial.psnr:.1f} dB"
+    rows = {
+        "stock": f"{trial.stock_seconds:.2f} s",
+        "cfgcache": f"{trial.cfgcache_seconds:.2f} s",
+        "speed-up": f"{trial.speedup:.2f}x",
+        "difference": f"at most {trial.max_difference:.2g} of 255 ({closeness})",
+        "sheet": sheet,
+    }
+    return "\n\n".join(["\n".join(f"{label:<18}{value}" for label, value in rows.items()), str(trial.report), *notes])
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
+    return int(text)
+
+
+def _size(text: str) -> tuple[int, int]:
+    width, cross, height = text.lower().partition("x")
+    return _positive(width), _positive(height if cross else width)
+
+
+def _check_output(path: Path) -> None:
+    if Image.registered_extensions().get(path.suffix.lower()) not in Image.SAVE or path.is_dir():
+        raise CommandError(f"--out must name an image file, such as sheet.png, got {path}")
+    if not path.parent.is_dir():
+        raise CommandError(f"cannot write {path}: there is no folder {path.parent}")
+
+
+def _check_demo(options: argparse.Namespace) -> None:
+    if unknown := unknown_words(f"{options.prompt} {options.negative_prompt or ''}"):
+        groups: dict[str, Any] = {
+            "subjects": SUBJECTS,
+            "colours": COLOURS,
+            "grounds": GROUNDS,
+            "times": TIMES,
+            "and": FILLERS,
+        }
+        vocabulary = "; ".join(f"{name}: {', '.join(words)}" for name, words in groups.items())
+        raise CommandError(f"the demo model does not know {', '.join(map(repr, unknown))}. It knows {vocabulary}")
+    if options.image or options.frames or options.size not in (None, (SIZE, SIZE)):
+        raise CommandError(f"the demo model only draws {SIZE}x{SIZE} pictures from text; name another with --model")
+
+
+def _open_image(path: Path) -> Image.Image:
+    try:
+        with Image.open(path) as image:
+            upright = ImageOps.exif_transpose(image).convert("RGBA")
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise CommandError(f"cannot read the image {path}: {error}") from error
+    return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
+
+
+def _device(name: str | None) -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    try:
+        device = torch.device(name or accelerator or "cpu")
+        torch.ones(1, device=device).item()
+    except Exception as error:  # each missing back end raises a type of its own
+        raise CommandError(f"cannot use the device {name!r}: {str(error).splitlines()[0]}") from error
+    return device
+
+
+def _default_dtype(model: str | None, device: torch.device) -> torch.dtype:
+    if model is None or device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16

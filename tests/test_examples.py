@@ -1,0 +1,55 @@
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+from benchmarks.pipelines import picture
+from cfgcache import NaiveCache
+
+from .harness import build
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    monkeypatch.chdir(tmp_path)
+    return run
+
+
+def test_every_example_has_a_test():
+    assert {f"test_{path.stem}" for path in EXAMPLES.glob("*.py")} <= set(globals())
+
+
+def test_text_to_image(run):
+    assert "19 reused a cache" in run("text_to_image.py")
+    assert Image.open("lighthouse.png").size == (128, 128)
+
+
+def test_omnigen_edit(run):
+    build("omnigen").pipe.save_pretrained("model")
+    picture(48).save("photo.png")
+    assert "2 reused a cache" in run("omnigen_edit.py", "photo.png", "w1 w2", "--model", "model", "--steps", "3")
+    assert Image.open("edited.png").size == (48, 48)
+
+
+def test_bagel_style(run):
+    assert "branch lengths [23, 0, 7]" in run("bagel_style.py")
+
+
+@torch.no_grad()
+def test_one_merged_forward_equals_three_serial_ones():
+    example = runpy.run_path(str(EXAMPLES / "bagel_style.py"))
+    model, (image, text, latents) = example["Model"](), torch.randn(28, example["WIDTH"]).split([16, 7, 5])
+    caches = example["branches"](model, image, text)
+    serial = torch.cat([model(latents, 0.5, cache) for cache in caches])
+    torch.testing.assert_close(model(latents, 0.5, NaiveCache.merge(caches)), serial, atol=1e-5, rtol=1e-5)
+    assert torch.pdist(serial.flatten(1)).min() > 0.1
