@@ -17,6 +17,7 @@ from transformers import Gemma2Config, Gemma2Model, PreTrainedTokenizerFast
 from .scenes import SIZE, VOCABULARY, scene
 
 LATENT_CHANNELS = 8
+CROP = 48
 EMPTY_CAPTIONS = 0.1  # the share that teaches the unconditional branch
 
 
@@ -65,6 +66,7 @@ def untrained_pipeline() -> Any:
             cross_attention_dim=192,
             caption_channels=64,
             sample_size=SIZE // 8,
+            patch_size=2,
             interpolation_scale=1,
         ),
         scheduler=FlowMatchEulerDiscreteScheduler(),
@@ -72,19 +74,30 @@ def untrained_pipeline() -> Any:
 
 
 def fit(model: nn.Module, loss_of_batch: Callable[[], Tensor], rate: float, seconds: float) -> None:
-    """AdamW for a fixed time, with a short warm-up and a linear decay over the second half."""
+    """Muon on the matrices and AdamW on the rest, for a fixed time, with a warm-up and a linear decay."""
     device = next(model.parameters()).device
-    optimizer = torch.optim.AdamW(model.parameters(), rate, betas=(0.9, 0.97), weight_decay=0.01, fused=True)
+    # Muon takes matrices only, so it is handed flat views of the convolutions.
+    flat = {weight: weight.detach().flatten(1) for weight in model.parameters() if weight.ndim > 1}
+    flat = {weight: matrix for weight, matrix in flat.items() if min(matrix.shape) >= 16}
+    optimizers = [
+        torch.optim.Muon(list(flat.values()), rate, weight_decay=0.01, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(
+            [weight for weight in model.parameters() if weight not in flat], rate, (0.9, 0.97), fused=True
+        ),
+    ]
     start, step = time.monotonic(), 0
     while (left := 1 - (time.monotonic() - start) / seconds) > 0:
         step += 1
-        optimizer.param_groups[0]["lr"] = rate * min(step / 100, 1) * min(2 * left, 1)
-        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+        with torch.autocast(device.type, torch.bfloat16):
             loss = loss_of_batch()
-        optimizer.zero_grad()
+        model.zero_grad()
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
+        for weight, matrix in flat.items():
+            matrix.grad = None if weight.grad is None else weight.grad.flatten(1)
+        for optimizer in optimizers:
+            optimizer.param_groups[0]["lr"] = rate * min(step / 50, 1) * min(1.5 * left, 1)
+            optimizer.step()
         if step % 500 == 1:
             print(f"step {step}: loss {loss.item():.4f}", flush=True)
     print(f"{step} steps in {seconds:.0f} s")
@@ -94,13 +107,15 @@ def train_autoencoder(vae: Any, pictures: Tensor, batch: int, seconds: float) ->
     """Returns the pictures' latents, scaled to unit variance."""
 
     def loss() -> Tensor:
-        pixels = pictures[torch.randint(len(pictures), (batch,), device=pictures.device)] / 127.5 - 1
+        top, left = torch.randint(SIZE - CROP + 1, (2,)).tolist()  # it is all convolutions, so crops will do
+        picks = torch.randint(len(pictures), (batch,), device=pictures.device)
+        pixels = pictures[picks, :, top : top + CROP, left : left + CROP] / 127.5 - 1
         latents = vae.encode(pixels).latent.float()
         # Noise and a penalty keep the latent space smooth and centred.
         decoded = vae.decode(latents + 0.05 * torch.randn_like(latents)).sample.float()
         return F.l1_loss(decoded, pixels) + 2 * F.mse_loss(decoded, pixels) + 0.003 * latents.square().mean()
 
-    fit(vae, loss, 2e-3, seconds)
+    fit(vae, loss, 3e-3, seconds)
     with torch.no_grad():
         latents = torch.cat([vae.encode(chunk / 127.5 - 1).latent for chunk in pictures.split(batch)])
     vae.register_to_config(scaling_factor=1 / latents.std().item())
@@ -122,7 +137,7 @@ def train_denoiser(pipe: Any, latents: Tensor, captions: list[str], batch: int, 
         velocity = pipe.transformer(noisy, embeddings, 1000 * sigma, encoder_attention_mask=text.attention_mask[rows])
         return F.mse_loss(velocity.sample.float(), noise - clean)
 
-    fit(nn.ModuleList([pipe.text_encoder, pipe.transformer]), loss, 1.5e-3, seconds)
+    fit(nn.ModuleList([pipe.text_encoder, pipe.transformer]), loss, 2e-3, seconds)
 
 
 def main() -> None:
@@ -139,7 +154,7 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     pictures = torch.from_numpy(np.stack(arrays)).to(device).permute(0, 3, 1, 2)
     pipe = untrained_pipeline().to(device)
-    latents = train_autoencoder(pipe.vae, pictures, max(options.batch // 3, 1), 0.25 * options.seconds)
+    latents = train_autoencoder(pipe.vae, pictures, max(options.batch // 2, 1), 0.25 * options.seconds)
     train_denoiser(pipe, latents, list(captions), options.batch, 0.75 * options.seconds)
     pipe.to("cpu", torch.float16, silence_dtype_warnings=True).save_pretrained(options.folder)
 
