@@ -112,7 +112,7 @@ def test_a_hook_that_edits_inside_the_denoiser(kind):
         attn.register_forward_pre_hook(edit_kwargs, with_kwargs=True)
     else:
         attn.to_v.register_forward_hook(edit_in_place if kind == "in place" else lambda _, args, out: weigh(out))
-    assert_falls_back(case, "edits its tensors")
+    assert assert_falls_back(case, "edits its tensors").applied == []
 
 
 def test_a_hook_on_the_denoiser_itself_may_edit():

@@ -38,6 +38,25 @@ def test_a_callback_changes_weights_behind_the_cache(name, change):
     assert report.caches_built == report.passes_from_cache
 
 
+@pytest.mark.parametrize("where", ["hook", "scheduler"])
+def test_other_user_code_changes_weights(where):
+    case = build("sana")
+
+    def flip(*_):
+        case.denoiser.caption_projection.linear_2.weight.neg_()
+
+    class Flipping(type(case.pipe.scheduler)):
+        def step(self, *args, **kwargs):
+            flip()
+            return super().step(*args, **kwargs)
+
+    if where == "hook":
+        case.denoiser.register_forward_hook(flip)
+    else:
+        case.pipe.scheduler = Flipping.from_config(case.pipe.scheduler.config)
+    assert assert_exact(case, num_inference_steps=4).caches_built == 4
+
+
 def test_a_callback_swaps_a_block():
     case = build("sana")
     blocks = case.denoiser.transformer_blocks

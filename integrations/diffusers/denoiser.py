@@ -34,10 +34,11 @@ class Denoiser:
         self.family = FAMILIES[type(model)]
         self.parameter_names = list(inspect.signature(type(model).forward).parameters)[1:]
         self._survey()
-        self._hooked()
+        self._check_modules()
+        self.settled = False  # inspected, and has no hook that could change it
 
-    def inspect(self) -> tuple[bool, list[tuple[str, nn.Module]]]:
-        """Before each pass, since a callback can change anything: (whether caches are stale, the hooked modules)."""
+    def inspect(self) -> bool:
+        """Check everything again. Returns whether the weights behind the caches have changed."""
         if torch.is_grad_enabled():
             raise Unsupported("gradients are enabled")
         stale = self._state != self._read_state()
@@ -51,7 +52,9 @@ class Denoiser:
                 raise Unsupported(f"{type(processor).__name__} is not a known {self.family.name} attention processor")
             if override := internals.attention_override(processor):
                 raise Unsupported(f"the denoiser uses {override}")
-        return stale, self._hooked()
+        self._check_modules()
+        self.settled = not self.hooked and not any(internals.hook_tables(self.model))
+        return stale
 
     def _survey(self) -> None:
         self._modules = dict(self.model.named_modules())
@@ -76,9 +79,10 @@ class Denoiser:
         autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
         return [*autocast, internals.child_ids(self._route.values()), *internals.weight_marks(roots)]
 
-    def _hooked(self) -> list[tuple[str, nn.Module]]:
+    def _check_modules(self) -> None:
         customised = internals.customised(self._modules.items())
         for name, module in customised:
             if what := internals.foreign_forward(module):
                 raise Unsupported(f"{name or 'the denoiser'} {what}")
-        return [(name, module) for name, module in customised if name]  # the root's hooks run outside our pass
+        # The root's own hooks run outside our pass.
+        self.hooked = [(name, module) for name, module in customised if name and any(internals.hook_tables(module))]

@@ -29,6 +29,7 @@ class Plan(ABC):
     def __init__(self, call: Call, num_layers: int) -> None:
         self.call = call
         self.cache = NaiveCache(num_layers)
+        self.applied: list[str] = []  # its savings, in the report's words
 
     @abstractmethod
     def arguments(self, arguments: Arguments, first: bool) -> Arguments:
@@ -43,10 +44,6 @@ class Plan(ABC):
         held = list(vars(self).values())
         caches = [part for part in held if isinstance(part, NaiveCache)]
         return sum(cache.nbytes for cache in caches) + sum(tensor.nbytes for tensor in tensors(held))
-
-    def applied(self, what: str) -> None:
-        if what not in self.call.report.applied:
-            self.call.report.applied.append(what)
 
     def attend(self, q: Tensor, source: KVSource, layout: Layout, key_bias: Tensor | None = None) -> Tensor:
         backend, tally = self.call.options.backend, self.call.report.attention_calls

@@ -26,7 +26,7 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def customised(modules: Iterable[tuple[str, nn.Module]]) -> list[tuple[str, nn.Module]]:
-    """The modules whose call is more than their class's `forward`. Runs at every pass, so it is kept tight."""
+    """The modules whose call is more than their class's `forward`. It can run at every pass, so it is kept tight."""
     return [
         (name, module)
         for name, module in modules

@@ -1,5 +1,7 @@
 """Temporary wrappers on objects that threads share. Each stays for as long as any thread needs it."""
 
+import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
@@ -13,8 +15,10 @@ class Overlay:
 
     def __init__(self, stock: Any, around: Callable[..., Any], shadows_class: bool) -> None:
         self.__wrapped__ = stock
-        # diffusers picks a processor's arguments by `signature(processor.__call__)`; real calls go to the type.
-        vars(self)["__call__"] = stock.__call__
+        # diffusers picks a processor's arguments by `signature(processor.__call__)`, at every call. That finds
+        # this attribute, with stock's signature ready made; real calls go to the type.
+        vars(self)["__call__"] = signed = functools.partial(stock)
+        vars(signed)["__signature__"] = _call_signature(stock.__class__)
         self.around = around
         self.shadows_class = shadows_class
         self.users = 0
@@ -25,6 +29,11 @@ class Overlay:
     def __reduce__(self) -> Any:
         """A model copied in mid-call gets the stock object."""
         return beneath, (self.__wrapped__,)
+
+
+@functools.lru_cache
+def _call_signature(kind: Any) -> inspect.Signature:
+    return inspect.signature(functools.partial(kind.__call__, None))
 
 
 class Slot(NamedTuple):

@@ -36,6 +36,10 @@ def planned(plan: Plan, layers: dict[Any, int], hooked: list[tuple[str, nn.Modul
         _thread.current = outer
 
 
+def in_pass() -> bool:
+    return _thread.current is not None
+
+
 def _process(stock: Any, attn: Any, /, *args: Any, **kwargs: Any) -> Any:
     current = _thread.current
     if current is None or attn not in current[1]:
@@ -46,7 +50,7 @@ def _process(stock: Any, attn: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _watch(name: str, hook: Any, module: nn.Module, /, *given: Any) -> Any:
     """Hooks may look. One that edits was written for stock's tokens and stock's calls, which a plan changes."""
-    if _thread.current is None:
+    if not in_pass():
         return hook(module, *given)
     before = _marks(given)
     result = hook(module, *given)

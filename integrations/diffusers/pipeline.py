@@ -37,6 +37,12 @@ def _stock_class(pipe: Any) -> Any:
     return _stock_classes.get(type(pipe), type(pipe))
 
 
+def _runs_user_code(pipe: Any, arguments: tuple[Any, ...]) -> bool:
+    """Whether the loop has a callback, or a pipeline or scheduler class from outside diffusers."""
+    classes = (type(pipe), type(getattr(pipe, "scheduler", pipe)))
+    return any(map(callable, arguments)) or not all(kind.__module__.startswith("diffusers.") for kind in classes)
+
+
 @functools.cache
 def _scoped_class(stock: Any) -> type:
     @functools.wraps(stock.__call__)
@@ -44,7 +50,7 @@ def _scoped_class(stock: Any) -> type:
         begin = _enabled.get(self)
         if begin is None:  # made by `type(pipe)(...)`, never enabled
             return stock.__call__(self, *args, **kwargs)
-        with Run(self, begin()).scope():
+        with Run(self, begin(), _runs_user_code(self, (*args, *kwargs.values()))).scope():
             return stock.__call__(self, *args, **kwargs)
 
     def reduce(self: Any, protocol: int) -> Any:

@@ -18,7 +18,7 @@ from .condition import Condition, same
 from .denoiser import Denoiser, find_denoisers
 from .family import Arguments, Plan, Unsupported
 from .overlay import attribute, overlaid
-from .passes import planned
+from .passes import in_pass, planned
 
 
 class _Thread(threading.local):
@@ -37,8 +37,9 @@ class _Entry:
 
 
 class Run:
-    def __init__(self, pipe: Any, call: Call) -> None:
+    def __init__(self, pipe: Any, call: Call, runs_user_code: bool) -> None:
         self._pipe = pipe
+        self._runs_user_code = runs_user_code  # which can change a denoiser between its passes
         self._call = call
         self._denoisers: dict[nn.Module, Denoiser] = {}  # those still on the fast path
         self._entries: list[_Entry] = []  # least recently used first, which in a guidance loop is the next one due
@@ -111,8 +112,7 @@ class Run:
         self._overlays.enter_context(overlaid([attribute(model, "forward", functools.partial(_forward, model))]))
 
     def _cached_pass(self, denoiser: Denoiser, stock: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
-        stale, hooked = denoiser.inspect()
-        if stale:
+        if (self._runs_user_code or not denoiser.settled) and denoiser.inspect():
             self.release()
         positional = denoiser.parameter_names[: len(args)]
         arguments = dict(zip(positional, args, strict=True), **kwargs)
@@ -122,8 +122,12 @@ class Run:
         arguments = {name: list(value) if type(value) is list else value for name, value in arguments.items()}
         arguments |= entry.plan.arguments(arguments, first)
         outermost = denoiser.model.forward
-        with planned(entry.plan, denoiser.layers, hooked):
-            output = stock(*[arguments.pop(name) for name in positional], **arguments)
+        try:
+            with planned(entry.plan, denoiser.layers, denoiser.hooked):
+                output = stock(*[arguments.pop(name) for name in positional], **arguments)
+        except BaseException:
+            self.release()  # the cache may be half filled
+            raise
         if denoiser.model.forward is not outermost:  # streamed offload rewrites `forward` after its first pass
             self._intercept(denoiser.model)
         self._record(entry.plan, first)
@@ -152,6 +156,7 @@ class Run:
         report.stock_condition_tokens += plan.stock_tokens
         if first:
             report.caches_built += 1
+            report.applied += [saving for saving in plan.applied if saving not in report.applied]
             report.condition_tokens += plan.tokens
             held = sum(entry.plan.nbytes + entry.condition.nbytes for entry in self._entries)
             report.cache_bytes = max(report.cache_bytes, held)
@@ -166,7 +171,7 @@ def _forward(model: nn.Module, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _decode(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Decoding is often a call's memory peak, so no cache is held through it."""
-    if _thread.run is not None:
+    if _thread.run is not None and not in_pass():
         _thread.run.release()
     return stock(*args, **kwargs)
 

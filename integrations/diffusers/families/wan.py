@@ -29,7 +29,7 @@ class WanImagePlan(WanPlan):
     def __init__(self, model: Any, arguments: Arguments, call: Call, num_layers: int) -> None:
         super().__init__(model, arguments, call, num_layers)
         self.image_cache = NaiveCache(num_layers)
-        self.applied("image K/V computed once")
+        self.applied.append("image K/V computed once")
 
     def select(self, text: Tensor, mask: Tensor | None) -> TextKeys:
         # With any other length stock cuts its context in the wrong place. To cut it likewise, move no slot.

@@ -41,13 +41,13 @@ class CrossPlan(Plan):
         self.spans = [(attends, len(list(rows))) for attends, rows in groupby(self.attends)]
         self._layouts: dict[tuple[Any, ...], Layout] = {}
 
-        self.applied("text K/V computed once")
+        self.applied.append("text K/V computed once")
         if keys.masked:
-            self.applied("masked keys dropped")
+            self.applied.append("masked keys dropped")
         if keys.folded:
-            self.applied("identical keys folded")
+            self.applied.append("identical keys folded")
         if not all(self.attends):
-            self.applied("one-key branch answered by a constant")
+            self.applied.append("one-key branch answered by a constant")
 
     def select(self, text: Tensor, mask: Tensor | None) -> TextKeys:
         return select_keys(text, mask, bias_is_cheap(self.call.options.backend, text))

@@ -19,9 +19,9 @@ class PrefixPlan(Plan):
         self.cache.key_values_lens = self.lengths = lengths
         self.stock_tokens = self.tokens = slots
         self._layouts: dict[tuple[Any, ...], Layout] = {}
-        self.applied("prefix K/V computed once")
+        self.applied.append("prefix K/V computed once")
         if sum(lengths) < slots:
-            self.applied("padding dropped")
+            self.applied.append("padding dropped")
 
     def filled(self, layer: int) -> bool:
         return self.cache.key_cache[layer] is not None
