@@ -22,7 +22,7 @@ def packed(q_lens, k_lens, heads=(4, 2), head_dim=16, dtype=torch.float32, devic
 
 @st.composite
 def problems(draw):
-    lengths = st.sampled_from([0, 0, 1, 2, 7, 7, 33, 130])
+    lengths = st.sampled_from([0, 0, 1, 2, 7, 8, 33, 130])
     shapes = draw(st.lists(st.tuples(lengths, lengths, st.integers(1, 2)), max_size=4))
     return {
         "q_lens": [q for q, _, repeats in shapes for _ in range(repeats)],

@@ -165,6 +165,18 @@ def test_append_grows_one_layer():
     assert cache.read(0) is None and torch.equal(cache.key_cache[1], k) and torch.equal(cache.value_cache[1], v)
 
 
+def test_append_does_not_keep_the_callers_buffer():
+    cache, buffer = NaiveCache(1), torch.ones(2, 2, 8)
+    cache.append(0, buffer, buffer)
+    buffer.zero_()
+    assert cache.key_cache[0].all() and cache.value_cache[0].all()
+
+
+def test_an_unused_transformers_cache_merges_as_an_empty_branch():
+    merged = NaiveCache.merge([DynamicCache(), filled(3)])
+    assert (merged.key_values_lens, merged.num_layers) == ([0, 3], 2)
+
+
 def test_misuse_names_the_cause_and_changes_nothing():
     single, merged, fresh = filled(3), NaiveCache.merge([filled(3), filled(0)]), torch.randn(2, 2, 8)
     with pytest.raises(ValueError, match="merged"):

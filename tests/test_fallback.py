@@ -1,5 +1,7 @@
 """What cfgcache does not understand stays on the stock path, and the user is told."""
 
+import functools
+
 import diffusers
 import pytest
 import torch
@@ -115,6 +117,46 @@ def test_a_hook_that_edits_inside_the_denoiser(kind):
     assert assert_falls_back(case, "edits its tensors").applied == []
 
 
+def test_a_global_hook_that_edits():
+    case = build("sana")
+    to_v = case.denoiser.transformer_blocks[0].attn2.to_v
+    with torch.nn.modules.module.register_module_forward_hook(lambda m, _, out: out.flip(1) if m is to_v else None):
+        assert_falls_back(case, "a hook on every module")
+
+
+def test_a_hook_in_inference_mode():
+    def stress_a_word(module, args, out):
+        out[:, 2] *= 5
+
+    case = build("sana")
+    case.denoiser.caption_norm.register_forward_hook(stress_a_word)
+    with torch.inference_mode():
+        assert_falls_back(case, "inference mode would hide")
+
+
+def test_a_hook_away_from_the_text_may_edit():
+    case = build("sana")
+    case.denoiser.transformer_blocks[0].ff.register_forward_hook(lambda _, args, out: 2 * out)
+    assert assert_exact(case).passes_from_cache == 2
+
+
+def test_a_projection_of_the_users_own():
+    class Slider(torch.nn.Sequential):
+        def forward(self, tokens):
+            return self[0](tokens).cumsum(1)
+
+    case = build("sana")
+    attn = case.denoiser.transformer_blocks[0].attn2
+    attn.to_v = Slider(attn.to_v)
+    assert_falls_back(case, "attn2.to_v has a forward from outside diffusers")
+
+
+def test_a_patched_processor_class(monkeypatch):
+    stock = AttnProcessor2_0.__call__
+    monkeypatch.setattr(AttnProcessor2_0, "__call__", functools.wraps(stock)(lambda *a, **kw: 2 * stock(*a, **kw)))
+    assert_falls_back(build("sd"), "AttnProcessor2_0 is not a known")
+
+
 def test_a_hook_on_the_denoiser_itself_may_edit():
     case = build("sana")
 
@@ -220,8 +262,8 @@ def test_a_pass_that_is_run_again_gets_its_whole_arguments():
         lambda _, args, kwargs: (args, kwargs | {"down_intrablock_additional_residuals": list(residuals)}),
         with_kwargs=True,
     )
-    case.denoiser.conv_out.register_forward_hook(lambda _, args, out: out + 0)
-    assert_falls_back(case, "a hook on conv_out")
+    case.denoiser.mid_block.register_forward_hook(lambda _, args, out: out + 0)
+    assert_falls_back(case, "a hook on mid_block")
 
 
 def test_out_of_memory_that_stock_has_too_is_raised():

@@ -6,6 +6,8 @@ import pytest
 import torch
 from peft import LoraConfig
 
+import cfgcache
+
 from .harness import assert_exact, assert_falls_back, build
 
 
@@ -38,7 +40,7 @@ def test_a_callback_changes_weights_behind_the_cache(name, change):
     assert report.caches_built == report.passes_from_cache
 
 
-@pytest.mark.parametrize("where", ["hook", "scheduler"])
+@pytest.mark.parametrize("where", ["hook", "scheduler", "patch"])
 def test_other_user_code_changes_weights(where):
     case = build("sana")
 
@@ -52,6 +54,9 @@ def test_other_user_code_changes_weights(where):
 
     if where == "hook":
         case.denoiser.register_forward_hook(flip)
+    elif where == "patch":
+        stock = case.pipe.scheduler.convert_model_output
+        case.pipe.scheduler.convert_model_output = lambda *args, **kwargs: flip() or stock(*args, **kwargs)
     else:
         case.pipe.scheduler = Flipping.from_config(case.pipe.scheduler.config)
     assert assert_exact(case, num_inference_steps=4).caches_built == 4
@@ -67,6 +72,18 @@ def test_a_callback_swaps_a_block():
         return {}
 
     assert assert_exact(case, callback_on_step_end=swap).caches_built == 2
+
+
+def test_offload_switched_on_by_a_callback():
+    def offload(pipe, *_):
+        if not hasattr(pipe.transformer, "_hf_hook"):
+            pipe.enable_model_cpu_offload(device="cpu")
+        return {}
+
+    case = build("sana", negative=(3,))
+    with cfgcache.enable(case.pipe):
+        case(callback_on_step_end=offload)
+    assert assert_exact(case).passes == 3
 
 
 SETUPS = {

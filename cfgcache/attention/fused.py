@@ -9,6 +9,7 @@ from torch import Tensor
 
 from . import sdpa
 from .layout import Layout
+from .memory import aligned
 
 
 def refusal(q: Tensor, v: Tensor, key_bias: Tensor | None) -> str | None:
@@ -50,13 +51,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float | None)
 
 
 def _take(packed: Tensor, rows: Tensor | None) -> Tensor:
-    if rows is not None:
-        return packed.index_select(0, rows)
-    # The kernel loads 16 bytes at a time along the last dimension.
-    token_stride, head_stride, last_stride = packed.stride()
-    if last_stride == 1 and not (token_stride % 8 or head_stride % 8 or packed.storage_offset() % 8):
-        return packed
-    return packed.clone(memory_format=torch.contiguous_format)
+    return aligned(packed) if rows is None else packed.index_select(0, rows)
 
 
 _capability = functools.cache(torch.cuda.get_device_capability)

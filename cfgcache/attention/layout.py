@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, groupby
+from numbers import Integral
 from typing import NamedTuple
 
 import torch
@@ -57,11 +58,11 @@ class Layout:
         causal: bool = False,
         window: int | None = None,
     ) -> None:
-        if window is not None and (not isinstance(window, int) or window < 1):
+        if window is not None and (not isinstance(window, Integral) or window < 1):
             raise ValueError(f"window must be an int of at least 1, got {window!r}")
         self.device = device
         self.causal = causal or window is not None
-        self.window = window
+        self.window = None if window is None else int(window)
         self._offsets: Offsets | None = None
         self.update(q_lens, k_lens, prefix_lens)
 

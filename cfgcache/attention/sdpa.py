@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .layout import Group, Layout
+from .memory import aligned
 
 
 def takes_fp32_bias(device: torch.device, dtype: torch.dtype) -> bool:
@@ -13,6 +14,8 @@ def takes_fp32_bias(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float | None, key_bias: Tensor | None) -> Tensor:
+    if q.is_cuda:
+        q, k, v = aligned(q), aligned(k), aligned(v)
     if key_bias is None:
         return _attend(q, k, v, layout, scale, None)
     wide = torch.promote_types(q.dtype, torch.float32)
@@ -39,7 +42,8 @@ def _attend_group(
     if blind:
         q, q_len = q[:, :, blind:], q_len - blind
 
-    mask = None if key_bias is None else key_bias[keys].reshape(size, 1, 1, k_len)
+    # A copy, since a slice can start at an address that GPU kernels reject.
+    mask = None if key_bias is None else key_bias[keys].clone().view(size, 1, 1, k_len)
     windowed = layout.window is not None and layout.window < k_len
     # SDPA's own causal flag is aligned top-left, so it serves squares only.
     is_causal = layout.causal and q_len == k_len and not windowed and mask is None

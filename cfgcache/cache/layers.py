@@ -18,7 +18,7 @@ class Layers(dict[int, Tensor | None]):
             if not isinstance(tensor, Tensor) or tensor.ndim != 3:
                 got = list(tensor.shape) if isinstance(tensor, Tensor) else type(tensor).__name__
                 raise ValueError(f"layer {layer} must be None or a [tokens, kv_heads, head_dim] tensor, got {got}")
-            if tensor.untyped_storage().nbytes() > tensor.nbytes:
+            if torch.compiler.is_compiling() or tensor.untyped_storage().nbytes() > tensor.nbytes:
                 tensor = tensor.clone(memory_format=torch.contiguous_format)
         super().__setitem__(layer, tensor)
 

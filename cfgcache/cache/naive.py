@@ -75,15 +75,14 @@ class NaiveCache:
         branches = [cls.from_object(cache) for cache in caches]
         if not branches:
             raise ValueError("merge needs at least one cache")
-        lengths = []
+        # An unused transformers cache has no layers yet, and fits with any number.
+        leader = next((index for index, branch in enumerate(branches) if branch.num_layers), 0)
+        layers, lengths = range(branches[leader].num_layers), []
         for index, branch in enumerate(branches):
-            if branch.num_layers != branches[0].num_layers:
-                raise ValueError(
-                    f"branch {index} has {branch.num_layers} layers but branch 0 has {branches[0].num_layers}"
-                )
+            if branch.num_layers not in (0, len(layers)):
+                raise ValueError(f"branch {index} has {branch.num_layers} layers but branch {leader} has {len(layers)}")
             lengths += branch._checked_lengths(f"branch {index}")
         filled = {index: branch for index, branch in enumerate(branches) if branch.seq_lens}
-        layers = range(branches[0].num_layers)
         keys = [_join({index: branch._keys[layer] for index, branch in filled.items()}, layer) for layer in layers]
         values = [_join({index: branch._values[layer] for index, branch in filled.items()}, layer) for layer in layers]
         return cls._of(keys, values, lengths)
@@ -134,6 +133,8 @@ class NaiveCache:
         if held := self.read(layer):
             _check_fresh(held, k, v, layer)
             k, v = torch.cat([held[0], k]), torch.cat([held[1], v])
+        else:
+            k, v = k.clone(), v.clone()  # the caller may reuse its buffers
         self._keys[layer], self._values[layer] = k, v
 
     def attend(

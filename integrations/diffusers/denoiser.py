@@ -12,6 +12,9 @@ from .families import FAMILIES
 from .family import Unsupported
 from .overlay import beneath
 
+# The models' own code, and the adapters and quantisers whose layers treat each token on its own.
+LIBRARIES = ("diffusers.", "torch.", "peft.", "bitsandbytes.", "optimum.quanto.", "torchao.")
+
 
 def find_denoisers(pipe: Any) -> list[nn.Module]:
     found = {
@@ -48,12 +51,11 @@ class Denoiser:
             raise Unsupported("dropout is active, since the denoiser is in training mode")
         for attn in self.layers:
             processor = beneath(attn.processor)
-            if type(processor) not in self.family.processors:
+            if type(processor) not in self.family.processors or not _is_library_code(type(processor).__call__):
                 raise Unsupported(f"{type(processor).__name__} is not a known {self.family.name} attention processor")
             if override := internals.attention_override(processor):
                 raise Unsupported(f"the denoiser uses {override}")
-        self._check_modules()
-        self.settled = not self.hooked and not any(internals.hook_tables(self.model))
+        self.settled = not self._check_modules()
         return stale
 
     def _survey(self) -> None:
@@ -63,12 +65,13 @@ class Denoiser:
             raise Unsupported(f"this {type(self.model).__name__} has no attention layer that reads the condition")
         self.layers: dict[Any, int] = {self._modules[name]: index for index, name in enumerate(names)}
         self._dropouts = [module for module in self._modules.values() if isinstance(module, nn.Dropout) and module.p]
-        # The condition passes through these, so their code must be the code that the family was written for.
-        route = [name for name in self.family.sources if name in self._modules]
-        route += [".".join(name.split(".")[:depth]) for name in names for depth in range(name.count(".") + 2)]
-        self._route = {name: self._modules[name] for name in route}
-        for name, module in self._route.items():
-            if not type(module).forward.__module__.startswith(("diffusers.", "torch.")):
+        # The modules whose calls a plan changes: those that hold the layers, and all that fill the cache.
+        holders = {".".join(name.split(".")[:depth]) for name in names for depth in range(name.count(".") + 1)}
+        self._holders = [module for name, module in self._modules.items() if name in holders]
+        inside = tuple(f"{name}." if name else "" for name in (*names, *self.family.sources))
+        self._route = {name for name in self._modules if name in holders or f"{name}.".startswith(inside)}
+        for name, module in self._modules.items():
+            if name in self._route and not _is_library_code(type(module).forward):
                 raise Unsupported(f"{name or 'the denoiser'} has a forward from outside diffusers")
         self._state = self._read_state()
 
@@ -77,12 +80,26 @@ class Denoiser:
         roots = [module for module in sources if module is not None]
         roots += [] if self.model in roots else self.layers
         autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
-        return [*autocast, internals.child_ids(self._route.values()), *internals.weight_marks(roots)]
+        return [*autocast, internals.child_ids(self._holders), *internals.weight_marks(roots)]
 
-    def _check_modules(self) -> None:
+    def _check_modules(self) -> bool:
+        """Notes the hooks that a pass must watch, and returns whether there are hooks of any kind."""
         customised = internals.customised(self._modules.items())
         for name, module in customised:
             if what := internals.foreign_forward(module):
                 raise Unsupported(f"{name or 'the denoiser'} {what}")
-        # The root's own hooks run outside our pass.
-        self.hooked = [(name, module) for name, module in customised if name and any(internals.hook_tables(module))]
+        # The root's own hooks run outside our pass, and those off the route see what they would under stock.
+        tables = {name: internals.hook_tables(module) for name, module in customised}
+        tables["every module"] = internals.hook_tables(None)
+        hooked = [name for name in tables if any(tables[name])]
+        self.hooks = {
+            name: tables[name] for name in hooked if name and (name in self._route or name not in self._modules)
+        }
+        if self.hooks and torch.is_inference_mode_enabled():
+            raise Unsupported(f"inference mode would hide an edit by the hook on {next(iter(self.hooks))}")
+        return bool(hooked)
+
+
+def _is_library_code(function: Any) -> bool:
+    """By where it was defined, which `functools.wraps` does not disguise."""
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith(LIBRARIES)

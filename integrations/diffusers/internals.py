@@ -37,7 +37,10 @@ def customised(modules: Iterable[tuple[str, nn.Module]]) -> list[tuple[str, nn.M
     ]
 
 
-def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
+def hook_tables(module: nn.Module | None) -> tuple[dict[int, Any], ...]:
+    """A module's forward hooks, or for None those that torch runs on every module."""
+    if module is None:
+        return nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
     return module._forward_pre_hooks, module._forward_hooks
 
 

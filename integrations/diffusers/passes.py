@@ -22,11 +22,11 @@ _thread = _Thread()
 
 
 @contextmanager
-def planned(plan: Plan, layers: dict[Any, int], hooked: list[tuple[str, nn.Module]]) -> Iterator[None]:
+def planned(plan: Plan, layers: dict[Any, int], hooks: dict[str, tuple[dict[int, Any], ...]]) -> Iterator[None]:
     slots = [attribute(attn, "processor", _process) for attn in layers]
-    for name, module in hooked:
+    for name, tables in hooks.items():
         watch = functools.partial(_watch, name)
-        slots += [Slot(table, key, watch) for table in internals.hook_tables(module) for key in list(table)]
+        slots += [Slot(table, key, watch) for table in tables for key in list(table)]
     outer = _thread.current
     try:
         _thread.current = plan, layers

@@ -38,9 +38,13 @@ def _stock_class(pipe: Any) -> Any:
 
 
 def _runs_user_code(pipe: Any, arguments: tuple[Any, ...]) -> bool:
-    """Whether the loop has a callback, or a pipeline or scheduler class from outside diffusers."""
-    classes = (type(pipe), type(getattr(pipe, "scheduler", pipe)))
-    return any(map(callable, arguments)) or not all(kind.__module__.startswith("diffusers.") for kind in classes)
+    """Whether the loop has a callback, or a pipeline or scheduler that is patched or from outside diffusers."""
+    return any(map(callable, arguments)) or any(map(_is_custom, (pipe, getattr(pipe, "scheduler", None) or pipe)))
+
+
+def _is_custom(part: Any) -> bool:
+    patched = any(callable(getattr(type(part), name, None)) for name in vars(part))
+    return patched or not type(part).__module__.startswith("diffusers.")
 
 
 @functools.cache

@@ -123,7 +123,7 @@ class Run:
         arguments |= entry.plan.arguments(arguments, first)
         outermost = denoiser.model.forward
         try:
-            with planned(entry.plan, denoiser.layers, denoiser.hooked):
+            with planned(entry.plan, denoiser.layers, denoiser.hooks):
                 output = stock(*[arguments.pop(name) for name in positional], **arguments)
         except BaseException:
             self.release()  # the cache may be half filled
@@ -166,7 +166,9 @@ class Run:
 
 def _forward(model: nn.Module, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
     run = _thread.run
-    return stock(*args, **kwargs) if run is None else run.forward(model, stock, args, kwargs)
+    if run is None or in_pass():  # a hook added in mid-call buries our wrapper, which must not plan a second time
+        return stock(*args, **kwargs)
+    return run.forward(model, stock, args, kwargs)
 
 
 def _decode(stock: Any, /, *args: Any, **kwargs: Any) -> Any:

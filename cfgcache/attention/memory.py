@@ -1,0 +1,13 @@
+"""The memory layout that GPU attention kernels assume."""
+
+import torch
+from torch import Tensor
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy of it, fit to be loaded 16 bytes at a time along its last dimension."""
+    *outer, last = tensor.stride()
+    step = 16 // tensor.element_size()
+    if last == 1 and not any(offset % step for offset in (*outer, int(tensor.storage_offset()))):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
