@@ -5,12 +5,15 @@ import statistics
 import time
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
+
+STEPS = 20
 
 
 def seconds(call: Callable[[], Any]) -> float:
@@ -48,6 +51,12 @@ def count_flops(call: Callable[[], Any]) -> int:
     with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
         call()
     return counter.get_total_flops()
+
+
+def flops_of_a_full_call(call: Callable[..., Any]) -> int:
+    """Every step after the first does the same work, so two short calls give the count for `STEPS` steps."""
+    two, three = (count_flops(partial(call, num_inference_steps=steps)) for steps in (2, 3))
+    return two + (STEPS - 2) * (three - two)
 
 
 class LiveBytes(TorchDispatchMode):

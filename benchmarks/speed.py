@@ -11,11 +11,10 @@ import torch
 
 import cfgcache
 
-from .measure import count_flops, interleaved, peak_bytes
+from .measure import STEPS, flops_of_a_full_call, interleaved, peak_bytes
 from .pipelines import Case
 from .workloads import NARROW, REAL
 
-STEPS = 20
 COLUMNS = [
     "Workload",
     "Stock s",
@@ -38,9 +37,7 @@ def measure(case: Case, rounds: int, timed_output: str) -> list[str]:
         return output
 
     def short_runs(call: Callable[..., Any]) -> tuple[int, tuple[int, int]]:
-        """Every step after the first does the same work, so two short calls give a long one's FLOPs and peaks."""
-        two, three = (count_flops(partial(call, num_inference_steps=steps)) for steps in (2, 3))
-        return two + (STEPS - 2) * (three - two), peak_bytes(partial(call, num_inference_steps=3), case.pipe.vae)
+        return flops_of_a_full_call(call), peak_bytes(partial(call, num_inference_steps=3), case.pipe.vae)
 
     (stock_flops, stock_peaks), (our_flops, our_peaks) = short_runs(case), short_runs(ours)  # these warm up too
     timed = {"num_inference_steps": STEPS, "output_type": timed_output}
