@@ -68,9 +68,15 @@ def _kernel(grouped_heads: bool) -> Callable[..., Tensor]:
 
 @functools.cache
 def _self_check(device: torch.device) -> str | None:
-    q_lens, k_lens = (130, 0, 3, 1, 9), (70, 5, 0, 33, 140)  # past 128 queries torch may switch kernels
+    k_lens = (70, 5, 0, 33, 140)
+    many, single = (130, 0, 3, 1, 9), (1, 0, 1, 1, 1)  # torch switches kernels past 128 queries, and at 1
     generator = torch.Generator().manual_seed(0)  # the global one decides the user's picture
-    for kv_heads, causal, window in ((4, False, None), (2, True, None), (1, True, 5)):
+    for q_lens, kv_heads, causal, window in (
+        (many, 4, False, None),
+        (many, 2, True, None),
+        (many, 1, True, 5),
+        (single, 2, False, None),
+    ):
         layout = Layout(q_lens, k_lens, device, causal=causal, window=window)
         q, k, v = (
             torch.randn(sum(lens), heads, 64, generator=generator, device="cpu").to(device, torch.float16)
