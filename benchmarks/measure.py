@@ -96,3 +96,11 @@ def peak_bytes(call: Callable[[], Any], vae: Any) -> tuple[int, int]:
         with vae.decoder.register_forward_pre_hook(decoding):
             call()
     return peaks[0], live.peak
+
+
+def gpu_peak_bytes(call: Callable[[], Any]) -> int:
+    """The most that the call adds to what torch has allocated on the GPU."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return torch.cuda.max_memory_allocated() - before

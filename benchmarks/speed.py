@@ -1,55 +1,45 @@
 """Whole pipeline calls, stock against cfgcache: `python -m benchmarks.speed [--real] [NAME ...]`."""
 
 import argparse
+import copy
 import gc
 import statistics
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 
 import cfgcache
 
-from .measure import STEPS, flops_of_a_full_call, interleaved, peak_bytes
+from .measure import STEPS, flops_of_a_full_call, gpu_peak_bytes, interleaved, peak_bytes
 from .pipelines import Case
 from .workloads import NARROW, REAL
 
-COLUMNS = [
-    "Workload",
-    "Stock s",
-    "cfgcache s",
-    "Time ratio (range)",
-    "FLOP ratio",
-    "Cache MB",
-    "Peak MB denoising",
-    "Peak MB decoding",
-]
 
-
-def measure(case: Case, rounds: int, timed_output: str) -> list[str]:
-    reports = []
-
-    def ours(**changes: Any) -> Any:
-        with cfgcache.enable(case.pipe, strict=True) as handle:
-            output = case(**changes)
-        reports.append(handle.report())
-        return output
-
-    def short_runs(call: Callable[..., Any]) -> tuple[int, tuple[int, int]]:
-        return flops_of_a_full_call(call), peak_bytes(partial(call, num_inference_steps=3), case.pipe.vae)
-
-    (stock_flops, stock_peaks), (our_flops, our_peaks) = short_runs(case), short_runs(ours)  # these warm up too
-    timed = {"num_inference_steps": STEPS, "output_type": timed_output}
-    stock_time, our_time, ratios = interleaved(partial(case, **timed), partial(ours, **timed), rounds)
-    return [
-        f"{stock_time:.2f}",
-        f"{our_time:.2f}",
-        f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})",
-        f"{stock_flops / our_flops:.2f}x",
-        f"{reports[-1].cache_bytes / 1e6:.1f}",
-        *(f"{before / 1e6:.1f} / {after / 1e6:.1f}" for before, after in zip(stock_peaks, our_peaks, strict=True)),
-    ]
+def measure(stock: Case, rounds: int, real: bool) -> dict[str, str]:
+    ours = Case(copy.copy(stock.pipe), stock.inputs)  # shares the weights
+    handle = cfgcache.enable(ours.pipe, strict=True)
+    # Beside a real denoiser, the time of a toy autoencoder would mean nothing.
+    calls = [partial(case, output_type="latent" if real else "np") for case in (stock, ours)]
+    short = [partial(call, num_inference_steps=3) for call in calls]
+    for call in short:
+        call()
+    stock_time, our_time, ratios = interleaved(
+        *(partial(call, num_inference_steps=STEPS) for call in calls), rounds=rounds
+    )
+    row = {
+        "Stock s": f"{stock_time:.2f}",
+        "cfgcache s": f"{our_time:.2f}",
+        "Time ratio (range)": f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})",
+    }
+    if real:  # `benchmarks.flops` counts these models' FLOPs without a GPU
+        peaks = {"Peak MB": [gpu_peak_bytes(call) for call in short]}
+    else:
+        row["FLOP ratio"] = f"{flops_of_a_full_call(stock) / flops_of_a_full_call(ours):.2f}x"
+        denoising, decoding = zip(*(peak_bytes(call, stock.pipe.vae) for call in short), strict=True)
+        peaks = {"Peak MB denoising": list(denoising), "Peak MB decoding": list(decoding)}
+    row["Cache MB"] = f"{handle.report().cache_bytes / 1e6:.1f}"
+    return row | {label: f"{before / 1e6:.1f} / {after / 1e6:.1f}" for label, (before, after) in peaks.items()}
 
 
 def main() -> None:
@@ -67,12 +57,12 @@ def main() -> None:
 
     machine = torch.cuda.get_device_name() if options.real else f"CPU, {torch.get_num_threads()} threads"
     print(f"{machine}, torch {torch.__version__}, {STEPS} steps, median of {options.rounds} rounds\n")
-    print("|", " | ".join(COLUMNS), "|\n|" + "---|" * len(COLUMNS))
     for name in names:
         torch.manual_seed(0)
-        # Beside a real denoiser, the time of a toy autoencoder would mean nothing.
-        cells = measure(build(table[name], options.real), options.rounds, "latent" if options.real else "np")
-        print("|", " | ".join([name, *cells]), "|", flush=True)
+        row = {"Workload": name} | measure(build(table[name], options.real), options.rounds, options.real)
+        if name == names[0]:
+            print("|", " | ".join(row), "|\n|" + "---|" * len(row))
+        print("|", " | ".join(row.values()), "|", flush=True)
         gc.collect()
 
 

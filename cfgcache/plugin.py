@@ -1,5 +1,6 @@
 """`enable`, `disable` and the handle. The libraries are served by integrations, found through entry points."""
 
+import functools
 import sys
 import threading
 import warnings
@@ -7,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoints, entry_points
 from typing import Any, Protocol
 
 from .attention import check_backend
@@ -122,8 +123,13 @@ def disable(target: Any) -> None:
         handle.disable()
 
 
+@functools.cache
+def _integrations() -> EntryPoints:
+    return entry_points(group="cfgcache.integrations")  # reads the metadata of every installed package
+
+
 def _integration_for(target: Any) -> Integration:
-    entries = entry_points(group="cfgcache.integrations")
+    entries = _integrations()
     if not entries:
         raise RuntimeError("cfgcache finds its integrations through package metadata: install it with pip")
     for entry in entries:

@@ -1,4 +1,5 @@
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -140,6 +141,16 @@ def test_fused_never_waits_for_the_gpu():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(out, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("keys", "by_name"), [(30, True), (512, False)])
+def test_few_keys_avoid_a_kernel_that_plans_for_each_length(keys, by_name):
+    q, k, v = packed([64], [keys], dtype=torch.float16, device="cuda")
+    with mock.patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention) as chooser:
+        out = varlen_attention(q, k, v, [64], [keys])
+    assert chooser.called != by_name
+    torch.testing.assert_close(out.cpu().double(), reference_attention(q, k, v, [64], [keys])[0], atol=4e-3, rtol=0)
 
 
 @pytest.mark.parametrize("error", [0.1, torch.nan])

@@ -1,5 +1,7 @@
 """Every family against stock, by the predictions that the scheduler is handed."""
 
+from unittest import mock
+
 import diffusers
 import pytest
 import torch
@@ -137,6 +139,30 @@ def test_no_layer_waits_for_the_device(name, fused_device):
         with watch:
             case()
     assert watch.count == 0 and handle.report().attention_calls["fused"]
+
+
+@pytest.mark.parametrize("name", ["cosmos3", "sana", "sd", "wan"])
+def test_a_plain_call_recognises_its_condition_without_reading_it(name):
+    case, reads = build(name), []
+    with cfgcache.enable(case.pipe), mock.patch.object(torch, "equal", wraps=torch.equal) as equal:
+        for steps in (2, 5):
+            equal.reset_mock()
+            case(num_inference_steps=steps)
+            reads.append(equal.call_count)
+    assert reads[0] == reads[1]
+
+
+def test_an_unseen_write_is_noticed_by_its_count():
+    """Nothing marks this call as running user code."""
+    case, scheduler = build("wan"), diffusers.UniPCMultistepScheduler
+    stock = scheduler.convert_model_output
+
+    def write(*args, **kwargs):
+        case.inputs["prompt_embeds"].neg_()
+        return stock(*args, **kwargs)
+
+    with mock.patch.object(scheduler, "convert_model_output", write):
+        assert assert_exact(case, num_inference_steps=4).caches_built > 2
 
 
 @pytest.mark.parametrize("name", CROSS)

@@ -7,6 +7,11 @@ from torch import Tensor
 from .layout import Group, Layout
 from .memory import aligned
 
+# Left to choose, SDPA may take cuDNN, which builds a plan for each new shape: 50 to 90 ms on an H200, and each
+# prompt length is a new shape. Few keys never earn that back, so they go to SDPA's flash kernel by name.
+# `sdpa_kernel` could do the same, but it changes the choice for every thread.
+FEW_KEYS = 512
+
 
 def takes_fp32_bias(device: torch.device, dtype: torch.dtype) -> bool:
     """GPU kernels want the bias in the queries' dtype, where a bf16 log-count is off by up to 1.6%."""
@@ -51,10 +56,18 @@ def _attend_group(
         visible = layout.causal_mask(q_len, k_len)
         mask = visible if mask is None else mask.masked_fill(~visible, -torch.inf)
 
-    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=grouped_heads)
+    if q.is_cuda and k_len < FEW_KEYS and mask is None and _flash_serves(q, k, v, is_causal, grouped_heads):
+        out = torch._scaled_dot_product_flash_attention(q, k, v, is_causal=is_causal, scale=scale)[0]
+    else:
+        out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=grouped_heads)
     if blind:
         out = F.pad(out, (0, 0, blind, 0))
     return out.transpose(1, 2).flatten(0, 1)
+
+
+def _flash_serves(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, grouped_heads: bool) -> bool:
+    parameters = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, is_causal, grouped_heads)
+    return q.shape[3] % 8 == 0 and torch.backends.cuda.can_use_flash_attention(parameters)
 
 
 def _batch(packed: Tensor, rows: slice, size: int) -> Tensor:

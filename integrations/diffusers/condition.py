@@ -1,22 +1,42 @@
 """Tells conditions apart by value. Identity and `data_ptr` miss in-place edits, and call order proves nothing."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .internals import edit_count
+
 
 class Condition:
     """The arguments that a cache was built from, some as copies and some by reference."""
 
-    def __init__(self, arguments: Mapping[str, Any], copied: Iterable[str], held: Iterable[str]) -> None:
+    def __init__(self, arguments: Mapping[str, Any], copied: Collection[str], held: Collection[str]) -> None:
         self._copied = {name: _copy(arguments.get(name)) for name in copied}
         self._held = {name: arguments.get(name) for name in held}
         self.nbytes = sum(tensor.nbytes for tensor in tensors(self._copied))
+        self._originals = {
+            name: (weakref.ref(value), edit_count(value))
+            for name in copied
+            if isinstance(value := arguments.get(name), Tensor) and not value.is_inference()
+        }
 
     def matches(self, arguments: Mapping[str, Any]) -> bool:
         return all(same(kept, arguments.get(name)) for name, kept in (*self._copied.items(), *self._held.items()))
+
+    def is_untouched(self, arguments: Mapping[str, Any]) -> bool:
+        """Whether these are the very tensors that were copied, never written since. It does not wait for the device.
+
+        That proves a match only if no user code ran in between, since a write through `.data` is not counted.
+        """
+        for name, (original, edits) in self._originals.items():
+            value = original()
+            if value is None or arguments.get(name) is not value or edit_count(value) != edits:
+                return False
+        rest = (*self._copied.items(), *self._held.items())
+        return all(same(kept, arguments.get(name)) for name, kept in rest if name not in self._originals)
 
 
 def same(a: Any, b: Any) -> bool:

@@ -112,11 +112,12 @@ class Run:
         self._overlays.enter_context(overlaid([attribute(model, "forward", functools.partial(_forward, model))]))
 
     def _cached_pass(self, denoiser: Denoiser, stock: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
-        if (self._runs_user_code or not denoiser.settled) and denoiser.inspect():
+        undisturbed = denoiser.settled and not self._runs_user_code
+        if not undisturbed and denoiser.inspect():
             self.release()
         positional = denoiser.parameter_names[: len(args)]
         arguments = dict(zip(positional, args, strict=True), **kwargs)
-        entry, first = self._recognise(denoiser, arguments)
+        entry, first = self._recognise(denoiser, arguments, undisturbed)
 
         # The UNet pops from a list that it is given, and a failed pass is run again.
         arguments = {name: list(value) if type(value) is list else value for name, value in arguments.items()}
@@ -133,12 +134,13 @@ class Run:
         self._record(entry.plan, first)
         return output
 
-    def _recognise(self, denoiser: Denoiser, arguments: Arguments) -> tuple[_Entry, bool]:
+    def _recognise(self, denoiser: Denoiser, arguments: Arguments, undisturbed: bool) -> tuple[_Entry, bool]:
         """The entry for this condition, and whether it is new."""
         family = denoiser.family
         time = arguments.get(family.time)
-        known = (entry for entry in self._entries if entry.denoiser is denoiser and entry.condition.matches(arguments))
-        entry = next(known, None)
+        checks = [Condition.is_untouched, Condition.matches] if undisturbed else [Condition.matches]
+        own = [entry for entry in self._entries if entry.denoiser is denoiser]
+        entry = next((entry for check in checks for entry in own if check(entry.condition, arguments)), None)
         first = entry is None
         if entry is None:
             # Keep only this step's branches, so that a callback that edits the prompt cannot pile caches up.
