@@ -143,9 +143,9 @@ def train_denoiser(pipe: Any, latents: Tensor, captions: list[str], batch: int, 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder")
-    parser.add_argument("--seconds", type=float, default=210, help="in all; the default suits an H100")
+    parser.add_argument("--seconds", type=float, default=150, help="in all; the default suits a GPU")
     parser.add_argument("--pictures", type=int, default=60_000)
-    parser.add_argument("--batch", type=int, default=192)
+    parser.add_argument("--batch", type=int, default=384)
     options = parser.parse_args()
 
     with multiprocessing.Pool() as pool:
