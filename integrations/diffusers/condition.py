@@ -19,8 +19,8 @@ class Condition:
         self.nbytes = sum(tensor.nbytes for tensor in tensors(self._copied))
         self._originals = {
             name: (weakref.ref(value), edit_count(value))
-            for name in copied
-            if isinstance(value := arguments.get(name), Tensor) and not value.is_inference()
+            for name, value in arguments.items()
+            if name in copied and isinstance(value, Tensor) and not value.is_inference()
         }
 
     def matches(self, arguments: Mapping[str, Any]) -> bool:
