@@ -33,7 +33,7 @@ class Condition:
         """
         for name, (original, edits) in self._originals.items():
             value = original()
-            if value is None or arguments.get(name) is not value or edit_count(value) != edits:
+            if value is None or edit_count(value) != edits or arguments.get(name) is not value:
                 return False
         rest = (*self._copied.items(), *self._held.items())
         return all(same(kept, arguments.get(name)) for name, kept in rest if name not in self._originals)
