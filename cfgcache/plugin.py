@@ -9,21 +9,32 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib.metadata import EntryPoints, entry_points
+from numbers import Real
 from typing import Any, Protocol
 
 from .attention import check_backend
 from .report import FallbackError, FallbackWarning, Report
+
+PREDICTIONS = ("all", "guidance")
 
 
 @dataclass(frozen=True)
 class Options:
     backend: str = "auto"
     strict: bool = False
+    budget: float = 1.0
+    predict: str = "all"
 
     def __post_init__(self) -> None:
         check_backend(self.backend)
         if not isinstance(self.strict, bool):
             raise TypeError(f"strict must be True or False, got {self.strict!r}")
+        if isinstance(self.budget, bool) or not isinstance(self.budget, Real):
+            raise TypeError(f"budget must be a number, got {self.budget!r}")
+        if not 0 < self.budget <= 1:
+            raise ValueError(f"budget must be above 0 and at most 1, got {self.budget!r}")
+        if self.predict not in PREDICTIONS:
+            raise ValueError(f'predict must be "all" or "guidance", got {self.predict!r}')
 
 
 @dataclass
@@ -34,14 +45,28 @@ class Call:
     report: Report
     warned: set[str]  # shared by the calls of a handle, so that each reason warns once
 
-    def fall_back(self, reason: str) -> None:
+    def note(self, saving: str) -> None:
+        if saving not in self.report.applied:
+            self.report.applied.append(saving)
+
+    def leave(self, reason: str) -> None:
+        """Report work left to stock that nobody would expect to be saved."""
         if reason not in self.report.fallbacks:
             self.report.fallbacks.append(reason)
+
+    def fall_back(self, reason: str, outcome: str = "using the stock path") -> None:
+        self.leave(reason)
         if self.options.strict:
-            raise FallbackError(f"{reason}; strict=True forbids the stock path")
-        if reason not in self.warned:
-            self.warned.add(reason)
-            warnings.warn(f"cfgcache is using the stock path: {reason}", FallbackWarning, stacklevel=2)
+            raise FallbackError(f"{reason}; strict=True forbids {outcome}")
+        self.warn(f"cfgcache is {outcome}: {reason}")
+
+    def overspend(self, reason: str) -> None:
+        self.fall_back(reason, "spending more than the budget")
+
+    def warn(self, message: str) -> None:
+        if message not in self.warned:
+            self.warned.add(message)
+            warnings.warn(message, FallbackWarning, stacklevel=3)
 
 
 class Integration(Protocol):
@@ -95,20 +120,25 @@ class Handle:
         return getattr(self._thread, "options", self._options)
 
     def _begin(self) -> Call:
-        self._thread.report = Report(self._name)
-        return Call(self._thread_options(), self._thread.report, self._warned)
+        options = self._thread_options()
+        self._thread.report = Report(self._name, budget=float(options.budget))
+        return Call(options, self._thread.report, self._warned)
 
 
 _handles: weakref.WeakKeyDictionary[Any, Handle] = weakref.WeakKeyDictionary()
 
 
-def enable(target: Any, *, backend: str = "auto", strict: bool = False) -> Handle:
-    """Make a diffusers pipeline's calls cheaper, with the same result. A second `enable` replaces the first.
+def enable(
+    target: Any, *, backend: str = "auto", strict: bool = False, budget: float = 1.0, predict: str = "all"
+) -> Handle:
+    """Make a diffusers pipeline's calls cheaper, by default with the same result. A second `enable` replaces the first.
 
+    `budget` below 1 runs only that share of the denoiser passes and predicts the rest, which changes the result a
+    little. `predict` says what: "all" skips whole steps, and "guidance" always runs the conditional branch.
     `backend` picks the attention kernel: "auto", "sdpa" or "fused".
     `strict=True` raises `FallbackError` wherever cfgcache would otherwise warn and take the stock path.
     """
-    options = Options(backend, strict)
+    options = Options(backend, strict, budget, predict)
     integration = _integration_for(target)
     handle = Handle(target, integration, options)
     integration.attach(target, handle._begin)

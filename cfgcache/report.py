@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 
 class FallbackWarning(UserWarning):
-    """Some work took a slower path. The result is still right."""
+    """Some work took a slower path, or a budget a safer rule."""
 
 
 class FallbackError(RuntimeError):
@@ -26,6 +26,12 @@ class Report:
     condition_tokens: int = 0
     attention_calls: dict[str, int] = field(default_factory=dict)
     cache_bytes: int = 0
+    budget: float = 1.0
+    spent: float = 1.0
+    passes_predicted: int = 0
+    passes_shrunk: int = 0
+    controlnet_passes_skipped: int = 0
+    restarts: dict[int, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         rows = {
@@ -34,9 +40,24 @@ class Report:
             "applied": self.applied or ["nothing"],
             "left on stock": self.fallbacks,
         }
+        if self.budget < 1:
+            rows["budget"] = [f"{self.budget:.3g}, spent {self.spent:.3g}"]
+        if self.passes:
+            counts = {
+                "on the conditional branch alone": self.passes_shrunk,
+                "reused a cache": self.passes_from_cache,
+            }
+            details = " and ".join(f"{count} {what}" for what, count in counts.items() if count)
+            rows["denoiser passes"] = [f"{self.passes} run" + (f", of which {details}" if details else "")]
+            rows["denoiser passes"] += [f"{self.passes_predicted} predicted"] * (self.budget < 1)
+        if self.controlnet_passes_skipped:
+            rows["ControlNet passes"] = [f"{self.controlnet_passes_skipped} skipped"]
+        steps: dict[str, list[str]] = {}
+        for step, reason in self.restarts.items():
+            steps.setdefault(reason, []).append(str(step))
+        rows["restarts"] = [f"at step {', '.join(numbers)}: {reason}" for reason, numbers in steps.items()]
         if self.caches_built:
             rows |= {
-                "denoiser passes": [f"{self.passes}, of which {self.passes_from_cache} reused a cache"],
                 "condition tokens": [f"{self.condition_tokens:,} computed (stock: {self.stock_condition_tokens:,})"],
                 "attention calls": [f"{count:,} {name}" for name, count in self.attention_calls.items()],
                 "cache": [f"{self.cache_bytes:,} bytes at most, {self.caches_built} built"],

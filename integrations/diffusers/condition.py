@@ -24,7 +24,10 @@ class Condition:
         }
 
     def matches(self, arguments: Mapping[str, Any]) -> bool:
-        return all(same(kept, arguments.get(name)) for name, kept in (*self._copied.items(), *self._held.items()))
+        return next(self.changes(arguments), None) is None
+
+    def changes(self, arguments: Mapping[str, Any]) -> Iterator[str]:
+        return (name for name, kept in (self._copied | self._held).items() if not same(kept, arguments.get(name)))
 
     def is_untouched(self, arguments: Mapping[str, Any]) -> bool:
         """Whether these are the very tensors that were copied, never written since. It does not wait for the device.

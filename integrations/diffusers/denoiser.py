@@ -1,6 +1,5 @@
 """Decides whether a denoiser, as it stands now, is one that its family understands."""
 
-import inspect
 import re
 from typing import Any
 
@@ -35,7 +34,6 @@ class Denoiser:
             raise Unsupported(f"{type(model).__name__} is not of a supported family")
         self.model = model
         self.family = FAMILIES[type(model)]
-        self.parameter_names = list(inspect.signature(type(model).forward).parameters)[1:]
         self._survey()
         self._check_modules()
         self.settled = False  # inspected, and has no hook that could change it

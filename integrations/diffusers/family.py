@@ -61,3 +61,5 @@ class Family:
     plan: Callable[[Any, Arguments, Call, int], Plan]  # (model, arguments, call, layers); may raise Unsupported
     bulky: tuple[str, ...] = ()  # further such arguments, too large to copy, which no callback can reach
     time: str = "timestep"
+    # Some rows of the batched arguments that are neither stacked nor listed by row, for predict="guidance".
+    take_rows: Callable[[Arguments, slice], Arguments] | None = None

@@ -1,4 +1,4 @@
-"""Every use of a private name of torch, diffusers, accelerate or peft."""
+"""Every use of a private name of torch, diffusers, accelerate, peft or cache-dit."""
 
 import functools
 import inspect
@@ -23,6 +23,25 @@ _HOOK_MODULES = {"accelerate.hooks", "diffusers.hooks.hooks"}
 
 def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def uncompiled(module: nn.Module) -> Any:
+    return module._modules.get("_orig_mod", module)
+
+
+def entry_point(module: nn.Module) -> str:
+    """The attribute to wrap, so that the wrapper runs outside any compiled code."""
+    return "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
+
+
+def call_counting_cache(model: nn.Module) -> str | None:
+    """The name of a block cache on the model. They keep state by call count and by batch shape."""
+    for mark, name in (("_is_cached", "cache-dit"), ("enable_teacache", "TeaCache")):
+        if getattr(model, mark, False):
+            return name
+    registries = (vars(module).get("_diffusers_hook") for module in model.modules())
+    hooks = (hook for registry in registries if registry for hook in registry.hooks.values())
+    return next((type(hook).__name__ for hook in hooks if hook._is_stateful), None)
 
 
 def customised(modules: Iterable[tuple[str, nn.Module]]) -> list[tuple[str, nn.Module]]:

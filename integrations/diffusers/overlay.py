@@ -5,6 +5,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
+from types import MethodType
 from typing import Any, NamedTuple
 
 _lock = threading.RLock()
@@ -31,13 +32,35 @@ class Overlay:
         return beneath, (self.__wrapped__,)
 
 
+class _MethodOverlay(Overlay):
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+
+class _ClassTable:
+    """A class's own attributes, which unlike `vars` of it can be written."""
+
+    def __init__(self, kind: type) -> None:
+        self._kind = kind
+        self.get = vars(kind).get
+
+    def __contains__(self, key: str) -> bool:
+        return key in vars(self._kind)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        setattr(self._kind, key, value)
+
+    def __delitem__(self, key: str) -> None:
+        delattr(self._kind, key)
+
+
 @functools.lru_cache
 def _call_signature(kind: Any) -> inspect.Signature:
     return inspect.signature(functools.partial(kind.__call__, None))
 
 
 class Slot(NamedTuple):
-    table: MutableMapping[Any, Any]
+    table: MutableMapping[Any, Any] | _ClassTable
     key: Any
     around: Callable[..., Any]
     inherited: Any = None  # what `key` resolves to while the table lacks it
@@ -45,6 +68,11 @@ class Slot(NamedTuple):
 
 def attribute(owner: Any, name: str, around: Callable[..., Any]) -> Slot:
     return Slot(vars(owner), name, around, getattr(owner, name))
+
+
+def method(kind: type, name: str, around: Callable[..., Any]) -> Slot:
+    """For objects whose attributes get copied about, where an overlay would stay bound to the wrong one."""
+    return Slot(_ClassTable(kind), name, around, beneath(getattr(kind, name)))
 
 
 def beneath(value: Any) -> Any:
@@ -58,7 +86,8 @@ def overlaid(slots: Iterable[Slot]) -> Iterator[None]:
         with _lock:
             for table, key, around, inherited in slots:
                 current = table.get(key, inherited)
-                overlay = current if isinstance(current, Overlay) else Overlay(current, around, key not in table)
+                kind = _MethodOverlay if isinstance(table, _ClassTable) else Overlay
+                overlay = current if isinstance(current, Overlay) else kind(current, around, key not in table)
                 overlay.users += 1
                 held.append((table, key, overlay))
                 table[key] = overlay

@@ -54,7 +54,8 @@ def _scoped_class(stock: Any) -> type:
         begin = _enabled.get(self)
         if begin is None:  # made by `type(pipe)(...)`, never enabled
             return stock.__call__(self, *args, **kwargs)
-        with Run(self, begin(), _runs_user_code(self, (*args, *kwargs.values()))).scope():
+        runs_user_code = _runs_user_code(self, (*args, *kwargs.values()))
+        with Run(self, begin(), runs_user_code, kwargs.get("denoising_end")).scope():
             return stock.__call__(self, *args, **kwargs)
 
     def reduce(self: Any, protocol: int) -> Any:

@@ -1,24 +1,22 @@
-"""One call of a pipeline. It owns every cache, and none outlives it."""
+"""One call of a pipeline. It owns every cache and history, and none outlives it."""
 
 import functools
+import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
-import torch
-from diffusers import ModularPipeline
-from diffusers.utils.torch_utils import empty_device_cache
 from torch import nn
 
 from cfgcache.plugin import Call
 
-from .condition import Condition, same
-from .denoiser import Denoiser, find_denoisers
-from .family import Arguments, Plan, Unsupported
-from .overlay import attribute, overlaid
-from .passes import in_pass, planned
+from . import internals
+from .budget.loop import Budget
+from .budget.models import parameter_names
+from .exact import Exact
+from .family import Arguments
+from .overlay import Slot, attribute, method, overlaid
 
 
 class _Thread(threading.local):
@@ -28,22 +26,16 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-@dataclass(eq=False)
-class _Entry:
-    denoiser: Denoiser
-    condition: Condition
-    plan: Plan
-    time: Any = None  # of its last pass
-
-
 class Run:
-    def __init__(self, pipe: Any, call: Call, runs_user_code: bool) -> None:
-        self._pipe = pipe
-        self._runs_user_code = runs_user_code  # which can change a denoiser between its passes
-        self._call = call
-        self._denoisers: dict[nn.Module, Denoiser] = {}  # those still on the fast path
-        self._entries: list[_Entry] = []  # least recently used first, which in a guidance loop is the next one due
+    """A denoiser call goes to the budget, if there is one, from there to the exact mode, and from there to stock."""
+
+    def __init__(self, pipe: Any, call: Call, runs_user_code: bool, denoising_end: Any) -> None:
+        self._pipe, self._report = pipe, call.report
+        self._exact = Exact(pipe, call, runs_user_code)
+        self._budget = Budget(pipe, call, runs_user_code, denoising_end) if call.options.budget < 1 else None
+        self._models = {*self._exact.models, *(self._budget.models if self._budget else ())}
         self._overlays = ExitStack()
+        self._inside = False  # a model's forward
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -53,134 +45,92 @@ class Run:
                 _thread.run = self
                 self._install()
                 yield
+                if self._budget:
+                    self._budget.finish()
             finally:
                 _thread.run = outer
-                self.release()
-
-    def release(self, keep: Callable[[_Entry], bool] = lambda entry: False) -> None:
-        entries, self._entries = self._entries, []
-        for entry in entries:
-            if keep(entry):
-                self._entries.append(entry)
-            else:
-                # A traceback can keep these objects alive for long, so empty them.
-                vars(entry.plan).clear()
-                vars(entry.condition).clear()
+                self._exact.release()
+                if self._budget:
+                    self._budget.end_loop()
 
     def forward(self, model: nn.Module, stock: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
-        self._call.report.passes += 1
-        if denoiser := self._denoisers.get(model):
-            try:
-                return self._cached_pass(denoiser, stock, args, kwargs)
-            except Unsupported as refusal:
-                reason = str(refusal)
-                del self._denoisers[model]
-                self.release()
-            except (RuntimeError, MemoryError) as error:
-                if not _is_out_of_memory(error):
-                    raise
-                reason = "the cache does not fit in memory"
-                self._denoisers.clear()
-                self.release()
-            # Out here the failed pass's activations are gone.
-            empty_device_cache()
-            self._call.fall_back(reason)
-        return stock(*args, **kwargs)
+        # A hook added in mid-call buries our wrapper, which must not act a second time.
+        if self._inside or model not in self._models:
+            return stock(*args, **kwargs)
+        positional = parameter_names(model)[: len(args)]
+        is_controlnet = self._budget and self._budget.models.get(model)
+
+        def call_stock(arguments: Arguments) -> Any:
+            named = dict(arguments)
+            return stock(*[named.pop(name) for name in positional], **named)
+
+        def compute(arguments: Arguments) -> Any:
+            self._report.passes += not is_controlnet
+            outermost = model.forward
+            output = self._exact.forward(model, call_stock, arguments)
+            if model.forward is not outermost:  # streamed offload rewrites `forward` after its first pass
+                self._intercept(model)
+            return output
+
+        arguments = dict(zip(positional, args, strict=True), **kwargs)
+        try:
+            self._inside = True
+            if self._budget and model in self._budget.models:
+                return self._budget.forward(model, arguments, compute)
+            return compute(arguments)
+        finally:
+            self._inside = False
+
+    def step(self, scheduler: Any, args: tuple[Any, ...], kwargs: Arguments) -> None:
+        if self._budget and not self._inside:
+            names = _step_parameters(scheduler.__class__)
+            self._budget.step(scheduler, dict(zip(names, args, strict=False), **kwargs))
+
+    def decode(self) -> None:
+        """Decoding is often a call's memory peak, so no cache is held through it."""
+        if not self._inside:
+            self._exact.release()
 
     def _install(self) -> None:
-        if isinstance(self._pipe, ModularPipeline):
-            return self._call.fall_back("a modular pipeline's guider may change the model between branches")
-        models = find_denoisers(self._pipe)
-        if not models:
-            self._call.fall_back(f"{type(self._pipe).__name__} has no unet or transformer")
-        for model in models:
-            try:
-                denoiser = self._denoisers[model] = Denoiser(model)
-            except Unsupported as refusal:
-                self._call.fall_back(str(refusal))
-                continue
+        for model in self._models:
             self._intercept(model)
-            if denoiser.family.name not in self._call.report.families:
-                self._call.report.families.append(denoiser.family.name)
-        decoders = [
-            part for part in vars(self._pipe).values() if isinstance(part, nn.Module) and hasattr(part, "decode")
-        ]
-        if self._denoisers:
-            self._overlays.enter_context(overlaid(attribute(decoder, "decode", _decode) for decoder in decoders))
+        parts = list(vars(self._pipe).values())
+        decoders = [part for part in parts if isinstance(part, nn.Module) and hasattr(part, "decode")]
+        slots = [attribute(decoder, "decode", _decode) for decoder in decoders if self._exact.models]
+        schedulers = [part for part in parts if hasattr(part, "step") and hasattr(part, "set_timesteps")]
+        slots += [_step_slot(scheduler) for scheduler in schedulers if self._budget]
+        self._overlays.enter_context(overlaid(slots))
 
     def _intercept(self, model: nn.Module) -> None:
-        self._overlays.enter_context(overlaid([attribute(model, "forward", functools.partial(_forward, model))]))
+        slot = attribute(model, internals.entry_point(model), functools.partial(_forward, model))
+        self._overlays.enter_context(overlaid([slot]))
 
-    def _cached_pass(self, denoiser: Denoiser, stock: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
-        undisturbed = denoiser.settled and not self._runs_user_code
-        if not undisturbed and denoiser.inspect():
-            self.release()
-        positional = denoiser.parameter_names[: len(args)]
-        arguments = dict(zip(positional, args, strict=True), **kwargs)
-        entry, first = self._recognise(denoiser, arguments, undisturbed)
 
-        # The UNet pops from a list that it is given, and a failed pass is run again.
-        arguments = {name: list(value) if type(value) is list else value for name, value in arguments.items()}
-        arguments |= entry.plan.arguments(arguments, first)
-        outermost = denoiser.model.forward
-        try:
-            with planned(entry.plan, denoiser.layers, denoiser.hooks):
-                output = stock(*[arguments.pop(name) for name in positional], **arguments)
-        except BaseException:
-            self.release()  # the cache may be half filled
-            raise
-        if denoiser.model.forward is not outermost:  # streamed offload rewrites `forward` after its first pass
-            self._intercept(denoiser.model)
-        self._record(entry.plan, first)
-        return output
-
-    def _recognise(self, denoiser: Denoiser, arguments: Arguments, undisturbed: bool) -> tuple[_Entry, bool]:
-        """The entry for this condition, and whether it is new."""
-        family = denoiser.family
-        time = arguments.get(family.time)
-        checks = [Condition.is_untouched, Condition.matches] if undisturbed else [Condition.matches]
-        own = [entry for entry in self._entries if entry.denoiser is denoiser]
-        entry = next((entry for check in checks for entry in own if check(entry.condition, arguments)), None)
-        first = entry is None
-        if entry is None:
-            # Keep only this step's branches, so that a callback that edits the prompt cannot pile caches up.
-            self.release(keep=lambda other: same(other.time, time))
-            plan = family.plan(denoiser.model, arguments, self._call, len(denoiser.layers))
-            entry = _Entry(denoiser, Condition(arguments, family.condition, family.bulky), plan)
-        else:
-            self._entries.remove(entry)
-        entry.time = time
-        self._entries.append(entry)
-        return entry, first
-
-    def _record(self, plan: Plan, first: bool) -> None:
-        report = self._call.report
-        report.stock_condition_tokens += plan.stock_tokens
-        if first:
-            report.caches_built += 1
-            report.applied += [saving for saving in plan.applied if saving not in report.applied]
-            report.condition_tokens += plan.tokens
-            held = sum(entry.plan.nbytes + entry.condition.nbytes for entry in self._entries)
-            report.cache_bytes = max(report.cache_bytes, held)
-        else:
-            report.passes_from_cache += 1
+@functools.lru_cache
+def _step_parameters(scheduler: Any) -> list[str]:
+    return list(inspect.signature(scheduler.step).parameters)[1:]
 
 
 def _forward(model: nn.Module, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-    run = _thread.run
-    if run is None or in_pass():  # a hook added in mid-call buries our wrapper, which must not plan a second time
-        return stock(*args, **kwargs)
-    return run.forward(model, stock, args, kwargs)
+    return _thread.run.forward(model, stock, args, kwargs) if _thread.run else stock(*args, **kwargs)
+
+
+def _step_slot(scheduler: Any) -> Slot:
+    def patched(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return _step(lambda _, /, *args, **kwargs: stock(*args, **kwargs), scheduler, *args, **kwargs)
+
+    return (
+        attribute(scheduler, "step", patched) if "step" in vars(scheduler) else method(type(scheduler), "step", _step)
+    )
+
+
+def _step(stock: Any, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if _thread.run:
+        _thread.run.step(scheduler, args, kwargs)
+    return stock(scheduler, *args, **kwargs)
 
 
 def _decode(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Decoding is often a call's memory peak, so no cache is held through it."""
-    if _thread.run is not None and not in_pass():
-        _thread.run.release()
+    if _thread.run:
+        _thread.run.decode()
     return stock(*args, **kwargs)
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    # The CPU and MPS allocators raise a plain RuntimeError.
-    signs = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
-    return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or any(sign in str(error) for sign in signs)

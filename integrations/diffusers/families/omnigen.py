@@ -68,6 +68,18 @@ def _visible_prefix(mask: Tensor, slots: int) -> Tensor:
     return keep
 
 
+def _take_images(arguments: Arguments, rows: slice) -> Arguments:
+    """The input images of all rows lie in one list, in the order of the spans that they fill."""
+    spans = arguments["input_image_sizes"]
+    owners = [row for row in spans for _ in spans[row]]
+    chosen = range(rows.start, rows.stop)
+    images = [image for image, row in zip(arguments["input_img_latents"], owners, strict=False) if row in chosen]
+    return {
+        "input_img_latents": images,
+        "input_image_sizes": {row - rows.start: spans[row] for row in spans if row in chosen},
+    }
+
+
 FAMILY = Family(
     name="OmniGen",
     model=OmniGenTransformer2DModel,
@@ -77,4 +89,5 @@ FAMILY = Family(
     condition=("input_ids", "input_img_latents", "input_image_sizes", "position_ids"),
     bulky=("attention_mask",),  # about 800 MB for an edit at 1024 px
     plan=OmniGenPlan,
+    take_rows=_take_images,
 )

@@ -1,0 +1,119 @@
+"""Reads a denoising loop from its scheduler, as the first step is taken."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from cfgcache.guidance import Step, steps_between
+
+from ..family import Arguments, Unsupported
+
+# Scheduler classes, less "Scheduler". Those that are not always noisy can be made so by a setting.
+NOISY = {
+    *("CogVideoXDPM", "DDPM", "DDPMParallel", "DPMSolverSDE", "EulerAncestralDiscrete", "KDPM2AncestralDiscrete"),
+    *("LCM", "LTXEulerAncestralRF", "SASolver", "TCD"),
+}
+FLOW = {"FlowMatchEulerDiscrete", "FlowMatchHeunDiscrete", "Helios", "LTXEulerAncestralRF", "MiniMaxH3"}
+OTHERS = {
+    *("CogVideoXDDIM", "DDIM", "DDIMParallel", "DEISMultistep", "DPMSolverMultistep", "DPMSolverSinglestep"),
+    *("EDMDPMSolverMultistep", "EDMEuler", "EulerDiscrete", "HeunDiscrete", "KDPM2Discrete", "LMSDiscrete"),
+    *("PNDM", "UniPCMultistep"),
+}
+
+
+@dataclass
+class Sampler:
+    scheduler: Any
+    timesteps: Any  # the scheduler's own tensor, which a new loop replaces
+    times: list[float]  # of this loop's steps
+    steps: list[Step]
+    noisy: bool  # whether a step adds fresh noise
+
+    def is_at(self, index: int, timestep: Any) -> bool:
+        return _is_close(self.times[index], timestep)
+
+    def clean_weights(self, step: Step) -> tuple[float, float]:
+        """(p, q) such that the denoiser's estimate of the clean picture is `p * its input + q * its output`."""
+        noise = min(max(step.level, 1e-4), 1 - 1e-4)
+        if _prediction(self.scheduler) == "flow_prediction":
+            return 1, -noise
+        alpha, sigma = (part / math.hypot(noise, 1 - noise) for part in (1 - noise, noise))
+        weights = {"epsilon": (1 / alpha, -sigma / alpha), "v_prediction": (alpha, -sigma), "sample": (0, 1)}
+        return weights[_prediction(self.scheduler)]
+
+
+def read_sampler(pipe: Any, scheduler: Any, arguments: Arguments, denoising_end: Any) -> Sampler:
+    """`arguments` are those of the first call of `step`."""
+    name = _name(scheduler)
+    if name not in NOISY | FLOW | OTHERS or not type(scheduler).__module__.startswith("diffusers."):
+        raise Unsupported(f"{type(scheduler).__name__} is not a scheduler whose steps can be predicted")
+    config, times = scheduler.config, torch.as_tensor(scheduler.timesteps).tolist()
+    start, count = _extent(pipe, scheduler, times, arguments["timestep"])
+    if isinstance(denoising_end, float) and 0 < denoising_end < 1:
+        cutoff = round(config.num_train_timesteps * (1 - denoising_end))
+        count = min(count, max(1, sum(time >= cutoff for time in times[start:])))
+
+    levels = [*_levels(scheduler, times), 0.0][start : start + count + 1]
+    if len(levels) <= count or not all(1 >= level >= lower >= 0 for level, lower in pairwise(levels)):
+        raise Unsupported("the scheduler's noise levels do not fall from step to step")
+    noisy = bool(
+        name in NOISY
+        or config.get("algorithm_type", "").startswith("sde")
+        or config.get("stochastic_sampling")
+        or arguments.get("eta")
+        or arguments.get("s_churn")
+    )
+    if noisy and _prediction(scheduler) is None:
+        raise Unsupported(f"{type(scheduler).__name__} adds noise, and scales its latents in a way of its own")
+    return Sampler(scheduler, scheduler.timesteps, times[start : start + count], steps_between(levels), noisy)
+
+
+def _name(scheduler: Any) -> str:
+    return type(scheduler).__name__.removesuffix("Scheduler")
+
+
+def _is_flow(scheduler: Any) -> bool:
+    return _name(scheduler) in FLOW or bool(scheduler.config.get("use_flow_sigmas"))
+
+
+def _prediction(scheduler: Any) -> Any:
+    """What the denoiser predicts; None where that and the noise level do not give the clean picture."""
+    if _name(scheduler).startswith(("EDM", "MiniMax")) or scheduler.config.get("invert_sigmas"):
+        return None
+    if _is_flow(scheduler):
+        return "flow_prediction" if scheduler.sigmas.max() <= 1 else None
+    prediction = scheduler.config.get("prediction_type")
+    return prediction if prediction in ("epsilon", "v_prediction", "sample") else None
+
+
+def _is_close(time: float, timestep: Any) -> bool:
+    return math.isclose(time, torch.as_tensor(timestep).flatten()[0].item(), rel_tol=1e-5, abs_tol=1e-8)
+
+
+def _extent(pipe: Any, scheduler: Any, times: list[float], timestep: Any) -> tuple[int, int]:
+    """The loop's first index in the scheduler's timesteps, and its length."""
+    guider = getattr(pipe, "guider", None)
+    stated = getattr(pipe, "num_timesteps", None) or (guider and guider.get_state()["num_inference_steps"])
+    length = min(stated or len(times), len(times))
+    # A repeated timestep leaves the start in doubt, so the scheduler's and the pipeline's word come first.
+    for start in (getattr(scheduler, "begin_index", None), len(times) - length, *range(len(times))):
+        if start is not None and start < len(times) and _is_close(times[start], timestep):
+            return start, min(length, len(times) - start)
+    raise Unsupported("the loop does not follow the scheduler's timesteps")
+
+
+def _levels(scheduler: Any, times: list[float]) -> list[float]:
+    """noise / (noise + signal) at each timestep."""
+    sigmas = getattr(scheduler, "sigmas", None)
+    # KDPM2's and DPMSolverSDE's sigmas leave out the midpoints that their timesteps have.
+    if sigmas is None or _name(scheduler).startswith(("KDPM2", "DPMSolverSDE")):
+        power = np.interp(times, np.arange(len(scheduler.alphas_cumprod)), scheduler.alphas_cumprod.tolist())
+        return (np.sqrt(1 - power) / (np.sqrt(1 - power) + np.sqrt(power))).tolist()
+    sigmas = sigmas[: len(times)].tolist()
+    if _is_flow(scheduler) and max(sigmas) <= 1:
+        return [1 - sigma for sigma in sigmas] if scheduler.config.get("invert_sigmas") else sigmas
+    return [sigma / (1 + sigma) for sigma in sigmas]

@@ -1,0 +1,106 @@
+"""One denoiser call as it recurs from step to step: a branch, or a batch of branches."""
+
+import re
+from typing import Any
+
+from torch import Tensor, nn
+
+from cfgcache.guidance import Step, Track
+
+from ..condition import Condition, tensors
+from ..families import FAMILIES
+from ..family import Arguments, Unsupported
+from .sampler import Sampler
+from .trees import blank, crop, fill, map_leaves, map_tensors, widened
+
+LATENTS = re.compile(r"(audio_)?hidden_states|sample|x|latents|(vision|sound|action)_tokens")
+TIME = re.compile(r"t|(\w+_)?(timesteps?|sigma)|timestep_(r|ratio|indices)")
+RESIDUALS = re.compile(r"\w+_additional_residuals?|\w*controlnet_(\w*block_samples|hidden_states)")
+
+
+def _moves(name: str) -> bool:
+    """Only these may change along a series. Learning them from the run would take a changing prompt for one."""
+    return any(pattern.fullmatch(name) for pattern in (LATENTS, TIME, RESIDUALS))
+
+
+def _outline(arguments: Arguments) -> Arguments:
+    def shape(tensor: Tensor) -> str:
+        return f"{tensor.shape} {tensor.dtype} {tensor.device}"
+
+    return {
+        name: map_tensors(shape, value) if any(True for _ in tensors(value)) else value is None
+        for name, value in arguments.items()
+        if _moves(name)
+    }
+
+
+def latents_of(arguments: Arguments) -> Any:
+    return next((value for name, value in arguments.items() if LATENTS.fullmatch(name)), None)
+
+
+class Series:
+    def __init__(self, model: nn.Module, arguments: Arguments) -> None:
+        self.model = model
+        self._names = set(arguments)
+        self._outline = _outline(arguments)
+        bulky = FAMILIES[type(model)].bulky if type(model) in FAMILIES else ()
+        self._condition = Condition(arguments, self._names - {*self._outline, *bulky}, bulky)
+        latents = latents_of(arguments)
+        self.listed = isinstance(latents, list)  # Z-Image takes and returns a list with a tensor for each row
+        self.rows = len(latents) if latents is not None else 1
+
+        self.track = Track()
+        self.form: Any = None  # the output, blank
+        self.values: list[Tensor] = []  # this step's output, if it is real
+        self.latents: Tensor | None = None  # and its input, if that may be needed
+
+    def matches(self, model: nn.Module, arguments: Arguments, undisturbed: bool) -> bool:
+        if model is not self.model or set(arguments) != self._names or _outline(arguments) != self._outline:
+            return False
+        return (undisturbed and self._condition.is_untouched(arguments)) or self._condition.matches(arguments)
+
+    def difference(self, model: nn.Module, arguments: Arguments) -> str:
+        """Why a call does not match, in the report's words."""
+        if model is not self.model:
+            return "the denoiser changed"
+        outline = _outline(arguments)
+        names = [name for name in outline if outline[name] != self._outline.get(name)]
+        names += [*self._condition.changes(arguments), *(self._names ^ set(arguments))]
+        return f"{names[0]} changed"
+
+    def keep(self, output: Any, arguments: Arguments, sampler: Sampler | None) -> None:
+        """Hold a real output until the scheduler steps, since pipelines edit theirs in place."""
+        map_leaves(_check_leaf, output)
+        self.form = blank(output)
+        self.values = [widened(tensor) for tensor in tensors(output)]
+        latents = latents_of(arguments)
+        self.latents = latents.clone() if isinstance(latents, Tensor) and (not sampler or sampler.noisy) else None
+
+    def settle(self, step: Step, sampler: Sampler, sample: Tensor) -> None:
+        """Move a real step's output into the history."""
+        values, latents, self.values, self.latents = self.values, self.latents, [], None
+        if values and sampler.noisy:
+            assert latents is not None
+            self._shape = (self.rows, *sample.shape[1:])
+            p, q = sampler.clean_weights(step)
+            crop(values[0], self._shape).mul_(q).add_(crop(latents, self._shape), alpha=p)
+        if values:
+            self.track.record(step, values)
+
+    def predict(self, step: Step, sampler: Sampler, arguments: Arguments) -> list[Tensor]:
+        if not sampler.noisy:
+            return self.track.predict(step)
+        # Fresh noise cannot be extrapolated. Hold the estimate of the clean picture, and call the rest noise.
+        values = [value.clone() for value in self.track.latest()]
+        p, q = sampler.clean_weights(step)
+        crop(values[0], self._shape).sub_(crop(latents_of(arguments), self._shape), alpha=p).div_(q)
+        return values
+
+    def output(self, values: list[Tensor]) -> Any:
+        return fill(self.form, values, cast=True)
+
+
+def _check_leaf(leaf: Any) -> None:
+    if leaf is not None and not (isinstance(leaf, Tensor) and leaf.is_floating_point()):
+        what = f"a tensor of {leaf.dtype}" if isinstance(leaf, Tensor) else f"a {type(leaf).__name__}"
+        raise Unsupported(f"the denoiser returns {what}, which cannot be predicted")
