@@ -61,8 +61,8 @@ class Trained:
         self.pipe.set_progress_bar_config(disable=True)
 
     @contextmanager
-    def using(self, scheduler: str | Choice) -> Iterator[None]:
-        name, settings = self.schedulers[scheduler] if isinstance(scheduler, str) else scheduler
+    def using(self, scheduler: str) -> Iterator[None]:
+        name, settings = self.schedulers[scheduler]
         own = self.pipe.scheduler
         self.pipe.scheduler = getattr(diffusers, f"{name}Scheduler").from_config(own.config, **settings)
         try:
@@ -75,9 +75,12 @@ class Trained:
         settings = {"guidance_scale": SCALE, "generator": torch.Generator().manual_seed(self.seed), **changes}
         return self.pipe(**self.inputs | settings, num_inference_steps=steps, output_type="latent")[0]
 
-    @torch.no_grad()
     def draw(self, steps: int) -> Tensor:
-        return (self.vae.decode(self.latents(steps) / self.vae.config.scaling_factor)[0] / 2 + 0.5).clamp(0, 1)
+        return self.decode(self.latents(steps))
+
+    @torch.no_grad()
+    def decode(self, latents: Tensor) -> Tensor:
+        return (self.vae.decode(latents / self.vae.config.scaling_factor)[0] / 2 + 0.5).clamp(0, 1)
 
 
 def psnr(pictures: Tensor, stock: Tensor) -> float:

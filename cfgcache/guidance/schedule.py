@@ -7,29 +7,32 @@ from typing import NamedTuple
 
 import numpy as np
 
-MIN_REAL_STEPS = 8  # with fewer, prediction no longer beats a shorter run
-# Difficulty grows as this power of the noise removed so far: outputs turn fastest while the layout is settled.
-WARP = 0.4
+MIN_REAL_STEPS = 10  # with fewer, prediction often loses to a shorter run
 
 
 class Step(NamedTuple):
     level: float  # noise / (noise + signal), which falls from 1 to 0
     size: float  # how far the step's output carries the latents, in levels
+    progress: float  # a clock on which outputs are about equally hard to predict everywhere
 
 
 def steps_between(levels: Sequence[float]) -> list[Step]:
     """One step for each level but the last. A second-order solver repeats levels, and the repeats share a size."""
     repeats = Counter(levels[:-1])
     drops = {level: level - lower for level, lower in pairwise(levels)}  # the last repeat wins
-    return [Step(level, drops[level] / repeats[level]) for level in levels[:-1]]
+    return [Step(level, drops[level] / repeats[level], _progress(levels[0], level)) for level in levels[:-1]]
+
+
+def _progress(start: float, level: float) -> float:
+    """Fastest at the start, while the layout is settled, and quick again at the end, for the finest detail."""
+    return (start - level) ** 0.3 + 0.25 * (start**0.5 - level**0.5)
 
 
 def real_steps(steps: Sequence[Step], count: int) -> frozenset[int]:
     """The `count` steps to run: the first two, the last, and those that leave the least to predict."""
     if count >= len(steps):
         return frozenset(range(len(steps)))
-    levels = np.array([step.level for step in steps])
-    progress = (levels[0] - levels) ** WARP
+    progress = np.array([step.progress for step in steps])
     # cost[i, k] is that of running i, predicting all between, and running k.
     lag = np.triu(progress[None, :] - progress[:, None]) ** 2 * np.gradient(progress)
     cost = np.where(np.tri(len(steps), dtype=bool), np.inf, lag.cumsum(1) - lag)
