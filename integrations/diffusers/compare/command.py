@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,13 @@ from PIL import Image, ImageOps
 
 from cfgcache.attention.dispatch import BACKENDS
 from cfgcache.cli import CommandError
+from cfgcache.plugin import PREDICTIONS, Options
+from cfgcache.report import FallbackWarning
 
 from ..demo.scenes import COLOURS, FILLERS, GROUNDS, SIZE, SUBJECTS, TIMES, unknown_words
 from .loading import call_arguments, load_pipeline
 from .sheet import draw_sheet
-from .trial import Trial, run_trial
+from .trial import Take, Trial, run_trial
 
 DEMO_NOTE = "The demo model is tiny, and its speed-up is not a real model's. Measure yours with --model."
 HALF_NOTE = "In half precision any change of rounding grows over the steps. --dtype float32 shows what is left."
@@ -35,6 +38,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=["float32", "float16", "bfloat16"], help="default: half for a --model on CUDA, else float32")
     add("--device", help="default: the accelerator, if there is one")
     add("--backend", choices=BACKENDS, default="auto", help="the attention back end")
+    add("--budget", nargs="+", type=_budget, default=[], metavar="SHARE", help="also try these, beside fewer steps")
+    add("--predict", choices=PREDICTIONS, default="all", help="what a budget predicts (default: all)")
     add("--rounds", type=_positive, default=2, help="runs of each; the fastest counts (default: 2)")
     add("--out", type=Path, default=Path("compare.png"), metavar="FILE", help="the sheet (default: compare.png)")
     add("--json", action="store_true", help="print JSON in place of the table")
@@ -49,38 +54,79 @@ def run(options: argparse.Namespace) -> None:
     dtype = getattr(torch, options.dtype) if options.dtype else _default_dtype(options.model, device)
 
     pipe = load_pipeline(options.model, bool(images), device, dtype)
-    trial = run_trial(pipe, call_arguments(pipe, options, images), options.seed, options.backend, options.rounds)
+    arguments, settings = (
+        call_arguments(pipe, options, images),
+        {"backend": options.backend, "predict": options.predict},
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "cfgcache is ", FallbackWarning)  # the reports give these reasons
+        trial = run_trial(pipe, arguments, settings, options.budget, options.seed, options.rounds)
     try:
         draw_sheet(options.prompt, trial).save(options.out)
     except (OSError, ValueError) as error:
         raise CommandError(f"cannot write {options.out}: {error}") from error
 
-    notes = [DEMO_NOTE] * (options.model is None) + [HALF_NOTE] * (dtype.itemsize < 4 and trial.max_difference > 0)
+    notes = [DEMO_NOTE] * (options.model is None) + [HALF_NOTE] * (
+        dtype.itemsize < 4 and trial.max_difference(trial.exact) > 0
+    )
     print(
         json.dumps(_summary(trial, options.out, notes), indent=2) if options.json else _table(trial, options.out, notes)
     )
 
 
 def _summary(trial: Trial, sheet: Path, notes: list[str]) -> dict[str, Any]:
-    figures = ("stock_seconds", "cfgcache_seconds", "speedup", "max_difference", "psnr")
+    def scores(take: Take) -> dict[str, Any]:
+        return {"speedup": trial.speedup(take), "max_difference": trial.max_difference(take), "psnr": trial.psnr(take)}
+
+    budgets = [
+        {
+            "budget": take.report.budget,
+            "spent": take.report.spent,
+            "seconds": take.seconds,
+            **scores(take),
+            "report": dataclasses.asdict(take.report),
+            "fewer_steps": {"steps": fewer.arguments["num_inference_steps"], "seconds": fewer.seconds, **scores(fewer)},
+        }
+        for take, fewer in trial.budgets
+    ]
     return {
-        **{name: getattr(trial, name) for name in figures},
-        "report": dataclasses.asdict(trial.report),
+        "stock_seconds": trial.stock.seconds,
+        "cfgcache_seconds": trial.exact.seconds,
+        **scores(trial.exact),
+        "report": dataclasses.asdict(trial.exact.report),
+        "budgets": budgets,
         "sheet": str(sheet),
         "notes": notes,
     }
 
 
 def _table(trial: Trial, sheet: Path, notes: list[str]) -> str:
-    closeness = "identical" if trial.psnr is None else f"PSNR {trial.psnr:.1f} dB"
-    rows = {
-        "stock": f"{trial.stock_seconds:.2f} s",
-        "cfgcache": f"{trial.cfgcache_seconds:.2f} s",
-        "speed-up": f"{trial.speedup:.2f}x",
-        "difference": f"at most {trial.max_difference:.2g} of 255 ({closeness})",
-        "sheet": sheet,
-    }
-    return "\n\n".join(["\n".join(f"{label:<18}{value}" for label, value in rows.items()), str(trial.report), *notes])
+    exact = trial.exact
+    rows = [
+        ("stock", f"{trial.stock.seconds:.2f} s"),
+        ("cfgcache", f"{exact.seconds:.2f} s"),
+        ("speed-up", f"{trial.speedup(exact):.2f}x"),
+        ("difference", f"at most {trial.max_difference(exact):.2g} of 255 (PSNR: {trial.decibels(exact)})"),
+        ("sheet", str(sheet)),
+    ]
+    blocks = ["\n".join(f"{label:<18}{value}" for label, value in rows), str(exact.report)]
+    for pair in trial.budgets:
+        report = pair[0].report
+        lines = [
+            f"{take.name:<18}{take.seconds:.2f} s, {trial.speedup(take):.2f}x, PSNR: {trial.decibels(take)}"
+            for take in pair
+        ]
+        passes = f"spent {report.spent:.3g}: {report.passes} passes run, {report.passes_predicted} predicted"
+        details = [passes, *(reason for reason in report.fallbacks if reason not in exact.report.fallbacks)]
+        blocks.append("\n".join([lines[0], *(" " * 18 + detail for detail in details), lines[1]]))
+    return "\n\n".join([*blocks, *notes])
+
+
+def _budget(text: str) -> float:
+    try:
+        return Options(budget=float(text)).budget
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected a number above 0 and at most 1, got {text!r}") from None
 
 
 def _positive(text: str) -> int:

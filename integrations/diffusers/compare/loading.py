@@ -12,6 +12,8 @@ from cfgcache.cli import CommandError
 
 from .. import demo
 
+DEMO_BUDGET_STEPS = 40  # its default of 20 is too short for a budget below 0.5
+
 
 def load_pipeline(model: str | None, for_images: bool, device: torch.device, dtype: torch.dtype) -> Any:
     # Imported here, so that --help and a mistyped flag are answered at once.
@@ -58,7 +60,16 @@ def call_arguments(pipe: Any, options: argparse.Namespace, images: list[Image.Im
             if name not in parameters:
                 raise CommandError(f"{type(pipe).__name__} does not take {flag}")
             arguments[name] = value
+    if options.budget and options.steps is None:
+        arguments["num_inference_steps"] = DEMO_BUDGET_STEPS if options.model is None else _default_steps(pipe)
     return arguments
+
+
+def _default_steps(pipe: Any) -> int:
+    steps = getattr(inspect.signature(pipe.__call__).parameters.get("num_inference_steps"), "default", None)
+    if not isinstance(steps, int):
+        raise CommandError(f"--budget needs --steps, since {type(pipe).__name__} states no default")
+    return steps
 
 
 def _parameters(pipe: Any) -> list[str]:

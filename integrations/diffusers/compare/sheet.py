@@ -5,40 +5,61 @@ import textwrap
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from .trial import Trial
+from .trial import Take, Trial
 
 MIN_TILE = 256  # smaller pictures are enlarged by whole pixels
 MAX_FRAMES = 4
-GAIN = 10  # of the difference picture
+GAIN = 10  # of the difference pictures
+
+Section = list[tuple[str, np.ndarray]]  # a label and its frames for each column
 
 
 def draw_sheet(prompt: str, trial: Trial) -> Image.Image:
-    """A column each for stock, cfgcache and their difference. A video gets a row for each of a few frames."""
-    count, height, width, _ = trial.stock.shape
+    """A row for stock and cfgcache, and one for each budget. A video repeats each row for a few of its frames."""
+    count, height, width, _ = trial.stock.frames.shape
     zoom = -(-MIN_TILE // width)
     width, height = width * zoom, height * zoom
     picks = np.linspace(0, count - 1, min(count, MAX_FRAMES)).round().astype(int)
-    stock, ours = trial.stock[picks], trial.cfgcache[picks]
-    columns = {
-        f"stock, {trial.stock_seconds:.2f} s": stock,
-        f"cfgcache, {trial.cfgcache_seconds:.2f} s ({trial.speedup:.2f}x)": ours,
-        f"difference x{GAIN} (black: none)": GAIN * np.abs(stock - ours),
-    }
+    sections = _sections(trial, picks)
 
     text_size = width // 16
     gap, line = text_size // 2 + 4, text_size * 3 // 2
     font = ImageFont.load_default(text_size)
     title = textwrap.wrap(prompt, width=76, max_lines=3, placeholder=" ...")
-    top = gap + line * (len(title) + 1)
-    sheet = Image.new("RGB", (gap + len(columns) * (width + gap), top + len(picks) * (height + gap)), "white")
+    top, section_height = gap + line * len(title), line + len(picks) * (height + gap)
+    sheet = Image.new("RGB", (gap + len(sections[0]) * (width + gap), top + len(sections) * section_height), "white")
     draw = ImageDraw.Draw(sheet)
     for index, text in enumerate(title):
         draw.text((gap, gap + index * line), text, "black", font)
-    for column, (label, frames) in enumerate(columns.items()):
-        left = gap + column * (width + gap)
-        draw.text((left, top - line), label, "dimgray", font)
-        for row, frame in enumerate(frames):
-            pixels = (frame.clip(0, 1) * 255).round().astype(np.uint8)
-            tile = Image.fromarray(pixels[..., :3] if pixels.shape[-1] > 1 else pixels[..., 0])
-            sheet.paste(tile.resize((width, height), Image.Resampling.NEAREST), (left, top + row * (height + gap)))
+    for section in sections:
+        for column, (label, frames) in enumerate(section):
+            left = gap + column * (width + gap)
+            draw.text((left, top), label, "dimgray", font)
+            for row, frame in enumerate(frames):
+                sheet.paste(_tile(frame, width, height), (left, top + line + row * (height + gap)))
+        top += section_height
     return sheet
+
+
+def _sections(trial: Trial, picks: np.ndarray) -> list[Section]:
+    stock, exact = trial.stock, trial.exact
+
+    def scored(take: Take) -> tuple[str, np.ndarray]:
+        return f"{take.name}: {trial.decibels(take)}, {trial.speedup(take):.2f}x", take.frames[picks]
+
+    def difference(label: str, take: Take) -> tuple[str, np.ndarray]:
+        return label, GAIN * np.abs(stock.frames[picks] - take.frames[picks])
+
+    first = [
+        (f"stock, {stock.seconds:.2f} s", stock.frames[picks]),
+        (f"cfgcache, {exact.seconds:.2f} s ({trial.speedup(exact):.2f}x)", exact.frames[picks]),
+        difference(f"difference x{GAIN} (black: none)", exact),
+    ]
+    label = f"the budget's difference x{GAIN}"
+    return [first, *([scored(shorter), scored(take), difference(label, take)] for take, shorter in trial.budgets)]
+
+
+def _tile(frame: np.ndarray, width: int, height: int) -> Image.Image:
+    pixels = (frame.clip(0, 1) * 255).round().astype(np.uint8)
+    tile = Image.fromarray(pixels[..., :3] if pixels.shape[-1] > 1 else pixels[..., 0])
+    return tile.resize((width, height), Image.Resampling.NEAREST)

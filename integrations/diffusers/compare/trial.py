@@ -1,8 +1,9 @@
-"""Times stock and cfgcache on one seed."""
+"""Times stock, cfgcache and each budget on one seed."""
 
 import math
 import time
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,56 +14,75 @@ from cfgcache.cli import CommandError
 from cfgcache.report import Report
 
 
+@dataclass(eq=False)
+class Take:
+    """One way to draw the picture."""
+
+    name: str
+    arguments: dict[str, Any]
+    options: dict[str, Any] | None = None  # for `enable`; None is stock
+    frames: np.ndarray = field(init=False)  # [frames, height, width, channels], from 0 to 1
+    report: Report = field(init=False)
+    seconds: float = math.inf  # of the fastest round
+
+
 @dataclass
 class Trial:
-    stock: np.ndarray  # [frames, height, width, channels], from 0 to 1
-    cfgcache: np.ndarray
-    stock_seconds: float
-    cfgcache_seconds: float
-    report: Report
+    stock: Take
+    exact: Take
+    budgets: list[tuple[Take, Take]]  # each with the shorter stock run of equal cost
 
-    @property
-    def speedup(self) -> float:
-        return self.stock_seconds / self.cfgcache_seconds
+    def speedup(self, take: Take) -> float:
+        return self.stock.seconds / take.seconds
 
-    @property
-    def max_difference(self) -> float:
+    def max_difference(self, take: Take) -> float:
         """In levels of an 8-bit picture."""
-        return 255 * float(np.abs(self.stock - self.cfgcache).max())
+        return 255 * float(np.abs(self.stock.frames - take.frames).max())
 
-    @property
-    def psnr(self) -> float | None:
+    def psnr(self, take: Take) -> float | None:
         """In dB; None for identical pictures."""
-        error = float(np.square(self.stock - self.cfgcache).mean(dtype=np.float64))
+        error = float(np.square(self.stock.frames - take.frames).mean(dtype=np.float64))
         return -10 * math.log10(error) if error else None
 
-
-def run_trial(pipe: Any, arguments: dict[str, Any], seed: int, backend: str, rounds: int) -> Trial:
-    frames, seconds = {}, {"cfgcache": math.inf, "stock": math.inf}
-    for index in range(rounds):
-        # cfgcache goes first, so that with one round the warm-up counts against it and not for it.
-        for name in ("stock", "cfgcache") if index % 2 else ("cfgcache", "stock"):
-            pipe.set_progress_bar_config(desc=f"{name:<8} {index + 1}/{rounds}")
-            if name == "stock":
-                frames[name], taken = _draw(pipe, arguments, seed, name)
-            else:
-                with cfgcache.enable(pipe, backend=backend) as handle:
-                    frames[name], taken = _draw(pipe, arguments, seed, name)
-            seconds[name] = min(seconds[name], taken)
-    return Trial(frames["stock"], frames["cfgcache"], seconds["stock"], seconds["cfgcache"], handle.report())
+    def decibels(self, take: Take) -> str:
+        return "identical" if (psnr := self.psnr(take)) is None else f"{psnr:.1f} dB"
 
 
-def _draw(pipe: Any, arguments: dict[str, Any], seed: int, name: str) -> tuple[np.ndarray, float]:
+def run_trial(
+    pipe: Any, arguments: dict[str, Any], options: dict[str, Any], budgets: list[float], seed: int, rounds: int
+) -> Trial:
+    def run(takes: list[Take], index: int) -> None:
+        for take in takes:
+            pipe.set_progress_bar_config(desc=f"{take.name:<12} {index + 1}/{rounds}")
+            _draw(pipe, take, seed)
+
+    budgeted = [Take(f"budget {budget:g}", arguments, options | {"budget": budget}) for budget in budgets]
+    exact, stock = Take("cfgcache", arguments, options), Take("stock", arguments)
+    # cfgcache goes first, so that with one round the warm-up counts against it and not for it.
+    takes = [*budgeted, exact, stock]
+    run(takes, 0)
+    counts = [max(1, round(take.report.spent * arguments["num_inference_steps"])) for take in budgeted]
+    shorter = [Take(f"{count} steps", arguments | {"num_inference_steps": count}) for count in counts]
+    run(shorter, 0)
+    for index in range(1, rounds):
+        run([*takes, *shorter][:: -1 if index % 2 else 1], index)
+    return Trial(stock, exact, list(zip(budgeted, shorter, strict=True)))
+
+
+def _draw(pipe: Any, take: Take, seed: int) -> None:
     try:
-        torch.manual_seed(seed)  # some pipelines sample their image latents without the generator
-        start = time.perf_counter()
-        output = pipe(**arguments, generator=torch.Generator().manual_seed(seed), output_type="np")[0]
-        taken = time.perf_counter() - start  # the pictures are on the host, so the device has finished
+        with nullcontext() if take.options is None else cfgcache.enable(pipe, **take.options) as handle:
+            torch.manual_seed(seed)  # some pipelines sample their image latents without the generator
+            start = time.perf_counter()
+            output = pipe(**take.arguments, generator=torch.Generator().manual_seed(seed), output_type="np")[0]
+            taken = time.perf_counter() - start  # the pictures are on the host, so the device has finished
     except (ValueError, TypeError, torch.OutOfMemoryError) as error:
         raise CommandError(f"{type(pipe).__name__} failed: {error}") from error
     frames = np.asarray(output, dtype=np.float32)
     if frames.ndim < 3 or frames.shape[-1] not in (1, 3, 4):
         raise CommandError(f"{type(pipe).__name__} does not make pictures: its output has shape {frames.shape}")
     if not np.isfinite(frames).all():
-        raise CommandError(f"the {name} picture holds NaN; try a wider --dtype")
-    return frames.reshape(-1, *frames.shape[-3:]), taken
+        raise CommandError(f"the {take.name} picture holds NaN; try a wider --dtype")
+    take.frames, take.seconds = frames.reshape(-1, *frames.shape[-3:]), min(take.seconds, taken)
+    if handle:
+        take.report = handle.report()
