@@ -43,6 +43,13 @@ def test_json_and_the_flags(capsys):
     assert Image.open("my sheet.jpg").format == "JPEG"
 
 
+def test_budgets_stand_beside_fewer_steps(capsys):
+    result = compare(capsys, "a red star", "--budget", "0.75", "0.1", "--steps", "20")
+    assert [(each["spent"], each["fewer_steps"]["steps"]) for each in result["budgets"]] == [(0.75, 15), (0.5, 10)]
+    assert all(result["psnr"] > each["psnr"] > each["fewer_steps"]["psnr"] for each in result["budgets"])
+    assert Image.open("compare.png").height > 3 * 256
+
+
 def test_a_video_model_from_a_folder(capsys):
     build("cosmos3").pipe.save_pretrained("my model")
     flags = ["--model", "my model", "--size", "64x32", "--frames", "5", "--steps", "2"]
@@ -70,6 +77,7 @@ def test_an_input_image(capsys):
         (["a star", "--out", "missing/sheet.png"], "no folder missing"),
         (["a star", "--out", "sheet.txt"], "must name an image file"),
         (["a star", "--device", "toaster"], "cannot use the device 'toaster'"),
+        (["a star", "--budget", "0.4", "--predict", "guidance"], "cannot be below 1/2"),
         (["a star", "--backend", "fused"], "float16 or bfloat16"),
         (["a star", "--model", str(demo.FOLDER), "--frames", "9"], "SanaPipeline does not take --frames"),
     ],
