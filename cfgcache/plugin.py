@@ -24,6 +24,7 @@ class Options:
     strict: bool = False
     budget: float = 1.0
     predict: str = "all"
+    pack: bool | str = "auto"
 
     def __post_init__(self) -> None:
         check_backend(self.backend)
@@ -35,6 +36,8 @@ class Options:
             raise ValueError(f"budget must be above 0 and at most 1, got {self.budget!r}")
         if self.predict not in PREDICTIONS:
             raise ValueError(f'predict must be "all" or "guidance", got {self.predict!r}')
+        if not isinstance(self.pack, bool) and self.pack != "auto":
+            raise ValueError(f'pack must be "auto", True or False, got {self.pack!r}')
 
 
 @dataclass
@@ -129,16 +132,23 @@ _handles: weakref.WeakKeyDictionary[Any, Handle] = weakref.WeakKeyDictionary()
 
 
 def enable(
-    target: Any, *, backend: str = "auto", strict: bool = False, budget: float = 1.0, predict: str = "all"
+    target: Any,
+    *,
+    backend: str = "auto",
+    strict: bool = False,
+    budget: float = 1.0,
+    predict: str = "all",
+    pack: bool | str = "auto",
 ) -> Handle:
     """Make a diffusers pipeline's calls cheaper, by default with the same result. A second `enable` replaces the first.
 
     `budget` below 1 runs only that share of the denoiser passes and predicts the rest, which changes the result a
     little. `predict` says what: "all" skips whole steps, and "guidance" always runs the conditional branch.
+    `pack` runs branches that the pipeline calls one by one in a single forward: "auto" does so where it pays.
     `backend` picks the attention kernel: "auto", "sdpa" or "fused".
     `strict=True` raises `FallbackError` wherever cfgcache would otherwise warn and take the stock path.
     """
-    options = Options(backend, strict, budget, predict)
+    options = Options(backend, strict, budget, predict, pack)
     integration = _integration_for(target)
     handle = Handle(target, integration, options)
     integration.attach(target, handle._begin)

@@ -21,6 +21,7 @@ class Report:
     fallbacks: list[str] = field(default_factory=list)
     passes: int = 0
     passes_from_cache: int = 0
+    passes_packed: int = 0
     caches_built: int = 0
     stock_condition_tokens: int = 0
     condition_tokens: int = 0
@@ -45,9 +46,10 @@ class Report:
         if self.passes:
             counts = {
                 "on the conditional branch alone": self.passes_shrunk,
+                "packed with the one before": self.passes_packed,
                 "reused a cache": self.passes_from_cache,
             }
-            details = " and ".join(f"{count} {what}" for what, count in counts.items() if count)
+            details = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
             rows["denoiser passes"] = [f"{self.passes} run" + (f", of which {details}" if details else "")]
             rows["denoiser passes"] += [f"{self.passes_predicted} predicted"] * (self.budget < 1)
         if self.controlnet_passes_skipped:
@@ -56,9 +58,10 @@ class Report:
         for step, reason in self.restarts.items():
             steps.setdefault(reason, []).append(str(step))
         rows["restarts"] = [f"at step {', '.join(numbers)}: {reason}" for reason, numbers in steps.items()]
+        if self.stock_condition_tokens:
+            rows["condition tokens"] = [f"{self.condition_tokens:,} computed (stock: {self.stock_condition_tokens:,})"]
         if self.caches_built:
             rows |= {
-                "condition tokens": [f"{self.condition_tokens:,} computed (stock: {self.stock_condition_tokens:,})"],
                 "attention calls": [f"{count:,} {name}" for name, count in self.attention_calls.items()],
                 "cache": [f"{self.cache_bytes:,} bytes at most, {self.caches_built} built"],
             }

@@ -9,6 +9,9 @@ import pytest
 import torch
 
 import cfgcache
+from benchmarks import composed_pipelines as composed
+from benchmarks import joint_pipelines as joint
+from benchmarks import more_pipelines as more
 from benchmarks import pipelines
 from benchmarks.pipelines import cosmos3, ltx, omnigen, pixart, sana, stable_diffusion, wan
 
@@ -45,8 +48,32 @@ CASES = {
     "wan2.2": partial(wan, two_stage=True),
     "wan2.2-image": partial(wan_image, two_stage=True),
     "wan2.2-5b-image": partial(wan_image, expand_timesteps=True),
+    "sana-video": more.sana_video,
+    "krea2": more.krea2,
+    "ideogram4": joint.ideogram4,
+    "hunyuan-video": joint.hunyuan_video15,
+    "qwen-image": joint.qwen_image,
+    "qwen-image-padded": partial(joint.qwen_image, prompt=(7, 4), negative=(3, 1), slots=12),
+    "qwen-image-edit": partial(more.qwen_image_edit, zero_cond_t=True),
+    "flux": joint.flux,
+    "flux-kontext": partial(joint.flux, pipeline="FluxKontextPipeline"),
+    "flux-controlnet": composed.flux_controlnet,
+    "flux2": more.flux2,
+    "flux3": more.flux3,
+    "chroma": more.chroma,
+    "auraflow": more.auraflow,
+    "sd3": more.sd3_without_t5,
+    "lumina2": joint.lumina2,
+    "z-image": partial(joint.z_image, size=128, prompt=(40,)),
+    "ltx2": joint.ltx2,
+    "modular-sdxl": composed.modular_sdxl,
+    "modular-qwen-image": more.modular_qwen_image,
+    "modular-wan": more.modular_wan,
 }
-ONE_PER_FAMILY = ["omnigen-edit", "cosmos3", "sana", "pixart-sigma", "ltx", "sdxl", "wan"]
+ONE_PER_FAMILY = ["omnigen-edit", "cosmos3", "sana", "pixart-sigma", "ltx", "sdxl", "wan"]  # of those that keep K/V
+JOINT = ["krea2", "ideogram4", "hunyuan-video", "qwen-image-padded", "auraflow", "sd3", "lumina2"]
+STAGED = ["z-image", "flux3", "ltx2"]  # the saving is in shared stages alone
+PACKED = ["qwen-image", "qwen-image-edit", "flux", "flux-kontext", "flux-controlnet", "flux2", "chroma"]  # in packing
 
 
 def build(name, **changes) -> pipelines.Case:
@@ -81,14 +108,14 @@ def worst_error(got, expected):
     return torch.stack(errors).max().item()  # unlike Python's max, this keeps a NaN
 
 
-def assert_exact(case, **changes):
-    """Stock's predictions, with every pass on the fast path. Returns the report."""
+def assert_exact(case, pack=False, **changes):
+    """Stock's predictions, with every pass on the fast path. Returns the report. Packing has tests of its own."""
     expected = predictions(case, **changes)
-    with cfgcache.enable(case.pipe, strict=True) as handle:
+    with cfgcache.enable(case.pipe, strict=True, pack=pack) as handle:
         got = predictions(case, **changes)
     assert worst_error(got, expected) < 1e-4
     report = handle.report()
-    assert report.passes_from_cache + report.caches_built == report.passes > 0
+    assert report.applied and not report.fallbacks
     return report
 
 

@@ -6,12 +6,12 @@ from functools import partial
 from unittest import mock
 
 import torch
-from cfgcache.integrations.diffusers.budget.models import find_timed_models, parameter_names
-from cfgcache.integrations.diffusers.budget.series import LATENTS, TIME, latents_of
-from cfgcache.integrations.diffusers.budget.trees import map_tensors
-from cfgcache.integrations.diffusers.condition import tensors
 
 import cfgcache
+from cfgcache.integrations.diffusers.budget.models import find_timed_models, parameter_names
+from cfgcache.integrations.diffusers.condition import tensors
+from cfgcache.integrations.diffusers.roles import LATENTS, TIME, latents_of
+from cfgcache.integrations.diffusers.trees import map_tensors
 
 from .harness import predictions
 

@@ -11,8 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import cfgcache
 from benchmarks.measure import count_flops
 from benchmarks.pipelines import picture, words
+from cfgcache.integrations.diffusers.trees import map_tensors
 
-from .harness import CASES, ONE_PER_FAMILY, assert_exact, build, predictions, worst_error
+from .harness import CASES, JOINT, ONE_PER_FAMILY, PACKED, STAGED, assert_exact, build, predictions, worst_error
 
 MASKED = ["sana", "pixart-alpha", "ltx"]
 CROSS = [*MASKED, "sd", "wan"]
@@ -20,19 +21,23 @@ CROSS = [*MASKED, "sd", "wan"]
 
 def another_prompt(case):
     if "prompt_embeds" in case.inputs:
-        return {"prompt_embeds": 1 - case.inputs["prompt_embeds"].flip(-1)}
+        return {"prompt_embeds": map_tensors(lambda embeds: 1 - embeds.flip(-1), case.inputs["prompt_embeds"])}
     return {"prompt": case.inputs["prompt"].replace("w", "w1", 3)}  # as many tokens, so only the values tell
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_fp32_is_stock_with_less_work(name, device):
     case = build(name).to(device, torch.float32)
-    report = assert_exact(case)
-    assert report.passes_from_cache >= report.caches_built > 0
-    assert report.condition_tokens < report.stock_condition_tokens
+    report = assert_exact(case, pack=name in PACKED)
     assert worst_error(predictions(case, **another_prompt(case)), predictions(case)) > 2e-3, "the prompt is hidden"
+    if name in PACKED:
+        assert report.passes_packed == 2
+        return
+    if name not in STAGED:
+        assert report.passes_from_cache + report.caches_built == report.passes >= 2 * report.caches_built
+        assert report.condition_tokens < report.stock_condition_tokens
     stock_flops = count_flops(case)
-    with cfgcache.enable(case.pipe):
+    with cfgcache.enable(case.pipe, pack=False):
         assert count_flops(case) < stock_flops
 
 
@@ -52,12 +57,12 @@ def assert_as_close_to_fp32_as_stock(case, device, backend):
     return handle.report()
 
 
-@pytest.mark.parametrize("name", [*ONE_PER_FAMILY, "sd", "wan-image"])
+@pytest.mark.parametrize("name", [*ONE_PER_FAMILY, *JOINT, *STAGED, "sd", "wan-image", "flux", "chroma"])
 def test_bf16(name, device, noise_in_fp32):
-    assert assert_as_close_to_fp32_as_stock(build(name), device, "auto").passes_from_cache
+    assert assert_as_close_to_fp32_as_stock(build(name), device, "auto").applied
 
 
-@pytest.mark.parametrize("name", [*ONE_PER_FAMILY, "sd", "wan-image"])
+@pytest.mark.parametrize("name", [*ONE_PER_FAMILY, *JOINT, "sd", "wan-image", "flux"])
 def test_bf16_on_the_fused_kernel(name, fused_device, noise_in_fp32):
     report = assert_as_close_to_fp32_as_stock(build(name), fused_device, "fused")
     assert list(report.attention_calls) == ["fused"]
@@ -87,7 +92,7 @@ def test_autocast(name, device):
     [
         ("omnigen-edit", ["prefix K/V computed once", "padding dropped"]),
         ("sana", ["text K/V computed once", "masked keys dropped", "one-key branch answered by a constant"]),
-        ("sd", ["text K/V computed once"]),
+        ("sd", ["image stages shared", "text K/V computed once"]),
         ("sdxl", ["text K/V computed once", "identical keys folded", "one-key branch answered by a constant"]),
         ("wan-image", ["text K/V computed once", "identical keys folded", "image K/V computed once"]),
     ],
@@ -110,7 +115,7 @@ def test_cross_layers_see_only_the_tokens_that_matter():
 def test_the_prefix_runs_once(name, later):
     case, tokens = build(name), []
     case.denoiser.layers[1].mlp.register_forward_hook(lambda _, args, out: tokens.append(out.shape[:-1].numel()))
-    with cfgcache.enable(case.pipe):
+    with cfgcache.enable(case.pipe, pack=False):
         case()
     assert tokens[len(later) // 2 :] == later and tokens[0] > later[0]
 
@@ -126,14 +131,14 @@ class HostReads(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("name", ONE_PER_FAMILY)
+@pytest.mark.parametrize("name", [*ONE_PER_FAMILY, "krea2", "hunyuan-video", "auraflow"])
 def test_no_layer_waits_for_the_device(name, fused_device):
     case = build(name).to(fused_device, torch.bfloat16)
-    with cfgcache.enable(case.pipe, backend="fused") as handle:
+    with cfgcache.enable(case.pipe, backend="fused", pack=False) as handle:
         case()  # the kernel's self-check does wait
         watch = HostReads()
         for path, module in case.denoiser.named_modules():
-            if path.endswith(("attn2", "self_attn")):
+            if path.endswith(("attn2", "self_attn", "attn")):
                 module.register_forward_pre_hook(lambda *_: setattr(watch, "armed", handle.report().passes > 2))
                 module.register_forward_hook(lambda *_: setattr(watch, "armed", False))
         with watch:
@@ -141,10 +146,10 @@ def test_no_layer_waits_for_the_device(name, fused_device):
     assert watch.count == 0 and handle.report().attention_calls["fused"]
 
 
-@pytest.mark.parametrize("name", ["cosmos3", "sana", "sd", "wan"])
+@pytest.mark.parametrize("name", ["cosmos3", "sana", "sdxl", "wan", "krea2"])
 def test_a_plain_call_recognises_its_condition_without_reading_it(name):
     case, reads = build(name), []
-    with cfgcache.enable(case.pipe), mock.patch.object(torch, "equal", wraps=torch.equal) as equal:
+    with cfgcache.enable(case.pipe, pack=False), mock.patch.object(torch, "equal", wraps=torch.equal) as equal:
         for steps in (2, 5):
             equal.reset_mock()
             case(num_inference_steps=steps)

@@ -8,26 +8,33 @@ import torch
 from torch import Tensor
 
 from .internals import edit_count
+from .trees import map_tensors
 
 
 class Condition:
     """The arguments that a cache was built from, some as copies and some by reference."""
 
-    def __init__(self, arguments: Mapping[str, Any], copied: Collection[str], held: Collection[str]) -> None:
-        self._copied = {name: _copy(arguments.get(name)) for name in copied}
+    def __init__(self, arguments: Mapping[str, Any], copies: Collection[str], held: Collection[str] = ()) -> None:
+        self.values = {name: copied(arguments.get(name)) for name in copies}
         self._held = {name: arguments.get(name) for name in held}
-        self.nbytes = sum(tensor.nbytes for tensor in tensors(self._copied))
+        self._held_edits = self._count_held_edits()
+        self.nbytes = sum(tensor.nbytes for tensor in tensors(self.values))
         self._originals = {
             name: (weakref.ref(value), edit_count(value))
             for name, value in arguments.items()
-            if name in copied and isinstance(value, Tensor) and not value.is_inference()
+            if name in copies and isinstance(value, Tensor) and not value.is_inference()
         }
+
+    def holds(self, arguments: Mapping[str, Any], undisturbed: bool) -> bool:
+        return (undisturbed and self.is_untouched(arguments)) or self.matches(arguments)
 
     def matches(self, arguments: Mapping[str, Any]) -> bool:
         return next(self.changes(arguments), None) is None
 
     def changes(self, arguments: Mapping[str, Any]) -> Iterator[str]:
-        return (name for name, kept in (self._copied | self._held).items() if not same(kept, arguments.get(name)))
+        if self._held_edits != self._count_held_edits():
+            yield from self._held
+        yield from (name for name, kept in (self.values | self._held).items() if not same(kept, arguments.get(name)))
 
     def is_untouched(self, arguments: Mapping[str, Any]) -> bool:
         """Whether these are the very tensors that were copied, never written since. It does not wait for the device.
@@ -38,8 +45,12 @@ class Condition:
             value = original()
             if value is None or edit_count(value) != edits or arguments.get(name) is not value:
                 return False
-        rest = (*self._copied.items(), *self._held.items())
-        return all(same(kept, arguments.get(name)) for name, kept in rest if name not in self._originals)
+        rest = (*self.values.items(), *self._held.items())
+        unchanged = (same(kept, arguments.get(name)) for name, kept in rest if name not in self._originals)
+        return self._held_edits == self._count_held_edits() and all(unchanged)
+
+    def _count_held_edits(self) -> list[int]:
+        return [edit_count(tensor) for tensor in tensors(self._held)]
 
 
 def same(a: Any, b: Any) -> bool:
@@ -62,9 +73,5 @@ def tensors(value: Any) -> Iterator[Tensor]:
             yield from tensors(item)
 
 
-def _copy(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _copy(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [_copy(item) for item in value]
-    return value.clone() if isinstance(value, Tensor) else value
+def copied(value: Any) -> Any:
+    return map_tensors(Tensor.clone, value)

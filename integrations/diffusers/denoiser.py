@@ -8,11 +8,13 @@ from torch import nn
 
 from . import internals
 from .families import FAMILIES
-from .family import Unsupported
+from .family import Stage, Unsupported
 from .overlay import beneath
 
 # The models' own code, and the adapters and quantisers whose layers treat each token on its own.
 LIBRARIES = ("diffusers.", "torch.", "peft.", "bitsandbytes.", "optimum.quanto.", "torchao.")
+
+Chain = tuple[nn.Module, ...]
 
 
 def find_denoisers(pipe: Any) -> list[nn.Module]:
@@ -37,6 +39,7 @@ class Denoiser:
         self._survey()
         self._check_modules()
         self.settled = False  # inspected, and has no hook that could change it
+        self.plain = False
 
     def inspect(self) -> bool:
         """Check everything again. Returns whether the weights behind the caches have changed."""
@@ -49,17 +52,52 @@ class Denoiser:
             raise Unsupported("dropout is active, since the denoiser is in training mode")
         for attn in self.layers:
             processor = beneath(attn.processor)
-            if type(processor) not in self.family.processors or not _is_library_code(type(processor).__call__):
+            if not self._has_known_processor(attn):
                 raise Unsupported(f"{type(processor).__name__} is not a known {self.family.name} attention processor")
             if override := internals.attention_override(processor):
                 raise Unsupported(f"the denoiser uses {override}")
         self.settled = not self._check_modules()
-        return stale
+        # Whether nothing in the whole model could treat a row or a call by its place, as packing and sharing assume.
+        was_plain = self.plain
+        self.plain = self._all_known and not self._unwatched and all(map(self._has_known_processor, self._attentions))
+        return stale or was_plain > self.plain
+
+    @property
+    def can_skip(self) -> bool:
+        """Under group offload a module's call loads and unloads its neighbours' weights too."""
+        return self.plain and not self._group_offloaded
+
+    def _has_known_processor(self, attn: Any) -> bool:
+        kind = type(beneath(attn.processor))
+        return self.family.checked or (kind in self.family.processors and _is_library_code(kind.__call__))
+
+    def chains(self, stages: tuple[Stage, ...]) -> list[Chain]:
+        if stages not in self._chains:
+            self._chains[stages] = [chain for stage in stages for chain in self._resolve(stage) if chain]
+        return self._chains[stages]
+
+    def _resolve(self, stage: Stage) -> list[Chain]:
+        if isinstance(stage, tuple):
+            return [tuple(self._modules[name] for name in stage)]
+        matches = [module for name, module in self._modules.items() if name and re.fullmatch(stage, name)]
+        chains = [tuple(module) if isinstance(module, nn.ModuleList) else (module,) for module in matches]
+        if not self.family.checked:
+            return chains
+        if not chains:
+            raise Unsupported(f"no module of {type(self.model).__name__} is named {stage!r}")
+        return [(module,) for chain in chains for module in chain]  # each link's inputs can then be compared
+
+    def _is_known(self, module: nn.Module) -> bool:
+        return self.family.checked or _is_library_code(type(module).forward)
 
     def _survey(self) -> None:
         self._modules = dict(self.model.named_modules())
-        names = [name for name in self._modules if re.fullmatch(self.family.layers, name)]
-        if not names:
+        self._chains: dict[tuple[Stage, ...], list[Chain]] = {}
+        self._attentions = [module for module in self._modules.values() if hasattr(module, "processor")]
+        self._all_known = all(map(self._is_known, self._modules.values()))
+        self._group_offloaded = internals.is_group_offloaded(self.model)
+        names = [name for name in self._modules if name and re.fullmatch(self.family.layers, name)]
+        if self.family.layers and not names:
             raise Unsupported(f"this {type(self.model).__name__} has no attention layer that reads the condition")
         self.layers: dict[Any, int] = {self._modules[name]: index for index, name in enumerate(names)}
         self._dropouts = [module for module in self._modules.values() if isinstance(module, nn.Dropout) and module.p]
@@ -69,7 +107,7 @@ class Denoiser:
         inside = tuple(f"{name}." if name else "" for name in (*names, *self.family.sources))
         self._route = {name for name in self._modules if name in holders or f"{name}.".startswith(inside)}
         for name, module in self._modules.items():
-            if name in self._route and not _is_library_code(type(module).forward):
+            if name in self._route and not self._is_known(module):
                 raise Unsupported(f"{name or 'the denoiser'} has a forward from outside diffusers")
         self._state = self._read_state()
 
@@ -93,6 +131,7 @@ class Denoiser:
         self.hooks = {
             name: tables[name] for name in hooked if name and (name in self._route or name not in self._modules)
         }
+        self._unwatched = any(name and name not in self.hooks for name in hooked)
         if self.hooks and torch.is_inference_mode_enabled():
             raise Unsupported(f"inference mode would hide an edit by the hook on {next(iter(self.hooks))}")
         return bool(hooked)

@@ -1,12 +1,11 @@
 """The exact mode within one call: a cache for each condition of each denoiser of a supported family."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from diffusers import ModularPipeline
-from diffusers.utils.torch_utils import empty_device_cache
 from torch import nn
 
 from cfgcache.plugin import Call
@@ -14,8 +13,11 @@ from cfgcache.plugin import Call
 from .condition import Condition, same
 from .denoiser import Denoiser, find_denoisers
 from .families import FAMILIES
-from .family import Arguments, Plan, Unsupported
+from .family import PACKING, Arguments, Plan, Unsupported
+from .memory import is_out_of_memory, release_memory
+from .packing import Packer
 from .passes import planned
+from .stages import Stages
 
 Forward = Callable[[Arguments], Any]
 
@@ -26,6 +28,7 @@ class _Entry:
     condition: Condition
     plan: Plan
     time: Any = None  # of its last pass
+    nbytes: int = 0
 
 
 class Exact:
@@ -35,12 +38,20 @@ class Exact:
         self._denoisers: dict[nn.Module, Denoiser] = {}  # those still on the fast path
         self._entries: list[_Entry] = []  # least recently used first, which in a guidance loop is the next one due
         self._find(pipe)
+        self._stages = {denoiser: Stages(denoiser, call) for denoiser in self._denoisers.values()}
+        self._packers = {denoiser: Packer(denoiser, call) for denoiser in self._denoisers.values()}
 
     @property
     def models(self) -> list[nn.Module]:
         return list(self._denoisers)
 
-    def release(self, keep: Callable[[_Entry], bool] = lambda entry: False) -> None:
+    def release(self) -> None:
+        self._evict()
+        for denoiser in self._packers:
+            self._packers[denoiser].release()
+            self._stages[denoiser].release()
+
+    def _evict(self, keep: Callable[[_Entry], bool] = lambda entry: False) -> None:
         entries, self._entries = self._entries, []
         for entry in entries:
             if keep(entry):
@@ -53,27 +64,25 @@ class Exact:
     def forward(self, model: nn.Module, stock: Forward, arguments: Arguments) -> Any:
         if denoiser := self._denoisers.get(model):
             try:
-                return self._cached_pass(denoiser, stock, arguments)
+                return self._answer(denoiser, stock, arguments)
             except Unsupported as refusal:
                 reason = str(refusal)
                 del self._denoisers[model]
                 self.release()
             except (RuntimeError, MemoryError) as error:
-                if not _is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
                 reason = "the cache does not fit in memory"
                 self._denoisers.clear()
                 self.release()
             # Out here the failed pass's activations are gone.
-            empty_device_cache()
+            release_memory()
             self._call.fall_back(reason)
         return stock(arguments)
 
     def _find(self, pipe: Any) -> None:
         # Under a budget a model with no exact saving is the usual case, and no cause for a warning.
         unknown = self._call.leave if self._call.options.budget < 1 else self._call.fall_back
-        if isinstance(pipe, ModularPipeline):
-            return unknown("a modular pipeline's guider may change the model between branches")
         models = find_denoisers(pipe)
         if not models:
             unknown(f"{type(pipe).__name__} has no unet or transformer")
@@ -86,22 +95,35 @@ class Exact:
             if denoiser.family.name not in self._call.report.families:
                 self._call.report.families.append(denoiser.family.name)
 
-    def _cached_pass(self, denoiser: Denoiser, stock: Forward, arguments: Arguments) -> Any:
+    def _answer(self, denoiser: Denoiser, stock: Forward, arguments: Arguments) -> Any:
         undisturbed = denoiser.settled and not self._runs_user_code
         if not undisturbed and denoiser.inspect():
             self.release()
-        entry, first = self._recognise(denoiser, arguments, undisturbed)
+        run = functools.partial(self._pass, denoiser, stock, undisturbed)
+        output = self._packers[denoiser].forward(arguments, run, undisturbed)
+        parts: list[Packer | Stages] = [*self._packers.values(), *self._stages.values()]
+        held = sum(entry.nbytes for entry in self._entries) + sum(part.nbytes for part in parts)
+        self._call.report.cache_bytes = max(self._call.report.cache_bytes, held)
+        return output
 
-        # The UNet pops from a list that it is given, and a failed pass is run again.
-        arguments = {name: list(value) if type(value) is list else value for name, value in arguments.items()}
-        arguments |= entry.plan.arguments(arguments, first)
+    def _pass(self, denoiser: Denoiser, stock: Forward, undisturbed: bool, arguments: Arguments) -> Any:
+        entry, first = self._recognise(denoiser, arguments, undisturbed)
+        plan = entry.plan
         try:
-            with planned(entry.plan, denoiser.layers, denoiser.hooks):
-                output = stock(arguments)
+            stand_ins = self._stages[denoiser].stand_ins(plan, arguments)
+            # The UNet pops from a list that it is given, and a failed pass is run again.
+            arguments = {name: list(value) if type(value) is list else value for name, value in arguments.items()}
+            arguments |= plan.arguments(arguments, first)
+            arguments.pop(PACKING, None)
+            with planned(plan, denoiser, stand_ins):
+                output = plan.output(stock(arguments))
         except BaseException:
-            self.release()  # the cache may be half filled
+            self._evict()  # the cache may be half filled
+            self._stages[denoiser].release()
             raise
-        self._record(entry.plan, first)
+        if first:
+            entry.nbytes = plan.nbytes + entry.condition.nbytes
+        self._record(plan, first)
         return output
 
     def _recognise(self, denoiser: Denoiser, arguments: Arguments, undisturbed: bool) -> tuple[_Entry, bool]:
@@ -114,9 +136,9 @@ class Exact:
         first = entry is None
         if entry is None:
             # Keep only this step's branches, so that a callback that edits the prompt cannot pile caches up.
-            self.release(keep=lambda other: _is_same_time(other.time, time))
+            self._evict(keep=lambda other: _is_same_time(other.time, time))
             plan = family.plan(denoiser.model, arguments, self._call, len(denoiser.layers))
-            entry = _Entry(denoiser, Condition(arguments, family.condition, family.bulky), plan)
+            entry = _Entry(denoiser, Condition(arguments, (*family.condition, PACKING), family.bulky), plan)
         else:
             self._entries.remove(entry)
         entry.time = time
@@ -126,23 +148,14 @@ class Exact:
     def _record(self, plan: Plan, first: bool) -> None:
         report = self._call.report
         report.stock_condition_tokens += plan.stock_tokens
-        if first:
-            report.caches_built += 1
-            for saving in plan.applied:
-                self._call.note(saving)
-            report.condition_tokens += plan.tokens
-            held = sum(entry.plan.nbytes + entry.condition.nbytes for entry in self._entries)
-            report.cache_bytes = max(report.cache_bytes, held)
-        else:
-            report.passes_from_cache += 1
+        report.condition_tokens += plan.tokens * (first or plan.recurs)
+        for saving in plan.applied:
+            self._call.note(saving)
+        if type(plan) is not Plan or plan.stages:
+            report.caches_built += first
+            report.passes_from_cache += not first
 
 
 def _is_same_time(a: Any, b: Any) -> bool:
     """Whatever the batch size, and although some tokens of a video may stay at time 0."""
     return same(*(time.max() if isinstance(time, torch.Tensor) and time.numel() else time for time in (a, b)))
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    # The CPU and MPS allocators raise a plain RuntimeError.
-    signs = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
-    return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or any(sign in str(error) for sign in signs)

@@ -1,6 +1,5 @@
 """What a model family declares, and what its plan for one condition must do."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,30 +13,41 @@ from cfgcache.plugin import Call
 from .condition import tensors
 
 Arguments = dict[str, Any]  # a denoiser call's arguments, by name
+# A pattern for module names, where each match is a stage and a ModuleList is a chain; or the names of one chain.
+Stage = str | tuple[str, ...]
+
+TEXT, MASK = "encoder_hidden_states", "encoder_attention_mask"
+PACKING = "cfgcache packing"  # an argument from a family's `pack` to its plan, which the model never sees
 
 
 class Unsupported(Exception):
     """Something that cfgcache does not understand. The text is the reason given to the user."""
 
 
-class Plan(ABC):
+class Plan:
     """Everything kept for one condition. The first pass fills the cache, and later passes read it."""
 
-    stock_tokens: int  # condition tokens that stock computes in every pass
-    tokens: int  # those that the first pass computes here
+    stock_tokens = 0  # condition tokens that stock computes in every pass
+    tokens = 0  # those that the first pass computes here
+    recurs = False  # later passes compute them again
 
     def __init__(self, call: Call, num_layers: int) -> None:
         self.call = call
         self.cache = NaiveCache(num_layers)
         self.applied: list[str] = []  # its savings, in the report's words
+        self.stages: dict[Any, Any] = {}  # the outputs of the text stages
 
-    @abstractmethod
     def arguments(self, arguments: Arguments, first: bool) -> Arguments:
         """Those of the denoiser's arguments that change, with their new values."""
+        return {}
 
-    @abstractmethod
+    def output(self, output: Any) -> Any:
+        """What stock would have returned, given what the model did."""
+        return output
+
     def process(self, layer: int, stock: Any, attn: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Stand in for the attention processor `stock`."""
+        return stock(attn, *args, **kwargs)
 
     @property
     def nbytes(self) -> int:
@@ -45,21 +55,36 @@ class Plan(ABC):
         caches = [part for part in held if isinstance(part, NaiveCache)]
         return sum(cache.nbytes for cache in caches) + sum(tensor.nbytes for tensor in tensors(held))
 
-    def attend(self, q: Tensor, source: KVSource, layout: Layout, key_bias: Tensor | None = None) -> Tensor:
+    def attend(self, q: Tensor, source: KVSource, layout: Layout, **options: Any) -> Tensor:
         backend, tally = self.call.options.backend, self.call.report.attention_calls
-        return attend(q, source, layout, key_bias=key_bias, backend=backend, tally=tally)
+        return attend(q, source, layout, backend=backend, tally=tally, **options)
 
 
-@dataclass(frozen=True)
+def _plain_plan(model: Any, arguments: Arguments, call: Call, num_layers: int) -> Plan:
+    return Plan(call, num_layers)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Family:
     name: str
     model: type[nn.Module]  # matched exactly: a subclass may do anything
-    layers: str  # a pattern for the names of the attention modules that read the cache
-    processors: tuple[type, ...]  # the exact classes that the plan may stand in for
-    sources: tuple[str, ...]  # modules outside those layers whose weights shape the cache ("" is the whole model)
-    condition: tuple[str, ...]  # arguments that the cache depends on; copied, and compared by value at each pass
-    plan: Callable[[Any, Arguments, Call, int], Plan]  # (model, arguments, call, layers); may raise Unsupported
-    bulky: tuple[str, ...] = ()  # further such arguments, too large to copy, which no callback can reach
+    latents: str = "hidden_states"
     time: str = "timestep"
+
+    layers: str = ""  # a pattern for the names of the attention modules that the plan serves
+    processors: tuple[type, ...] = ()  # the exact classes that the plan may stand in for
+    sources: tuple[str, ...] = ("",)  # modules outside those layers whose weights shape what is kept ("" is all)
+    condition: tuple[str, ...] = ()  # arguments that the plan and text stages read; copied, and compared at each pass
+    bulky: tuple[str, ...] = ()  # further such arguments, too large to copy, which no callback can reach
+    plan: Callable[[Any, Arguments, Call, int], Plan] = _plain_plan  # (model, arguments, call, layers)
+
+    text_stages: tuple[Stage, ...] = ()  # read nothing but `condition` and `bulky`
+    # (model, arguments): the stages that read nothing but `image_inputs`, or None if no call like this has any.
+    image_stages: Callable[[Any, Arguments], tuple[Stage, ...] | None] = lambda model, arguments: None
+    image_inputs: tuple[str, ...] = ()
+    checked: bool = False  # compare each stage's own inputs too, at the price of a copy and a wait for the device
+
+    # Joins sibling calls' arguments, other than latents and time.
+    pack: Callable[[list[Arguments]], Arguments] | None = None
     # Some rows of the batched arguments that are neither stacked nor listed by row, for predict="guidance".
     take_rows: Callable[[Arguments, slice], Arguments] | None = None

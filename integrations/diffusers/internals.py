@@ -85,6 +85,23 @@ def foreign_forward(module: nn.Module) -> str | None:
     return None
 
 
+def _hook_names(model: nn.Module) -> set[str]:
+    return {name for module in model.modules() for name in getattr(vars(module).get("_diffusers_hook"), "hooks", ())}
+
+
+def is_group_offloaded(model: nn.Module) -> bool:
+    return "group_offloading" in _hook_names(model)
+
+
+def has_slow_weights(model: nn.Module) -> bool:
+    """Whether each pass uploads, casts or dequantises the weights."""
+    return bool(
+        _hook_names(model) & {"group_offloading", "layerwise_casting"}
+        or getattr(model, "hf_quantizer", None)
+        or any(w.is_meta or type(w) is not nn.Parameter or not w.is_floating_point() for w in model.parameters())
+    )
+
+
 def attention_override(processor: Any) -> str | None:
     """A choice of the user's that our own attention would ignore."""
     if not hasattr(processor, "_attention_backend"):

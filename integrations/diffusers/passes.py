@@ -10,26 +10,31 @@ from torch import nn
 
 from . import internals
 from .condition import tensors
+from .denoiser import Denoiser
 from .family import Plan, Unsupported
 from .overlay import Slot, attribute, overlaid
+from .stages import StandIns
 
 
 class _Thread(threading.local):
-    current: tuple[Plan, dict[Any, int]] | None = None  # the plan, and the layer number of each attention module
+    # The plan, the layer number of each attention module, and what stands in for the modules of shared stages.
+    current: tuple[Plan, dict[Any, int], StandIns] | None = None
 
 
 _thread = _Thread()
 
 
 @contextmanager
-def planned(plan: Plan, layers: dict[Any, int], hooks: dict[str, tuple[dict[int, Any], ...]]) -> Iterator[None]:
+def planned(plan: Plan, denoiser: Denoiser, stand_ins: StandIns) -> Iterator[None]:
+    layers = {} if type(plan) is Plan else denoiser.layers
     slots = [attribute(attn, "processor", _process) for attn in layers]
-    for name, tables in hooks.items():
+    slots += [attribute(module, "forward", functools.partial(_stage, module)) for module in stand_ins]
+    for name, tables in denoiser.hooks.items():
         watch = functools.partial(_watch, name)
         slots += [Slot(table, key, watch) for table in tables for key in list(table)]
     outer = _thread.current
     try:
-        _thread.current = plan, layers
+        _thread.current = plan, layers, stand_ins
         with overlaid(slots):
             yield
     finally:
@@ -44,8 +49,13 @@ def _process(stock: Any, attn: Any, /, *args: Any, **kwargs: Any) -> Any:
     current = _thread.current
     if current is None or attn not in current[1]:
         return stock(attn, *args, **kwargs)
-    plan, layers = current
+    plan, layers, _ = current
     return plan.process(layers[attn], stock, attn, *args, **kwargs)
+
+
+def _stage(module: nn.Module, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    stand_in = _thread.current and _thread.current[2].get(module)
+    return stand_in(stock, *args, **kwargs) if stand_in else stock(*args, **kwargs)
 
 
 def _watch(name: str, hook: Any, module: nn.Module, /, *given: Any) -> Any:

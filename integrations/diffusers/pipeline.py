@@ -38,7 +38,9 @@ def _stock_class(pipe: Any) -> Any:
 
 
 def _runs_user_code(pipe: Any, arguments: tuple[Any, ...]) -> bool:
-    """Whether the loop has a callback, or a pipeline or scheduler that is patched or from outside diffusers."""
+    """Whether the loop has a callback, a guider or blocks, or a pipeline or scheduler that is not plain diffusers."""
+    if isinstance(pipe, ModularPipeline) or hasattr(pipe, "guider"):
+        return True
     return any(map(callable, arguments)) or any(map(_is_custom, (pipe, getattr(pipe, "scheduler", None) or pipe)))
 
 

@@ -12,9 +12,9 @@ from torch import Tensor
 from ..condition import tensors
 from ..families import FAMILIES
 from ..family import Arguments, Unsupported
+from ..trees import crop
 from .mix import Branch
 from .series import Series
-from .trees import crop
 
 
 class Anchor:

@@ -9,8 +9,8 @@ from cfgcache.report import Report
 
 from ..condition import tensors
 from ..family import Arguments
+from ..trees import blank
 from .series import Series
-from .trees import blank
 
 
 class Controls:

@@ -15,12 +15,13 @@ from cfgcache.plugin import Call
 
 from ..condition import tensors
 from ..family import Arguments, Unsupported
+from ..roles import latents_of
 from .anchor import Anchor
 from .controls import Controls
 from .mix import branch_weights, check_plain, find_branches
 from .models import check_skippable, find_timed_models, read_state
 from .sampler import Sampler, read_sampler
-from .series import Series, latents_of
+from .series import Series
 
 MAX_CALLS = 64  # in one step; each holds a few latents
 NO_STEPS = "the pipeline does not step its scheduler after its denoiser"

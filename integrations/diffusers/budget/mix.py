@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ..condition import tensors
 from ..family import Unsupported
+from ..trees import crop, fill, take_rows
 from .series import Series
-from .trees import crop, fill, take_rows
 
 MAX_UNEXPLAINED = 0.3  # of the mix's norm. Rescaling and projected guidance are not linear, but come far closer.
 MAX_POINTS = 2**16  # of each sample, which is plenty for a handful of weights

@@ -9,7 +9,7 @@ from torch import nn
 from .. import internals
 from ..family import Unsupported
 from ..overlay import beneath
-from .series import TIME
+from ..roles import TIME
 
 
 def parameter_names(model: nn.Module) -> list[str]:

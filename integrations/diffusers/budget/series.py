@@ -1,6 +1,5 @@
 """One denoiser call as it recurs from step to step: a branch, or a batch of branches."""
 
-import re
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,17 +9,9 @@ from cfgcache.guidance import Step, Track
 from ..condition import Condition, tensors
 from ..families import FAMILIES
 from ..family import Arguments, Unsupported
+from ..roles import latents_of, moves
+from ..trees import blank, crop, fill, map_leaves, map_tensors, widened
 from .sampler import Sampler
-from .trees import blank, crop, fill, map_leaves, map_tensors, widened
-
-LATENTS = re.compile(r"(audio_)?hidden_states|sample|x|latents|(vision|sound|action)_tokens")
-TIME = re.compile(r"t|(\w+_)?(timesteps?|sigma)|timestep_(r|ratio|indices)")
-RESIDUALS = re.compile(r"\w+_additional_residuals?|\w*controlnet_(\w*block_samples|hidden_states)")
-
-
-def _moves(name: str) -> bool:
-    """Only these may change along a series. Learning them from the run would take a changing prompt for one."""
-    return any(pattern.fullmatch(name) for pattern in (LATENTS, TIME, RESIDUALS))
 
 
 def _outline(arguments: Arguments) -> Arguments:
@@ -30,12 +21,8 @@ def _outline(arguments: Arguments) -> Arguments:
     return {
         name: map_tensors(shape, value) if any(True for _ in tensors(value)) else value is None
         for name, value in arguments.items()
-        if _moves(name)
+        if moves(name)
     }
-
-
-def latents_of(arguments: Arguments) -> Any:
-    return next((value for name, value in arguments.items() if LATENTS.fullmatch(name)), None)
 
 
 class Series:
@@ -57,7 +44,7 @@ class Series:
     def matches(self, model: nn.Module, arguments: Arguments, undisturbed: bool) -> bool:
         if model is not self.model or set(arguments) != self._names or _outline(arguments) != self._outline:
             return False
-        return (undisturbed and self._condition.is_untouched(arguments)) or self._condition.matches(arguments)
+        return self._condition.holds(arguments, undisturbed)
 
     def difference(self, model: nn.Module, arguments: Arguments) -> str:
         """Why a call does not match, in the report's words."""

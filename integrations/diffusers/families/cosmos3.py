@@ -9,7 +9,8 @@ from torch import Tensor
 from cfgcache.plugin import Call
 
 from .. import internals
-from ..family import Arguments, Family, Unsupported
+from ..family import PACKING, Arguments, Family, Unsupported
+from ..merging import stack
 from ..processors.prefix import PrefixPlan, rotate
 
 # Places in the joint sequence, which move when the prompt is taken out.
@@ -24,7 +25,7 @@ class Cosmos3Plan(PrefixPlan):
         indexes = {name: arguments[name] - length for name in INDEXES if arguments.get(name) is not None}
         if (text >= length).any() or any((places < 0).any() for places in (text, *indexes.values())):
             raise Unsupported("Cosmos3's understanding tokens are not the prompt alone")
-        super().__init__(call, num_layers, [length], length)
+        super().__init__(call, num_layers, arguments.get(PACKING, [length]), length)
         self.without_prompt = {
             "input_ids": arguments["input_ids"][:0],
             "text_indexes": text[:0],
@@ -46,13 +47,43 @@ class Cosmos3Plan(PrefixPlan):
             if attn.k_norm_und_for_gen is not None:
                 k = attn.k_norm_und_for_gen(k)
             self.store(layer, rotate(k, *rotary[:2]), attn.to_v(und).unflatten(-1, heads))
-            return stock(attn, und, gen, rotary)
+            # Stock attends over one sequence, so packed branches take their turns.
+            unds = zip(*(part.split(self.lengths) for part in (und, *rotary[:2])), strict=True)
+            gens = zip(*(part.chunk(len(self.lengths)) for part in (gen, *rotary[2:])), strict=True)
+            outs = [stock(attn, u, g, (*ur, *gr)) for (u, *ur), (g, *gr) in zip(unds, gens, strict=True)]
+            return outs[0] if len(outs) == 1 else (torch.cat([u for u, _ in outs]), torch.cat([g for _, g in outs]))
 
         q = rotate(attn.norm_added_q(attn.add_q_proj(gen).unflatten(-1, heads)), *rotary[2:])
         k = rotate(attn.norm_added_k(attn.add_k_proj(gen).unflatten(-1, heads)), *rotary[2:])
         v = attn.add_v_proj(gen).unflatten(-1, heads)
-        out = self.attend_after_prefix(layer, q[None], k[None], v[None])
-        return torch.empty_like(und), attn.to_add_out(out[0].flatten(1))  # `und` has no tokens
+        out = self.attend_after_prefix(layer, *(part.unflatten(0, (len(self.lengths), -1)) for part in (q, k, v)))
+        return torch.empty_like(und), attn.to_add_out(out.flatten(0, 1).flatten(1))  # `und` has no tokens
+
+
+def pack(calls: list[Arguments]) -> Arguments:
+    """One sequence: every branch's prompt, then every branch's generated tokens."""
+    lengths = [call["und_len"] for call in calls]
+    generated = calls[0]["sequence_length"] - lengths[0]
+    if any(call["sequence_length"] - call["und_len"] != generated for call in calls):
+        raise Unsupported("they generate different tokens")
+    own = {"und_len", "sequence_length", "input_ids", "text_indexes", "position_ids", *INDEXES}
+    rest = [{name: value for name, value in call.items() if name not in own} for call in calls]
+    merged = stack(rest, [name for name, value in rest[0].items() if isinstance(value, list)])
+
+    def shifted(name: str, shifts: list[int]) -> Tensor:
+        return torch.cat([call[name] + shift for call, shift in zip(calls, shifts, strict=True)])
+
+    shifts = [sum(lengths) + place * generated - length for place, length in enumerate(lengths)]
+    merged |= {name: shifted(name, shifts) for name in INDEXES if calls[0].get(name) is not None}
+    prompts, rests = zip(*(call["position_ids"].tensor_split([call["und_len"]], -1) for call in calls), strict=True)
+    return merged | {
+        "und_len": sum(lengths),
+        "sequence_length": sum(lengths) + len(calls) * generated,
+        "input_ids": torch.cat([call["input_ids"] for call in calls]),
+        "text_indexes": shifted("text_indexes", [sum(lengths[:place]) for place in range(len(calls))]),
+        "position_ids": torch.cat([*prompts, *rests], -1),
+        PACKING: lengths,
+    }
 
 
 FAMILY = Family(
@@ -60,8 +91,9 @@ FAMILY = Family(
     model=Cosmos3OmniTransformer,
     layers=r"layers\.\d+\.self_attn",
     processors=(Cosmos3AttnProcessor,),
-    sources=("",),
     condition=("und_len", "sequence_length", "input_ids", "text_indexes", "position_ids", *INDEXES),
     time="vision_timesteps",
+    latents="vision_tokens",
     plan=Cosmos3Plan,
+    pack=pack,
 )

@@ -1,7 +1,7 @@
 from diffusers.models.transformers.transformer_ltx import LTXVideoAttnProcessor, LTXVideoTransformer3DModel
 
-from ..family import Family
-from ..processors.cross import MASK, TEXT, CrossPlan
+from ..family import MASK, TEXT, Family
+from ..processors.cross import CrossPlan
 
 FAMILY = Family(
     name="LTX",

@@ -85,7 +85,6 @@ FAMILY = Family(
     model=OmniGenTransformer2DModel,
     layers=r"layers\.\d+\.self_attn",
     processors=(OmniGenAttnProcessor2_0,),
-    sources=("",),
     condition=("input_ids", "input_img_latents", "input_image_sizes", "position_ids"),
     bulky=("attention_mask",),  # about 800 MB for an edit at 1024 px
     plan=OmniGenPlan,

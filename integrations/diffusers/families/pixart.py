@@ -1,8 +1,8 @@
 from diffusers.models.attention_processor import AttnProcessor2_0, FusedAttnProcessor2_0
 from diffusers.models.transformers.pixart_transformer_2d import PixArtTransformer2DModel
 
-from ..family import Family
-from ..processors.cross import MASK, TEXT, CrossPlan
+from ..family import MASK, TEXT, Family
+from ..processors.cross import CrossPlan
 
 FAMILY = Family(
     name="PixArt",

@@ -1,14 +1,22 @@
-from diffusers.models.transformers.sana_transformer import SanaAttnProcessor2_0, SanaTransformer2DModel
+from dataclasses import replace
 
-from ..family import Family
-from ..processors.cross import MASK, TEXT, CrossPlan
+from diffusers.models.transformers import sana_transformer, transformer_sana_video
 
-FAMILY = Family(
+from ..family import MASK, TEXT, Family
+from ..processors.cross import CrossPlan
+
+IMAGE = Family(
     name="Sana",
-    model=SanaTransformer2DModel,
+    model=sana_transformer.SanaTransformer2DModel,
     layers=r"transformer_blocks\.\d+\.attn2",
-    processors=(SanaAttnProcessor2_0,),
+    processors=(sana_transformer.SanaAttnProcessor2_0,),
     sources=("caption_projection", "caption_norm"),
     condition=(TEXT, MASK, "attention_kwargs"),
     plan=CrossPlan,
+)
+VIDEO = replace(
+    IMAGE,
+    name="Sana video",
+    model=transformer_sana_video.SanaVideoTransformer3DModel,
+    processors=(transformer_sana_video.SanaAttnProcessor2_0,),
 )

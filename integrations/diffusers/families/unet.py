@@ -7,8 +7,8 @@ from diffusers.models.unets.unet_2d_condition import UNet2DConditionModel
 
 from cfgcache.plugin import Call
 
-from ..family import Arguments, Family, Plan, Unsupported
-from ..processors.cross import MASK, TEXT, CrossPlan
+from ..family import MASK, TEXT, Arguments, Family, Plan, Stage, Unsupported
+from ..processors.cross import CrossPlan
 
 # With any other value, something besides plain cross-attention reads the text.
 KNOWN: dict[str, set[Any]] = {
@@ -30,6 +30,13 @@ def plan(model: Any, arguments: Arguments, call: Call, num_layers: int) -> Plan:
     return CrossPlan(model, arguments, call, num_layers)
 
 
+def image_stages(model: Any, arguments: Arguments) -> tuple[Stage, ...] | None:
+    """The layers before the first cross-attention, unless the time embedding holds the prompt, as SDXL's does."""
+    if model.config.addition_embed_type or model.class_embedding is not None:
+        return None
+    return (r"down_blocks\.0\.(resnets\.0|attentions\.0\.transformer_blocks\.0\.attn1)",)
+
+
 FAMILY = Family(
     name="Stable Diffusion",
     model=UNet2DConditionModel,
@@ -38,4 +45,7 @@ FAMILY = Family(
     sources=(),
     condition=(TEXT, MASK, "cross_attention_kwargs"),
     plan=plan,
+    latents="sample",
+    image_stages=image_stages,
+    image_inputs=("sample", "timestep", "timestep_cond", "attention_mask", "cross_attention_kwargs"),
 )

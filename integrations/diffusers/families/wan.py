@@ -8,8 +8,9 @@ from torch import Tensor
 from cfgcache.cache import NaiveCache
 from cfgcache.plugin import Call
 
-from ..family import Arguments, Family, Plan, Unsupported
-from ..processors.cross import TEXT, CrossPlan
+from ..family import TEXT, Arguments, Family, Plan, Unsupported
+from ..merging import stack, stack_text
+from ..processors.cross import CrossPlan
 from ..processors.text_keys import TextKeys
 
 IMAGE = "encoder_hidden_states_image"
@@ -69,12 +70,17 @@ def plan(model: Any, arguments: Arguments, call: Call, num_layers: int) -> Plan:
     return WanPlan(model, arguments, call, num_layers)
 
 
+def pack(calls: list[Arguments]) -> Arguments:
+    # Image-to-video finds its text by counting slots, so it takes no padding.
+    return stack_text(calls) if calls[0].get(IMAGE) is None else stack(calls, (TEXT, IMAGE))
+
+
 FAMILY = Family(
     name="Wan",
     model=WanTransformer3DModel,
     layers=r"blocks\.\d+\.attn2",
     processors=(WanAttnProcessor,),
-    sources=("condition_embedder",),
     condition=(TEXT, IMAGE, "attention_kwargs"),
     plan=plan,
+    pack=pack,
 )

@@ -11,10 +11,8 @@ from cfgcache.attention import KVSource, Layout, bias_is_cheap
 from cfgcache.cache import NaiveCache
 from cfgcache.plugin import Call
 
-from ..family import Arguments, Plan, Unsupported
+from ..family import MASK, PACKING, TEXT, Arguments, Plan, Unsupported
 from .text_keys import TextKeys, select_keys
-
-TEXT, MASK = "encoder_hidden_states", "encoder_attention_mask"
 
 
 class CrossPlan(Plan):
@@ -31,7 +29,7 @@ class CrossPlan(Plan):
         text = arguments.get(TEXT)
         if not isinstance(text, Tensor) or text.ndim != 3 or not text.numel():
             raise Unsupported("the denoiser was not given [batch, tokens, width] text embeddings")
-        keys = self.select(text, arguments.get(MASK))
+        keys = self.select(text, arguments.get(MASK, arguments.get(PACKING)))
         self.text, self.lengths = keys.text, keys.lengths
         self.stock_tokens, self.tokens = text.shape[0] * text.shape[1], sum(keys.lengths)
         self.attends = [length > 1 or not self.answers_by_constant for length in keys.lengths]
@@ -118,7 +116,9 @@ class CrossPlan(Plan):
             lengths = [length for length in cache.key_values_lens or () if length]
             self._layouts[key] = Layout([tokens] * batch, [0] * batch, q.device, prefix_lens=lengths)
         bias = None if bias is None else bias.to(q.device)
-        out = self.attend(q.reshape(batch * tokens, heads, -1), KVSource(None, cache, layer), self._layouts[key], bias)
+        out = self.attend(
+            q.reshape(batch * tokens, heads, -1), KVSource(None, cache, layer), self._layouts[key], key_bias=bias
+        )
         return out.reshape(batch, tokens, -1)
 
     def _rows(self, by_row: Any, attends: bool) -> Tensor:

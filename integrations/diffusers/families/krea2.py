@@ -1,0 +1,49 @@
+"""Krea2. All its text sits at one position, so the slots can be closed up around the hole in its mask."""
+
+from typing import Any
+
+import torch
+from diffusers.models.transformers.transformer_krea2 import Krea2AttnProcessor, Krea2Transformer2DModel
+
+from cfgcache.plugin import Call
+
+from ..family import MASK, TEXT, Arguments, Family, Plan, Unsupported
+from ..merging import stack_text
+from ..processors.joint import JointPlan, compact
+
+
+def _with_slots(arguments: Arguments, slots: int) -> Arguments:
+    text, image = arguments["position_ids"].tensor_split([arguments[TEXT].shape[1]])
+    if (text != text[:1]).any():
+        raise Unsupported("Krea2's text tokens have different positions")
+    return {"position_ids": torch.cat([text[:1].expand(slots, -1), image])}
+
+
+def plan(model: Any, arguments: Arguments, call: Call, num_layers: int) -> Plan:
+    mask = arguments.get(MASK)
+    if mask is None:
+        return Plan(call, num_layers)
+    if mask.dtype != torch.bool:
+        raise Unsupported("Krea2's mask is not boolean, so attention adds it to the scores")
+    text, keep = compact(mask, arguments[TEXT], mask)
+    changes = {TEXT: text, MASK: None if keep.all() else keep} | _with_slots(arguments, keep.shape[1])
+    return JointPlan(call, num_layers, changes, keep, mask.shape[1])
+
+
+def pack(calls: list[Arguments]) -> Arguments:
+    if any(call.get(MASK) is not None and call[MASK].dtype != torch.bool for call in calls):
+        raise Unsupported("Krea2's mask is not boolean")
+    slots = max(call[TEXT].shape[1] for call in calls)
+    return stack_text([call | _with_slots(call, slots) for call in calls], mask=MASK)
+
+
+FAMILY = Family(
+    name="Krea2",
+    model=Krea2Transformer2DModel,
+    layers=r"transformer_blocks\.\d+\.attn",
+    processors=(Krea2AttnProcessor,),
+    condition=(TEXT, MASK, "position_ids", "attention_kwargs"),
+    plan=plan,
+    text_stages=(("text_fusion", "txt_in"),),
+    pack=pack,
+)

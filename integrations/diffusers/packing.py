@@ -1,0 +1,117 @@
+"""Runs the branches that a pipeline calls one by one in a single forward, which reads each weight once.
+
+Calls with the same latents and time are siblings. The first call of a step assumes the last step's siblings, and
+a later call gets its result only once its own arguments prove equal to those assumed.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cfgcache.plugin import Call
+
+from . import internals
+from .condition import Condition, copied, same, tensors
+from .denoiser import Denoiser
+from .family import Arguments, Unsupported
+from .memory import is_out_of_memory, release_memory
+from .roles import moves
+from .trees import map_tensors, take_rows
+
+MAX_SIBLINGS = 4
+# The most image tokens in one call for which pack="auto" packs.
+UNDERFILLED_TOKENS = 2048  # about 720 px; a larger call fills a GPU by itself
+SLOW_WEIGHT_TOKENS = 16384  # 2048 px; beyond that, fetching the weights is a small part of a pass
+
+
+class Packer:
+    def __init__(self, denoiser: Denoiser, call: Call) -> None:
+        self._denoiser, self._family, self._call = denoiser, denoiser.family, call
+        options = call.options
+        # With predict="guidance" most steps run one branch, and the first call cannot know whether others will.
+        self._active = bool(self._family.pack and options.pack and (options.budget == 1 or options.predict == "all"))
+        slow = self._active and options.pack == "auto" and internals.has_slow_weights(denoiser.model)
+        self._limit = None if options.pack is True else SLOW_WEIGHT_TOKENS if slow else UNDERFILLED_TOKENS
+        self.release()
+
+    @property
+    def nbytes(self) -> int:
+        held = tensors([self._moving, self._merged, self._kept])
+        return sum(tensor.nbytes for tensor in held) + sum(branch.nbytes for branch in {*self._last, *self._made})
+
+    def release(self) -> None:
+        self._moving: Arguments | None = None  # this step's latents and time
+        self._made: list[Condition] = []  # the other arguments of its calls so far
+        self._last: list[Condition] = []  # and of the last step's
+        self._merged: Arguments | None = None
+        self._kept: dict[Condition, Any] = {}
+
+    def forward(self, arguments: Arguments, run: Callable[[Arguments], Any], undisturbed: bool) -> Any:
+        latents = arguments[self._family.latents]
+        if not self._active or (self._limit and _tokens(latents) > self._limit):
+            return run(arguments)
+        moving = {name: value for name, value in arguments.items() if self._moves(name)}
+        still = {name: value for name, value in arguments.items() if name not in moving}
+        settled = False
+        if len(self._made) > MAX_SIBLINGS or not same(self._moving, moving):
+            # A branch that was new in the last step may be new in this one too, and would be computed twice.
+            settled = not self._last or set(self._made) <= set(self._last)
+            if self._made != self._last:
+                self._last, self._merged = self._made, None
+            self._moving, self._made, self._kept = copied(moving), [], {}
+
+        due = (branch for branch in self._last if branch not in self._made and list(branch.values) == list(still))
+        branch = next((branch for branch in due if branch.holds(still, undisturbed)), None) or Condition(still, still)
+        self._made.append(branch)
+        if branch in self._kept:
+            self._call.report.passes_packed += 1
+            return self._kept.pop(branch)
+        if settled and 1 < len(self._last) <= MAX_SIBLINGS and branch is self._last[0] and self._pack(moving, run):
+            return self._kept.pop(branch)
+        return run(arguments)
+
+    def _moves(self, name: str) -> bool:
+        return moves(name) or name in (self._family.latents, self._family.time)
+
+    def _pack(self, moving: Arguments, run: Callable[[Arguments], Any]) -> bool:
+        latents, count = moving[self._family.latents], len(self._last)
+        rows, listed = len(latents), isinstance(latents, list)
+        say = self._call.fall_back if self._call.options.pack is True else self._call.leave
+        try:
+            if not self._denoiser.plain:
+                raise Unsupported("an attention processor is not one that cfgcache knows")
+            assert self._family.pack
+            self._merged = self._merged or self._family.pack([branch.values for branch in self._last])
+            output = run(self._merged | {name: _repeat(value, rows, count, listed) for name, value in moving.items()})
+        except Unsupported as refusal:
+            reason = str(refusal)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            reason, say = "together they do not fit in memory", self._call.fall_back
+        else:
+            for place, branch in enumerate(self._last):
+                self._kept[branch] = take_rows(output, rows * count, slice(place * rows, (place + 1) * rows), listed)
+            self._call.note("branches packed")
+            return True
+        self._active = False
+        self.release()
+        release_memory()  # out here the failed pass's activations are gone
+        say(f"the branches run one by one, since {reason}")
+        return False
+
+
+def _repeat(value: Any, rows: int, count: int, listed: bool) -> Any:
+    def repeat(tensor: Tensor) -> Tensor:
+        if rows > 1 and (tensor.ndim == 0 or len(tensor) == 1):  # broadcast over the batch, as a time may be
+            return tensor
+        return torch.cat([torch.atleast_1d(tensor)] * count)
+
+    return value * count if listed and isinstance(value, list) else map_tensors(repeat, value)
+
+
+def _tokens(latents: Any) -> int:
+    """Of [batch, tokens, width], or of [batch, channels, ...] in patches of 2 x 2."""
+    return sum(part.numel() // (part.shape[2] if part.ndim == 3 else 4 * part.shape[1]) for part in tensors(latents))

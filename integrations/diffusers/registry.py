@@ -1,0 +1,73 @@
+"""Families for models from outside diffusers."""
+
+import inspect
+import re
+from collections.abc import Iterable
+from functools import partial
+
+from torch import nn
+
+from .families import FAMILIES
+from .family import Family
+from .merging import stack
+
+
+def register_family(
+    model: type[nn.Module],
+    *,
+    latents: str = "hidden_states",
+    time: str = "timestep",
+    text_stages: Iterable[str] = (),
+    image_stages: Iterable[str] = (),
+    batched: Iterable[str] | None = None,
+) -> None:
+    """Give pipelines that hold a denoiser of exactly this class the exact mode. See docs/own-model.md.
+
+    `latents` and `time` name the arguments of `forward` that change from step to step.
+    `text_stages` are patterns for the names of modules that read only the other arguments, and run once a call.
+    `image_stages` are those that read only latents and time, and run once a step for all branches.
+    `batched` names the other arguments that have a row for each sample. Giving it lets branches be packed.
+    """
+    if not (isinstance(model, type) and issubclass(model, nn.Module)):
+        raise TypeError(f"expected a subclass of torch.nn.Module, got {model!r}")
+    if model in FAMILIES and not FAMILIES[model].checked:
+        raise ValueError(f"{model.__name__} already has the built-in family {FAMILIES[model].name}")
+    text, image = _patterns("text_stages", text_stages), _patterns("image_stages", image_stages)
+    stacked = _strings("batched", batched or ())
+    _, *parameters = inspect.signature(model.forward).parameters.values()
+    if any(parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) for parameter in parameters):
+        raise ValueError(f"{model.__name__}.forward must name all its arguments, with no *args or **kwargs")
+    names = [parameter.name for parameter in parameters]
+    for name in (latents, time, *stacked):
+        if name not in names:
+            raise ValueError(f"{model.__name__}.forward has no argument {name!r}; it has {', '.join(names)}")
+
+    FAMILIES[model] = Family(
+        name=model.__name__,
+        model=model,
+        latents=latents,
+        time=time,
+        condition=tuple(name for name in names if name not in (latents, time)),
+        text_stages=text,
+        image_stages=lambda *_: image or None,
+        image_inputs=(latents, time, *(name for name in names if name.endswith("kwargs"))),  # a LoRA's scale
+        checked=True,
+        pack=None if batched is None else partial(stack, batched=stacked),
+    )
+
+
+def _strings(keyword: str, values: Iterable[str]) -> tuple[str, ...]:
+    strings = (values,) if isinstance(values, str) else tuple(values)
+    if not all(isinstance(value, str) for value in strings):
+        raise TypeError(f"{keyword} must hold strings, got {strings!r}")
+    return strings
+
+
+def _patterns(keyword: str, values: Iterable[str]) -> tuple[str, ...]:
+    patterns = _strings(keyword, values)
+    for pattern in patterns:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"{keyword} has {pattern!r}, which is not a regular expression: {error}") from None
+    return patterns
