@@ -73,7 +73,17 @@ CASES = {
 ONE_PER_FAMILY = ["omnigen-edit", "cosmos3", "sana", "pixart-sigma", "ltx", "sdxl", "wan"]  # of those that keep K/V
 JOINT = ["krea2", "ideogram4", "hunyuan-video", "qwen-image-padded", "auraflow", "sd3", "lumina2"]
 STAGED = ["z-image", "flux3", "ltx2"]  # the saving is in shared stages alone
-PACKED = ["qwen-image", "qwen-image-edit", "flux", "flux-kontext", "flux-controlnet", "flux2", "chroma"]  # in packing
+# And in packing alone.
+PACKED = [
+    "qwen-image",
+    "qwen-image-edit",
+    "modular-qwen-image",
+    "flux",
+    "flux-kontext",
+    "flux-controlnet",
+    "flux2",
+    "chroma",
+]
 
 
 def build(name, **changes) -> pipelines.Case:

@@ -10,7 +10,7 @@ import torch
 import cfgcache
 from cfgcache.integrations.diffusers.budget.models import find_timed_models, parameter_names
 from cfgcache.integrations.diffusers.condition import tensors
-from cfgcache.integrations.diffusers.roles import LATENTS, TIME, latents_of
+from cfgcache.integrations.diffusers.roles import LATENTS, TIME
 from cfgcache.integrations.diffusers.trees import map_tensors
 
 from .harness import predictions
@@ -49,7 +49,7 @@ def frozen(pipe, drift=0.0):
         output = forward(**arguments)
         if is_controlnet:
             return output
-        rows.append(len(latents_of(arguments)))
+        rows.append(next(len(value) for name, value in arguments.items() if LATENTS.fullmatch(name)))
         return map_tensors(lambda tensor: tensor + drift * math.sin(37 * time) * _pattern(tensor), output)
 
     with wrapped(pipe, around):

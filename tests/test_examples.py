@@ -41,6 +41,12 @@ def test_omnigen_edit(run):
     assert Image.open("edited.png").size == (48, 48)
 
 
+def test_own_model(run):
+    printed = run("own_model.py")
+    for text in ("text stages computed once", "image stages shared", "branches packed", "agrees with stock: True"):
+        assert text in printed
+
+
 def test_bagel_style(run):
     assert "branch lengths [23, 0, 7]" in run("bagel_style.py")
 

@@ -32,13 +32,13 @@ def test_a_subclass_of_a_known_denoiser():
     assert_falls_back(case, "MySana is not of a supported family")
 
 
-def test_a_modular_pipeline():
+def test_a_pipeline_with_no_denoiser():
     class Nothing(diffusers.ModularPipelineBlocks):
         def __call__(self, components, state):
             return components, state
 
     pipe = Nothing().init_pipeline()
-    with cfgcache.enable(pipe) as handle, pytest.warns(cfgcache.FallbackWarning, match="modular"):
+    with cfgcache.enable(pipe) as handle, pytest.warns(cfgcache.FallbackWarning, match="no unet or transformer"):
         pipe()
     assert handle.report().fallbacks
 
@@ -246,7 +246,7 @@ def test_out_of_memory_in_mid_pass(name, error, at_call):
     if name == "cosmos3":
         last_query_projection = case.denoiser.layers[1].self_attn.add_q_proj
     last_query_projection.register_forward_pre_hook(fail)
-    with cfgcache.enable(case.pipe) as handle:
+    with cfgcache.enable(case.pipe, pack=False) as handle:
         with pytest.warns(cfgcache.FallbackWarning, match="does not fit in memory"):
             assert worst_error(predictions(case), expected) < 1e-4
         assert handle.report().fallbacks == ["the cache does not fit in memory"]

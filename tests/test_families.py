@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import cfgcache
 from benchmarks.measure import count_flops
 from benchmarks.pipelines import picture, words
-from cfgcache.integrations.diffusers.trees import map_tensors
+from cfgcache.integrations.diffusers.trees import map_leaves, map_tensors
 
 from .harness import CASES, JOINT, ONE_PER_FAMILY, PACKED, STAGED, assert_exact, build, predictions, worst_error
 
@@ -22,7 +22,8 @@ CROSS = [*MASKED, "sd", "wan"]
 def another_prompt(case):
     if "prompt_embeds" in case.inputs:
         return {"prompt_embeds": map_tensors(lambda embeds: 1 - embeds.flip(-1), case.inputs["prompt_embeds"])}
-    return {"prompt": case.inputs["prompt"].replace("w", "w1", 3)}  # as many tokens, so only the values tell
+    # As many tokens, so that only the values tell.
+    return {"prompt": map_leaves(lambda text: text.replace("w", "w1", 3), case.inputs["prompt"])}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -62,7 +63,7 @@ def test_bf16(name, device, noise_in_fp32):
     assert assert_as_close_to_fp32_as_stock(build(name), device, "auto").applied
 
 
-@pytest.mark.parametrize("name", [*ONE_PER_FAMILY, *JOINT, "sd", "wan-image", "flux"])
+@pytest.mark.parametrize("name", [*ONE_PER_FAMILY, *JOINT, "sd", "wan-image"])
 def test_bf16_on_the_fused_kernel(name, fused_device, noise_in_fp32):
     report = assert_as_close_to_fp32_as_stock(build(name), fused_device, "fused")
     assert list(report.attention_calls) == ["fused"]

@@ -15,7 +15,7 @@ def test_peaks(name):
     case = build(name)
     case()  # the scheduler keeps some tensors from call to call
     stock_denoising, stock_decoding = peak_bytes(case, case.pipe.vae)
-    with cfgcache.enable(case.pipe) as handle:
+    with cfgcache.enable(case.pipe, pack=False) as handle:  # a packed pass has the activations of all its branches
         denoising, decoding = peak_bytes(case, case.pipe.vae)
     assert denoising <= stock_denoising + handle.report().cache_bytes
     assert decoding <= stock_decoding and handle.report().passes_from_cache
@@ -40,7 +40,7 @@ def test_a_prompt_that_changes_at_every_step_holds_one_step_of_caches():
         return {"prompt_embeds": tensors["prompt_embeds"] * 1.01}
 
     case = build("wan")
-    with cfgcache.enable(case.pipe) as handle:
+    with cfgcache.enable(case.pipe, pack=False) as handle:
         case()
         one_step = handle.report().cache_bytes
         case(num_inference_steps=6, callback_on_step_end=drift, callback_on_step_end_tensor_inputs=["prompt_embeds"])

@@ -52,7 +52,7 @@ class Packer:
         latents = arguments[self._family.latents]
         if not self._active or (self._limit and _tokens(latents) > self._limit):
             return run(arguments)
-        moving = {name: value for name, value in arguments.items() if self._moves(name)}
+        moving = {name: value for name, value in arguments.items() if moves(self._denoiser.model, name)}
         still = {name: value for name, value in arguments.items() if name not in moving}
         settled = False
         if len(self._made) > MAX_SIBLINGS or not same(self._moving, moving):
@@ -72,13 +72,10 @@ class Packer:
             return self._kept.pop(branch)
         return run(arguments)
 
-    def _moves(self, name: str) -> bool:
-        return moves(name) or name in (self._family.latents, self._family.time)
-
     def _pack(self, moving: Arguments, run: Callable[[Arguments], Any]) -> bool:
         latents, count = moving[self._family.latents], len(self._last)
         rows, listed = len(latents), isinstance(latents, list)
-        say = self._call.fall_back if self._call.options.pack is True else self._call.leave
+        warn = self._call.options.pack is True
         try:
             if not self._denoiser.plain:
                 raise Unsupported("an attention processor is not one that cfgcache knows")
@@ -90,7 +87,7 @@ class Packer:
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            reason, say = "together they do not fit in memory", self._call.fall_back
+            reason, warn = "together they do not fit in memory", True
         else:
             for place, branch in enumerate(self._last):
                 self._kept[branch] = take_rows(output, rows * count, slice(place * rows, (place + 1) * rows), listed)
@@ -99,7 +96,10 @@ class Packer:
         self._active = False
         self.release()
         release_memory()  # out here the failed pass's activations are gone
-        say(f"the branches run one by one, since {reason}")
+        reason = f"the branches cannot be packed, since {reason}"
+        if warn:
+            self._call.fall_back(reason, "running branches one by one")
+        self._call.leave(reason)
         return False
 
 

@@ -62,7 +62,7 @@ class Budget:
         if self.models[model]:
             skip = self._predicting and not self._guidance_only
             return self._controls.forward(series, lambda: compute(arguments), skip) if series else compute(arguments)
-        latents = latents_of(arguments)
+        latents = latents_of(model, arguments)
         rows = 1 if latents is None else len(latents)
         self._rows_asked += rows
         if series is None:

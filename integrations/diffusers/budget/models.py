@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from .. import internals
+from ..families import FAMILIES
 from ..family import Unsupported
 from ..overlay import beneath
 from ..roles import TIME
@@ -26,7 +27,8 @@ def find_timed_models(pipe: Any) -> dict[nn.Module, bool]:
     return {
         model: "controlnet" in name
         for name, model in vars(pipe).items()
-        if isinstance(model, nn.Module) and any(map(TIME.fullmatch, parameter_names(model)))
+        if isinstance(model, nn.Module)
+        and (type(model) in FAMILIES or any(map(TIME.fullmatch, parameter_names(model))))
     }
 
 

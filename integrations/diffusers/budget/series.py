@@ -14,14 +14,14 @@ from ..trees import blank, crop, fill, map_leaves, map_tensors, widened
 from .sampler import Sampler
 
 
-def _outline(arguments: Arguments) -> Arguments:
+def _outline(model: nn.Module, arguments: Arguments) -> Arguments:
     def shape(tensor: Tensor) -> str:
         return f"{tensor.shape} {tensor.dtype} {tensor.device}"
 
     return {
         name: map_tensors(shape, value) if any(True for _ in tensors(value)) else value is None
         for name, value in arguments.items()
-        if moves(name)
+        if moves(model, name)
     }
 
 
@@ -29,10 +29,10 @@ class Series:
     def __init__(self, model: nn.Module, arguments: Arguments) -> None:
         self.model = model
         self._names = set(arguments)
-        self._outline = _outline(arguments)
+        self._outline = _outline(model, arguments)
         bulky = FAMILIES[type(model)].bulky if type(model) in FAMILIES else ()
         self._condition = Condition(arguments, self._names - {*self._outline, *bulky}, bulky)
-        latents = latents_of(arguments)
+        latents = latents_of(self.model, arguments)
         self.listed = isinstance(latents, list)  # Z-Image takes and returns a list with a tensor for each row
         self.rows = len(latents) if latents is not None else 1
 
@@ -42,7 +42,7 @@ class Series:
         self.latents: Tensor | None = None  # and its input, if that may be needed
 
     def matches(self, model: nn.Module, arguments: Arguments, undisturbed: bool) -> bool:
-        if model is not self.model or set(arguments) != self._names or _outline(arguments) != self._outline:
+        if model is not self.model or set(arguments) != self._names or _outline(model, arguments) != self._outline:
             return False
         return self._condition.holds(arguments, undisturbed)
 
@@ -50,7 +50,7 @@ class Series:
         """Why a call does not match, in the report's words."""
         if model is not self.model:
             return "the denoiser changed"
-        outline = _outline(arguments)
+        outline = _outline(model, arguments)
         names = [name for name in outline if outline[name] != self._outline.get(name)]
         names += [*self._condition.changes(arguments), *(self._names ^ set(arguments))]
         return f"{names[0]} changed"
@@ -60,7 +60,7 @@ class Series:
         map_leaves(_check_leaf, output)
         self.form = blank(output)
         self.values = [widened(tensor) for tensor in tensors(output)]
-        latents = latents_of(arguments)
+        latents = latents_of(self.model, arguments)
         self.latents = latents.clone() if isinstance(latents, Tensor) and (not sampler or sampler.noisy) else None
 
     def settle(self, step: Step, sampler: Sampler, sample: Tensor) -> None:
@@ -80,7 +80,7 @@ class Series:
         # Fresh noise cannot be extrapolated. Hold the estimate of the clean picture, and call the rest noise.
         values = [value.clone() for value in self.track.latest()]
         p, q = sampler.clean_weights(step)
-        crop(values[0], self._shape).sub_(crop(latents_of(arguments), self._shape), alpha=p).div_(q)
+        crop(values[0], self._shape).sub_(crop(latents_of(self.model, arguments), self._shape), alpha=p).div_(q)
         return values
 
     def output(self, values: list[Tensor]) -> Any:
