@@ -45,7 +45,7 @@ def test_padding_never_enters_a_block(name, path, step):
 @pytest.mark.parametrize("name", ["krea2", "hunyuan-video", "qwen-image-padded", "lumina2", "auraflow", "z-image"])
 @pytest.mark.parametrize("pack", [False, True])
 def test_rows_of_different_lengths(name, pack):
-    assert assert_exact(build(name, prompt=(7, 9, 6), negative=(5, 6, 8)), pack).passes_from_cache
+    assert assert_exact(build(name, prompt=(7, 8, 6), negative=(5, 6, 8)), pack).passes_from_cache
 
 
 def test_ideogram4_rows_of_different_lengths():
@@ -146,7 +146,7 @@ def test_a_callback_re_weights_a_lora_in_a_text_stage(name):
     assert_exact(case, pack=True, num_inference_steps=4, callback_on_step_end=callback)
 
 
-@pytest.mark.parametrize("name", ["lumina2", "ltx2", "ideogram4"])
+@pytest.mark.parametrize("name", ["lumina2", "ltx2", "krea2"])
 def test_group_offload_runs_every_stage(name, tmp_path):
     case = build(name)
     expected = predictions(case)

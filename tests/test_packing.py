@@ -44,11 +44,19 @@ def test_a_batch_of_prompts(name):
 @pytest.mark.parametrize("shorter", ["prompt", "negative_prompt"])
 @pytest.mark.parametrize("name", ["flux", "flux2", "wan", "lumina2"])
 def test_each_branch_attends_at_its_own_length(name, shorter):
+    """Cut at the denoiser, since some pipelines take only embeddings of one length."""
     case = build(name)
-    for key in (f"{shorter}_embeds", f"{shorter}_attention_mask"):
-        if key in case.inputs:
-            case.inputs[key] = case.inputs[key][:, :5]
-    assert assert_exact(case, pack=True).passes_packed == 2
+
+    def cut(module, args, kwargs):
+        if torch.equal(kwargs["encoder_hidden_states"], case.inputs[f"{shorter}_embeds"]):
+            kwargs |= {key: kwargs[key][:, :5] for key in kwargs if key.startswith("encoder_")}
+            kwargs |= {key: kwargs[key][..., :5, :] for key in kwargs if key == "txt_ids"}
+            cuts.append(1)
+        return args, kwargs
+
+    cuts = []
+    case.denoiser.register_forward_pre_hook(cut, with_kwargs=True)
+    assert assert_exact(case, pack=True).passes_packed == 2 and len(cuts) == 2 * 3
 
 
 def test_cosmos3_with_an_image_and_with_actions():
