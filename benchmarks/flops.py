@@ -1,49 +1,87 @@
-"""The FLOP ratio of real-size denoisers, counted on a CPU with no weights: `python -m benchmarks.flops`."""
+"""The FLOP ratio of real-size denoisers, counted on a CPU with no weights: `python -m benchmarks.flops [NAME ...]`."""
 
+import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
+from typing import Any
 from unittest import mock
 
 import torch
 from accelerate import init_empty_weights
-from torch._subclasses import FakeTensorMode
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 import cfgcache
 from cfgcache.attention import sdpa
 
+from . import joint_workloads, workloads
 from .measure import STEPS, flops_of_a_full_call
 from .pipelines import Case
-from .workloads import REAL
+
+REAL = workloads.REAL | joint_workloads.REAL
+STAND_INS = ("vae", "audio_vae", "text_encoder")  # tiny, so they get values
+FAKE = FakeTensorMode(allow_non_fake_inputs=True)
 
 
 def weightless(workload: Callable[[], Case]) -> Case:
-    """The prompt stays real, so that it can be planned; all that touches a weight has only a shape."""
+    """Prompts and latents stay real, so that they can be planned and compared; inside a model only shapes flow."""
     with init_empty_weights():
         case = workload()
-    for weight in case.pipe.vae.to_empty(device="cpu").parameters():
-        torch.nn.init.normal_(weight, std=0.1)
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        shapes = {name: torch.empty(weight.shape) for name, weight in case.denoiser.named_parameters()}
-    case.denoiser.load_state_dict(shapes, strict=False, assign=True)
+    for name, part in case.pipe.components.items():
+        if isinstance(part, torch.nn.Module):
+            weights = {key: weight.shape for key, weight in part.named_parameters()}
+            with ExitStack() if name in STAND_INS else FAKE:
+                part.load_state_dict({key: 0.1 * torch.randn(shape) for key, shape in weights.items()}, False, True)
+            part.register_forward_hook(lambda _, args, output: tree_map_only(FakeTensor, _with_values, output))
     return case
 
 
+def _with_values(fake: torch.Tensor) -> torch.Tensor:
+    return torch.randn(fake.shape) if fake.is_floating_point() else torch.ones(fake.shape, dtype=fake.dtype)
+
+
+class _Masks(TorchFunctionMode):
+    """Lets real masks meet fake tensors, and keeps [tokens, tokens] masks from being built."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def is_mask(value: Any) -> bool:
+            return type(value) is torch.Tensor and value.dtype == torch.bool and not value.is_meta
+
+        if function is torch.Tensor.__getitem__ and isinstance(args[0], FakeTensor) and is_mask(args[1]):
+            args = args[0], args[1].nonzero(as_tuple=True)
+        elif function is torch.Tensor.repeat and is_mask(args[0]) and args[0].ndim == 4:
+            args = FAKE.from_tensor(args[0]), *args[1:]
+        elif function is torch.nn.functional.scaled_dot_product_attention and kwargs:
+            kwargs = kwargs | {"attn_mask": None}  # masked attention counts in full
+        return function(*args, **kwargs or {})
+
+
 def main() -> None:
-    print(f"{STEPS} steps\n\n| Workload | Stock TFLOP | FLOP ratio | Cache MB in fp32 |\n|---|---|---|---|")
+    print(f"{STEPS} steps\n\n| Workload | Family | Stock TFLOP | FLOP ratio | Cache MB in fp32 |\n" + "|---" * 5 + "|")
     for name, workload in REAL.items():
+        if not any(part.lower() in name.lower() for part in sys.argv[1:] or [""]):
+            continue
         case = weightless(workload)
         call = partial(case, output_type="latent")
-        stock = flops_of_a_full_call(call)
-        # Plan as for half precision on a GPU, where runs of identical keys stay unfolded.
-        with (
-            mock.patch.object(sdpa, "takes_fp32_bias", return_value=False),
-            cfgcache.enable(case.pipe, strict=True) as handle,
-        ):
-            ours = flops_of_a_full_call(call)
-        print(
-            f"| {name} | {stock / 1e12:,.0f} | {stock / ours:.2f}x | {handle.report().cache_bytes / 1e6:,.0f} |",
-            flush=True,
+        with _Masks():
+            stock = flops_of_a_full_call(call)
+            # Plan as for half precision on a GPU, where cross-attention leaves runs of identical keys unfolded.
+            with (
+                mock.patch.object(sdpa, "takes_fp32_bias", return_value=False),
+                cfgcache.enable(case.pipe, strict=True) as handle,
+            ):
+                ours = flops_of_a_full_call(call)
+        report = handle.report()
+        cells = (
+            name,
+            *report.families,
+            f"{stock / 1e12:,.0f}",
+            f"{stock / ours:.2f}x",
+            f"{report.cache_bytes / 1e6:,.0f}",
         )
+        print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,9 @@
 An empty negative still holds its template's tokens. Flux's T5 padding is all distinct, so its rows count as full.
 """
 
+import atexit
+import shutil
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from inspect import signature
@@ -36,6 +39,14 @@ def _hunyuan(*args: Any, glyphs: int, vision: int, **config: Any) -> Case:
     return case
 
 
+def _on_disk(build: Callable[[], Case]) -> Case:
+    """Each block's weights are read from a file whenever it runs."""
+    case, folder = build(), tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    case.denoiser.enable_group_offload(torch.device("cpu"), num_blocks_per_group=1, offload_to_disk_path=folder)
+    return case
+
+
 def _defaults(model: Any, *derived: str, **changes: Any) -> dict[str, Any]:
     """The config that the class defaults to, without the keys that its builder derives."""
     parameters = signature(model.__init__).parameters
@@ -64,6 +75,10 @@ NARROW = {
     "SD3 without T5": partial(sd3_without_t5, 256, slots=77 + 128, **WIDTH, num_layers=4, joint_attention_dim=680),
     "Qwen-Image": partial(
         qwen_image, 256, **TEMPLATED, **WIDTH, num_layers=4, joint_attention_dim=296, axes_dims_rope=AXES
+    ),
+    "Qwen-Image on disk, width 768, 16 image tokens": partial(
+        _on_disk,
+        partial(qwen_image, 64, num_attention_heads=12, attention_head_dim=64, num_layers=4, axes_dims_rope=AXES),
     ),
     "Flux": partial(flux, 256, (128,), (128,), 128, **FLUX),
     "Flux2": partial(flux2, 256, **PROMPT, slots=128, **FLUX2, num_single_layers=4, joint_attention_dim=640),

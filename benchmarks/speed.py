@@ -11,9 +11,12 @@ import torch
 
 import cfgcache
 
+from . import joint_workloads, workloads
 from .measure import STEPS, flops_of_a_full_call, gpu_peak_bytes, interleaved, peak_bytes
 from .pipelines import Case
-from .workloads import NARROW, REAL
+
+NARROW = workloads.NARROW | joint_workloads.NARROW
+REAL = workloads.REAL | joint_workloads.REAL
 
 
 def measure(stock: Case, rounds: int, real: bool) -> dict[str, str]:
@@ -45,7 +48,7 @@ def measure(stock: Case, rounds: int, real: bool) -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="run the workloads whose names hold one of these")
-    parser.add_argument("--real", action="store_true", help="real-size denoisers in bf16, on a GPU with 40 GB")
+    parser.add_argument("--real", action="store_true", help="real-size denoisers in bf16, on a GPU with 80 GB")
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     if options.real and not torch.cuda.is_available():
