@@ -53,7 +53,7 @@ class _Masks(TorchFunctionMode):
             args = args[0], args[1].nonzero(as_tuple=True)
         elif function is torch.Tensor.repeat and is_mask(args[0]) and args[0].ndim == 4:
             args = FAKE.from_tensor(args[0]), *args[1:]
-        elif function is torch.nn.functional.scaled_dot_product_attention and kwargs:
+        elif function is torch.nn.functional.scaled_dot_product_attention and "attn_mask" in (kwargs or ()):
             kwargs = kwargs | {"attn_mask": None}  # masked attention counts in full
         return function(*args, **kwargs or {})
 
