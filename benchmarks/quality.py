@@ -46,12 +46,11 @@ def shortened(model: Trained, stock: Tensor, steps: int, budget: float) -> Point
     return fewer / steps, psnr(model.draw(fewer), stock)
 
 
-def against_fewer_steps(model: Trained, steps: int) -> Iterable[str]:
+def against_fewer_steps(model: Trained, steps: int, budgets: Iterable[float], predict: str = "all") -> Iterable[str]:
     stock = model.draw(steps)
-    for budget in BUDGETS:
-        spent, ours = budgeted(model, stock, steps, budget=budget)
-        note = f" (spent {spent:.2f})" if spent > budget else ""
-        yield f"{ours:.1f} / {shortened(model, stock, steps, spent)[1]:.1f}{note}"
+    for budget in budgets:
+        spent, ours = budgeted(model, stock, steps, budget=budget, predict=predict)
+        yield f"{ours:.1f} / {shortened(model, stock, steps, spent)[1]:.1f}"
 
 
 def schedulers(options: argparse.Namespace) -> None:
@@ -61,17 +60,18 @@ def schedulers(options: argparse.Namespace) -> None:
         model = Trained(name, options.pictures)
         for scheduler in model.schedulers:
             with model.using(scheduler):
-                row(MODELS[name], scheduler, *against_fewer_steps(model, STEPS))
+                row(MODELS[name], scheduler, *against_fewer_steps(model, STEPS, BUDGETS))
 
 
-def short(options: argparse.Namespace) -> None:
-    """The same for a run of 20 steps."""
-    header("Model", "Scheduler", *BUDGETS)
+def hard(options: argparse.Namespace) -> None:
+    """The same where few steps run in full: in a short run, and with predict="guidance"."""
+    header("Model", "Scheduler", "20 steps, 0.75", "20 steps, 0.5", "guidance, 0.75", "guidance, 0.65")
     for name in options.models:
         model = Trained(name, options.pictures)
         for scheduler in (next(iter(model.schedulers)), "UniPC"):
             with model.using(scheduler):
-                row(MODELS[name], scheduler, *against_fewer_steps(model, 20))
+                short = against_fewer_steps(model, 20, (0.75, 0.5))
+                row(MODELS[name], scheduler, *short, *against_fewer_steps(model, STEPS, (0.75, 0.65), "guidance"))
 
 
 def peer_point(apply: Callable[[Any], None], stock: Tensor, stock_flops: int) -> Point:
@@ -138,7 +138,7 @@ def time(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (peers, schedulers, short, time)}
+    tables = {table.__name__: table for table in (peers, schedulers, hard, time)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=tables)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
