@@ -5,6 +5,7 @@ from functools import partial
 
 import diffusers
 import numpy as np
+import peft
 import pytest
 import torch
 from diffusers.hooks import FirstBlockCacheConfig
@@ -65,7 +66,16 @@ def test_a_model_with_no_family_is_no_cause_for_a_warning():
         assert text in str(handle.report())
 
 
-def test_each_thread_has_its_own_budget():
+def test_options_hold_for_one_thread():
+    case, spent = build("sana"), []
+    with cfgcache.enable(case.pipe) as handle, handle.options(budget=0.5):
+        other = threading.Thread(target=lambda: (case(num_inference_steps=STEPS), spent.append(handle.report().spent)))
+        other.start(), other.join()
+        case(num_inference_steps=STEPS)
+    assert (spent, handle.report().spent) == ([1.0], 0.5)
+
+
+def test_threads_with_different_budgets_share_a_denoiser():
     first = build("sana")
     cases = [first, *(type(first)(type(first.pipe)(**first.pipe.components), first.inputs) for _ in range(2))]
     for case in cases:
@@ -131,6 +141,43 @@ def test_an_edited_prompt_restarts_the_history(predict, in_place):
         got, report = budgeted(case, 0.75, predict, **changes)
         assert worst_error(got, stock(case, **changes)) < 1e-4 < worst_error(got, stock(case))
     assert report.restarts == {13: "encoder_hidden_states changed"} and report.spent < 0.85
+
+
+@pytest.mark.parametrize("how", ["replaced", "in place", "only read"])
+def test_a_callback_that_edits_the_latents_restarts_the_history(how):
+    def edit(pipe, tensors):
+        latents = tensors["latents"]
+        return {"latents": {"replaced": latents.neg, "in place": latents.neg_, "only read": latents.clone}[how]()}
+
+    report = budgeted(build("sd"), callback_on_step_end=at_step(12, edit))[1]
+    assert report.restarts == ({} if how == "only read" else {13: "a callback edited the latents"})
+
+
+def test_frequent_restarts_are_warned_of():
+    callback = lambda pipe, step, time, tensors: {"latents": tensors["latents"] + (step % 4 == 0)}  # noqa: E731
+    with pytest.warns(cfgcache.FallbackWarning, match="kept restarting"):
+        assert 0.65 < budgeted(build("sd"), callback_on_step_end=callback)[1].spent < 1
+
+
+@pytest.mark.parametrize("scheduler", [HEUN, partial(diffusers.PNDMScheduler, skip_prk_steps=True)])
+def test_repeated_timesteps_in_a_modular_pipeline(scheduler):
+    case = composed.modular_sdxl()
+    case.pipe.update_components(scheduler=scheduler())
+    got, report = budgeted(case)
+    assert report.passes == 2 * (len(got) // 2)
+
+
+def test_perturbed_attention_is_not_shrunk():
+    case = build("sd")
+    case.pipe = diffusers.StableDiffusionPAGPipeline(**case.pipe.components, requires_safety_checker=False)
+    assert_spends_all(case, "may count on having every branch", 0.75, "guidance", pag_scale=3.0)
+    assert budgeted(case, pag_scale=3.0)[1].spent == 0.5
+
+
+def test_a_denoiser_in_a_peft_wrapper():
+    case = joint.flux()
+    case.pipe.transformer = peft.get_peft_model(case.denoiser, peft.LoraConfig(target_modules=["to_k"]))
+    assert budgeted(case)[1].spent == 0.5
 
 
 def test_guidance_cut_off_by_a_callback():

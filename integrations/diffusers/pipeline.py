@@ -57,8 +57,9 @@ def _scoped_class(stock: Any) -> type:
         if begin is None:  # made by `type(pipe)(...)`, never enabled
             return stock.__call__(self, *args, **kwargs)
         runs_user_code = _runs_user_code(self, (*args, *kwargs.values()))
-        with Run(self, begin(), runs_user_code, kwargs.get("denoising_end")).scope():
-            return stock.__call__(self, *args, **kwargs)
+        run = Run(self, begin(), runs_user_code, kwargs.get("denoising_end"))
+        with run.scope():
+            return stock.__call__(self, *args, **run.arguments(kwargs))
 
     def reduce(self: Any, protocol: int) -> Any:
         """Copies and pickles are stock pipelines."""

@@ -53,6 +53,10 @@ class Run:
                 if self._budget:
                     self._budget.end_loop()
 
+    def arguments(self, keywords: Arguments) -> Arguments:
+        """The keywords to call the pipeline with."""
+        return self._budget.watch(keywords) if self._budget else keywords
+
     def forward(self, model: nn.Module, stock: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         # A hook added in mid-call buries our wrapper, which must not act a second time.
         if self._inside or model not in self._models:

@@ -14,6 +14,7 @@ from ..families import FAMILIES
 from ..family import Arguments, Unsupported
 from ..trees import crop
 from .mix import Branch
+from .models import check_shrinkable
 from .series import Series
 
 
@@ -27,6 +28,8 @@ class Anchor:
         self.series = self._conditional.series
         self.rows = len(weights)
         self.unproven = self.rows < self.series.rows  # it shares a call, and has not yet been run alone
+        if self.unproven:
+            check_shrinkable(self.series.model)
         # Branches that are answered before the anchor runs cannot move, so it makes up their share.
         earlier = next(index for index, branch in enumerate(branches) if branch.series is self.series)
         self._extra = (weights[:, :earlier].sum(1) / weights[:, place]).float() if earlier else None

@@ -17,6 +17,7 @@ from ..condition import tensors
 from ..family import Arguments, Unsupported
 from ..roles import latents_of
 from .anchor import Anchor
+from .callbacks import watch_callbacks
 from .controls import Controls
 from .mix import branch_weights, check_plain, find_branches
 from .models import check_skippable, find_timed_models, read_state
@@ -24,6 +25,7 @@ from .sampler import Sampler, read_sampler
 from .series import Series
 
 MAX_CALLS = 64  # in one step; each holds a few latents
+QUIET_EXCESS = 0.15  # over the budget, which covers a restart or two
 NO_STEPS = "the pipeline does not step its scheduler after its denoiser"
 NOISE_WARNING = "cfgcache holds its estimates, since the scheduler adds noise: the result strays further from stock's"
 
@@ -40,7 +42,8 @@ class Budget:
         self._states: dict[nn.Module, list[Any]] = {}
         self._refused: set[Any] = set()  # schedulers; None stands for the whole call
         self._rows_asked = self._rows_run = 0
-        self._obstacle: str | None = NO_STEPS  # the reason to give if nothing is saved
+        # The reason to give if too little is saved.
+        self._obstacle: str | None = NO_STEPS if self.models else "none of the pipeline's models takes a timestep"
         self.end_loop()
 
     def end_loop(self) -> None:
@@ -54,8 +57,12 @@ class Budget:
         self._predicting = False
 
     def finish(self) -> None:
-        if self._obstacle and not self._refused and self._rows_run >= self._rows_asked:
+        allowed = self._call.options.budget + QUIET_EXCESS
+        if self._obstacle and not self._refused and self._rows_run >= min(allowed, 1) * self._rows_asked:
             self._call.overspend(self._obstacle)
+
+    def watch(self, arguments: Arguments) -> Arguments:
+        return watch_callbacks(arguments, lambda: self._restart("a callback edited the latents"))
 
     def forward(self, model: nn.Module, arguments: Arguments, compute: Compute) -> Any:
         series = None if None in self._refused else self._recognise(model, arguments)

@@ -14,7 +14,9 @@ from ..roles import TIME
 
 
 def parameter_names(model: nn.Module) -> list[str]:
-    return _parameter_names(internals.uncompiled(model).__class__)
+    inner = internals.uncompiled(model)
+    is_peft_wrapper = hasattr(type(inner), "get_base_model")
+    return _parameter_names((inner.get_base_model() if is_peft_wrapper else inner).__class__)
 
 
 @functools.lru_cache
@@ -37,8 +39,18 @@ def check_skippable(model: nn.Module) -> None:
         raise Unsupported(f"the denoiser has a cache of its own ({cache}), which counts on every pass")
 
 
+def _processors(model: nn.Module) -> list[Any]:
+    return [beneath(module.processor) for module in model.modules() if hasattr(module, "processor")]
+
+
+def check_shrinkable(model: nn.Module) -> None:
+    """A processor that finds its branches by splitting the batch errs too little at high noise to be caught there."""
+    for kind in map(type, _processors(model)):
+        if kind.__name__.startswith("PAG") or not kind.__module__.startswith("diffusers."):
+            raise Unsupported(f"{kind.__name__} may count on having every branch in its batch")
+
+
 def read_state(model: nn.Module) -> list[Any]:
     """Changes when a callback edits weights, re-weights a LoRA or an IP-Adapter, or swaps a processor."""
-    processors = [beneath(module.processor) for module in model.modules() if hasattr(module, "processor")]
-    scales = [(id(processor), repr(getattr(processor, "scale", None))) for processor in processors]
+    scales = [(id(processor), repr(getattr(processor, "scale", None))) for processor in _processors(model)]
     return [*internals.weight_marks([model]), *scales]

@@ -96,9 +96,7 @@ def _is_close(time: float, timestep: Any) -> bool:
 
 def _extent(pipe: Any, scheduler: Any, times: list[float], timestep: Any) -> tuple[int, int]:
     """The loop's first index in the scheduler's timesteps, and its length."""
-    guider = getattr(pipe, "guider", None)
-    stated = getattr(pipe, "num_timesteps", None) or (guider and guider.get_state()["num_inference_steps"])
-    length = min(stated or len(times), len(times))
+    length = min(getattr(pipe, "num_timesteps", None) or len(times), len(times))
     # A repeated timestep leaves the start in doubt, so the scheduler's and the pipeline's word come first.
     for start in (getattr(scheduler, "begin_index", None), len(times) - length, *range(len(times))):
         if start is not None and start < len(times) and _is_close(times[start], timestep):
