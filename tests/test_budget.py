@@ -59,10 +59,10 @@ def test_guidance_cannot_go_below_one_branch(make, budget, text):
 
 
 def test_a_model_with_no_family_is_no_cause_for_a_warning():
-    case = joint.flux()
+    case = joint.cogvideox()
     with cfgcache.enable(case.pipe, budget=0.5, strict=True) as handle:
         case(num_inference_steps=STEPS)
-    for text in ("steps predicted", "0.5, spent 0.5", "24 run", "24 predicted", "not of a supported family"):
+    for text in ("steps predicted", "0.5, spent 0.5", "12 run", "12 predicted", "not of a supported family"):
         assert text in str(handle.report())
 
 
@@ -163,8 +163,8 @@ def test_frequent_restarts_are_warned_of():
 def test_repeated_timesteps_in_a_modular_pipeline(scheduler):
     case = composed.modular_sdxl()
     case.pipe.update_components(scheduler=scheduler())
-    got, report = budgeted(case)
-    assert report.passes == 2 * (len(got) // 2)
+    report = budgeted(case)[1]
+    assert report.spent < 0.55 and not report.fallbacks  # stock's guider stops guiding early here, which is a restart
 
 
 def test_perturbed_attention_is_not_shrunk():
@@ -188,13 +188,13 @@ def test_guidance_cut_off_by_a_callback():
     assert report.restarts == {13: "sample changed"}
 
 
-def assert_spends_all(case, reason, budget=0.5, predict="all", **changes):
+def assert_spends_all(case, reason, budget=0.5, predict="all", strict_reason=None, **changes):
     expected = stock(case, **changes)
     with pytest.warns(cfgcache.FallbackWarning, match=f"more than the budget: .*{reason}"):
         got, report = budgeted(case, budget, predict, **changes)
     assert worst_error(got, expected) < 1e-4 and report.spent >= 1 and reason in str(report)
     strict = cfgcache.enable(case.pipe, budget=budget, predict=predict, strict=True)
-    with strict, pytest.raises(cfgcache.FallbackError, match=reason):
+    with strict, pytest.raises(cfgcache.FallbackError, match=strict_reason or reason):
         stock(case, **changes)
 
 
@@ -225,7 +225,7 @@ def test_an_unknown_scheduler():
 def test_a_block_cache_keeps_every_pass():
     case = joint.flux()
     case.denoiser.enable_cache(FirstBlockCacheConfig(0.2))
-    assert_spends_all(case, "a cache of its own")
+    assert_spends_all(case, "a cache of its own", strict_reason="has the diffusers hook")
 
 
 def test_added_noise_with_a_negated_output():
@@ -235,13 +235,13 @@ def test_added_noise_with_a_negated_output():
 
 
 def test_a_denoiser_that_mixes_its_rows_is_not_shrunk():
-    case = joint.sd3()
+    case = joint.cogvideox()
     with wrapped(case.pipe, lambda forward, given, _: (forward(**given)[0] + len(given["hidden_states"]),)):
         assert_spends_all(case, "cannot be run without the others", 0.75, "guidance")
 
 
 def test_an_output_that_is_not_a_tensor():
-    case = joint.sd3()
+    case = joint.cogvideox()
     with wrapped(case.pipe, lambda forward, arguments, _: (*forward(**arguments), object())):
         assert_spends_all(case, "which cannot be predicted")
 

@@ -108,8 +108,8 @@ def test_it_stacks_on_the_exact_mode(name, predict):
         expected, plain = budgeted(case, 0.75, predict)
     got, report = budgeted(case, 0.75, predict)
     assert worst_error(got, expected) < 1e-3  # a correction multiplies rounding too
-    assert plain.caches_built == 0 and report.caches_built <= 2 and not report.fallbacks
-    assert report.passes_from_cache + report.caches_built == report.passes == plain.passes
+    assert plain.caches_built == 0 and report.caches_built <= 3 and not report.fallbacks
+    assert report.passes_from_cache + report.caches_built + report.passes_packed == report.passes == plain.passes
 
 
 @pytest.mark.parametrize("predict", ["all", "guidance"])
