@@ -1,0 +1,49 @@
+"""The docs' tables and snippets against the code."""
+
+import dataclasses
+import re
+import textwrap
+from pathlib import Path
+
+from cfgcache.integrations.diffusers.families import FAMILIES
+
+from benchmarks.flops import REAL
+from cfgcache.report import Report
+
+from .harness import CASES, build
+
+ROOT = Path(__file__).parents[1]
+
+
+def support_table():
+    text = (ROOT / "docs" / "families.md").read_text()
+    rows = re.search(r"^\| Family \|.*\n.*\n((?:\|.*\n)+)", text, re.MULTILINE)[1].splitlines()
+    return [[cell.strip() for cell in row.split("|")[1:-1]] for row in rows]
+
+
+def test_the_support_table_is_the_registry():
+    rows = {family: saves.split(", ") for family, saves, *_ in support_table() if family}
+    built_in = [family for family in FAMILIES.values() if not family.checked]
+    assert set(rows) == {family.name for family in built_in}
+    for family in built_in:
+        declared = {"packing": family.pack, "text stages": family.text_stages, "image stages": family.image_inputs}
+        assert {saving for saving in declared if declared[saving]} == set(rows[family.name]) & set(declared), family.name
+
+
+def test_each_row_of_it_is_a_benchmark():
+    assert sorted(workload for _, _, workload, *_ in support_table()) == sorted(REAL)
+
+
+def test_each_family_is_tested():
+    tested = {type(build(name).denoiser) for name in CASES}
+    assert tested == {model for model, family in FAMILIES.items() if not family.checked}
+
+
+def test_every_field_of_the_report_is_described():
+    text = (ROOT / "docs" / "api.md").read_text()
+    assert [field.name for field in dataclasses.fields(Report) if f"`{field.name}`" not in text] == []
+
+
+def test_the_registration_snippet_is_the_examples():
+    snippet = re.search(r"^register_family\(.*?^\)", (ROOT / "docs" / "own-model.md").read_text(), re.M | re.S)[0]
+    assert textwrap.indent(snippet, "    ") in (ROOT / "examples" / "own_model.py").read_text()
