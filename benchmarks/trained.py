@@ -7,10 +7,9 @@ from typing import Any
 
 import diffusers
 import torch
-from torch import Tensor
-
 from cfgcache.integrations.diffusers import demo
 from cfgcache.integrations.diffusers.demo import scenes
+from torch import Tensor
 
 from . import unets
 

@@ -11,12 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from diffusers import DDIMScheduler, StableDiffusionPipeline, UNet2DConditionModel
-from torch import Tensor
-
 from cfgcache.integrations.diffusers import demo
 from cfgcache.integrations.diffusers.demo.scenes import VOCABULARY, scene
 from cfgcache.integrations.diffusers.demo.train import EMPTY_CAPTIONS, LATENT_CHANNELS, fit
+from diffusers import DDIMScheduler, StableDiffusionPipeline, UNet2DConditionModel
+from torch import Tensor
 
 FOLDER = Path(__file__).parent / "models"
 PREDICTIONS = ("epsilon", "v_prediction")

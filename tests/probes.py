@@ -6,12 +6,12 @@ from functools import partial
 from unittest import mock
 
 import torch
-
-import cfgcache
 from cfgcache.integrations.diffusers.budget.models import find_timed_models, parameter_names
 from cfgcache.integrations.diffusers.condition import tensors
 from cfgcache.integrations.diffusers.roles import LATENTS, TIME
 from cfgcache.integrations.diffusers.trees import map_tensors
+
+import cfgcache
 
 from .harness import predictions
 

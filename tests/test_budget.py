@@ -8,13 +8,13 @@ import numpy as np
 import peft
 import pytest
 import torch
+from cfgcache.integrations.diffusers.trees import map_tensors
 from diffusers.hooks import FirstBlockCacheConfig
 
 import cfgcache
 from benchmarks import composed_pipelines as composed
 from benchmarks import joint_pipelines as joint
 from benchmarks.measure import LiveBytes
-from cfgcache.integrations.diffusers.trees import map_tensors
 
 from .harness import build, predictions, worst_error
 from .probes import NOT_EXACT, STEPS, at_step, budgeted, frozen, stock, wrapped

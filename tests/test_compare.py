@@ -7,11 +7,11 @@ import sys
 import numpy as np
 import pytest
 import torch
+from cfgcache.integrations.diffusers import demo
+from cfgcache.integrations.diffusers.demo import scenes, train
 from PIL import Image
 
 from cfgcache.cli import main
-from cfgcache.integrations.diffusers import demo
-from cfgcache.integrations.diffusers.demo import scenes, train
 
 from .harness import build
 

@@ -27,7 +27,9 @@ def test_the_support_table_is_the_registry():
     assert set(rows) == {family.name for family in built_in}
     for family in built_in:
         declared = {"packing": family.pack, "text stages": family.text_stages, "image stages": family.image_inputs}
-        assert {saving for saving in declared if declared[saving]} == set(rows[family.name]) & set(declared), family.name
+        assert {saving for saving in declared if declared[saving]} == set(rows[family.name]) & set(declared), (
+            family.name
+        )
 
 
 def test_each_row_of_it_is_a_benchmark():

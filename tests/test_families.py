@@ -5,13 +5,13 @@ from unittest import mock
 import diffusers
 import pytest
 import torch
+from cfgcache.integrations.diffusers.trees import map_leaves, map_tensors
 from diffusers.callbacks import SDCFGCutoffCallback, SDXLCFGCutoffCallback
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cfgcache
 from benchmarks.measure import count_flops
 from benchmarks.pipelines import picture, words
-from cfgcache.integrations.diffusers.trees import map_leaves, map_tensors
 
 from .harness import CASES, JOINT, ONE_PER_FAMILY, PACKED, STAGED, assert_exact, build, predictions, worst_error
 

@@ -1,5 +1,6 @@
 """Joint attention without padding, and the stages that run once."""
 
+import diffusers
 import pytest
 import torch
 from peft import LoraConfig
@@ -117,6 +118,37 @@ def test_a_stage_runs_once_for_each_input(name, path, rows):
         assert seen == [1, 1, 1]
     else:
         assert [shape[0] for shape in last_call(case, path)] == rows
+
+
+def test_one_folded_prompt_for_two_pictures():
+    assert assert_exact(build("sd3"), guidance_scale=1.0, num_images_per_prompt=2).applied == [
+        "identical tokens folded"
+    ]
+
+
+def test_a_feed_forward_in_chunks_keeps_every_token():
+    case = build("sd3", slots=336)
+    case.denoiser.enable_forward_chunking(4, dim=1)
+    expected = predictions(case)
+    with cfgcache.enable(case.pipe, strict=True):
+        assert worst_error(predictions(case), expected) == 0
+
+
+def test_unet_weights_that_change_between_two_branches():
+    class Sequential(diffusers.StableDiffusionPipeline):
+        @torch.no_grad()
+        def __call__(self, text):
+            outputs = []
+            for time in (900, 900, 500, 500):
+                self.unet.down_blocks[0].resnets[0].conv1.weight.neg_()
+                outputs.append(self.unet(torch.ones(1, 4, 8, 8), time, text).sample)
+            return outputs
+
+    case = build("sd")
+    pipe, text = Sequential(**case.pipe.components, requires_safety_checker=False), case.inputs["prompt_embeds"]
+    expected = pipe(text)
+    with cfgcache.enable(pipe, strict=True) as handle:
+        assert worst_error(pipe(text), expected) < 1e-4 and handle.report().passes_from_cache == 3
 
 
 def test_z_image_does_not_share_a_padded_picture():

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from cfgcache.integrations.diffusers import register_family
+from cfgcache.integrations.diffusers.families import FAMILIES
 from diffusers import FlowMatchEulerDiscreteScheduler, FluxTransformer2DModel
 
 import cfgcache
-from cfgcache.integrations.diffusers import register_family
-from cfgcache.integrations.diffusers.families import FAMILIES
 
 NAMES = {"latents": "canvas", "time": "noise_level"}
 

@@ -59,6 +59,12 @@ def test_each_branch_attends_at_its_own_length(name, shorter):
     assert assert_exact(case, pack=True).passes_packed == 2 and len(cuts) == 2 * 3
 
 
+@pytest.mark.parametrize("name", ["qwen-image-edit", "flux", "flux-kontext", "flux-controlnet", "flux2", "krea2"])
+def test_several_pictures_for_one_prompt(name):
+    """Some of these pipelines leave arguments at one row."""
+    assert assert_exact(build(name), pack=True, num_images_per_prompt=2).passes_packed == 2
+
+
 def test_cosmos3_with_an_image_and_with_actions():
     assert assert_exact(build("cosmos3"), pack=True, image=picture(32), num_frames=5).passes_packed == 2
     action = diffusers.CosmosActionCondition(

@@ -109,6 +109,8 @@ class Exact:
     def _pass(self, denoiser: Denoiser, stock: Forward, undisturbed: bool, arguments: Arguments) -> Any:
         entry, first = self._recognise(denoiser, arguments, undisturbed)
         plan = entry.plan
+        if not undisturbed and "" not in denoiser.family.sources:  # its image stages' weights are not watched
+            self._stages[denoiser].release()
         try:
             stand_ins = self._stages[denoiser].stand_ins(plan, arguments)
             # The UNet pops from a list that it is given, and a failed pass is run again.

@@ -84,7 +84,7 @@ class Family:
     image_inputs: tuple[str, ...] = ()
     checked: bool = False  # compare each stage's own inputs too, at the price of a copy and a wait for the device
 
-    # Joins sibling calls' arguments, other than latents and time.
-    pack: Callable[[list[Arguments]], Arguments] | None = None
+    # Joins sibling calls' arguments, other than latents and time, given the rows of one call.
+    pack: Callable[[list[Arguments], int], Arguments] | None = None
     # Some rows of the batched arguments that are neither stacked nor listed by row, for predict="guidance".
     take_rows: Callable[[Arguments, slice], Arguments] | None = None

@@ -116,6 +116,11 @@ def is_sharded(cosmos3: Any) -> bool:
     return cosmos3._cp_shard_fn is not None or cosmos3._cp_gather_fn is not None
 
 
+def chunks_tokens(model: nn.Module) -> bool:
+    """Whether a feed-forward layer cuts its tokens into pieces of a fixed size."""
+    return any((vars(module).get("_chunk_size") or 1) > 1 and module._chunk_dim == 1 for module in model.modules())
+
+
 def edit_count(tensor: Tensor) -> int:
     """How often the tensor was written in place. Tensors made in inference mode keep no count."""
     return 0 if tensor.is_inference() else tensor._version

@@ -10,18 +10,19 @@ from .condition import same
 from .family import PACKING, TEXT, Arguments, Unsupported
 
 
-def stack(calls: list[Arguments], batched: Collection[str]) -> Arguments:
-    """Concatenates the `batched` arguments. All others must be the same in every call."""
+def stack(calls: list[Arguments], rows: int | None, batched: Collection[str]) -> Arguments:
+    """Concatenates the `batched` arguments, at `rows` rows a call. All others must be the same in every call."""
     if any(set(call) != set(calls[0]) for call in calls):
         raise Unsupported("they are given different arguments")
+    calls = [call | {name: _spread(name, call[name], rows) for name in batched if name in call} for call in calls]
     return {name: _join(name, [call[name] for call in calls], name in batched) for name in calls[0]}
 
 
-def stack_text(calls: list[Arguments], batched: Collection[str] = (), mask: str = PACKING) -> Arguments:
+def stack_text(calls: list[Arguments], rows: int, batched: Collection[str] = (), mask: str = PACKING) -> Arguments:
     """The same, with the text padded to the longest. `mask` hides that padding, and is made if it is needed."""
     slots = max(call[TEXT].shape[1] for call in calls)
     if all(call[TEXT].shape[1] == slots and call.get(mask) is None for call in calls):
-        return stack(calls, (TEXT, *batched))
+        return stack(calls, rows, (TEXT, *batched))
     padded = []
     for call in calls:
         text = call[TEXT]
@@ -30,7 +31,7 @@ def stack_text(calls: list[Arguments], batched: Collection[str] = (), mask: str 
             raise Unsupported("the text mask is not a [batch, tokens] array")
         padded.append(call | {TEXT: _pad(text, slots), mask: _pad(visible, slots)})
     dtype = next((call[mask].dtype for call in calls if call.get(mask) is not None), torch.bool)
-    return stack([call | {mask: call[mask].to(dtype)} for call in padded], (TEXT, mask, *batched))
+    return stack([call | {mask: call[mask].to(dtype)} for call in padded], rows, (TEXT, mask, *batched))
 
 
 def with_longest(calls: list[Arguments], name: str) -> list[Arguments]:
@@ -39,6 +40,19 @@ def with_longest(calls: list[Arguments], name: str) -> list[Arguments]:
     if not all(same(call[name], longest[..., : call[name].shape[-2], :]) for call in calls):
         raise Unsupported(f"their {name} differ")
     return [call | {name: longest} for call in calls]
+
+
+def _spread(name: str, value: Any, rows: int | None) -> Any:
+    """Pipelines leave some arguments at one row, for the model to broadcast."""
+    if (
+        rows is None
+        or not (isinstance(value, list) or (isinstance(value, Tensor) and value.ndim))
+        or len(value) == rows
+    ):
+        return value
+    if len(value) != 1:
+        raise Unsupported(f"{name} has {len(value)} rows for {rows} samples")
+    return value * rows if isinstance(value, list) else value.expand(rows, *value.shape[1:])
 
 
 def _pad(tensor: Tensor, slots: int) -> Tensor:

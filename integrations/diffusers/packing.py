@@ -80,7 +80,7 @@ class Packer:
             if not self._denoiser.plain:
                 raise Unsupported("an attention processor is not one that cfgcache knows")
             assert self._family.pack
-            self._merged = self._merged or self._family.pack([branch.values for branch in self._last])
+            self._merged = self._merged or self._family.pack([branch.values for branch in self._last], rows)
             output = run(self._merged | {name: _repeat(value, rows, count, listed) for name, value in moving.items()})
         except Unsupported as refusal:
             reason = str(refusal)
@@ -105,9 +105,8 @@ class Packer:
 
 def _repeat(value: Any, rows: int, count: int, listed: bool) -> Any:
     def repeat(tensor: Tensor) -> Tensor:
-        if rows > 1 and (tensor.ndim == 0 or len(tensor) == 1):  # broadcast over the batch, as a time may be
-            return tensor
-        return torch.cat([torch.atleast_1d(tensor)] * count)
+        is_broadcast = tensor.ndim == 0 or len(tensor) == 1 < rows  # as a time may be
+        return tensor if is_broadcast else torch.cat([tensor] * count)
 
     return value * count if listed and isinstance(value, list) else map_tensors(repeat, value)
 

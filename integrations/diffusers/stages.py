@@ -101,8 +101,13 @@ class Stages:
         self._check(
             getattr(stock, "__self__", stock), lambda: _repeats(_Pass({"": (args, kwargs)}, rows, False), period)
         )
+        if not any(tensor.shape[:1] == (rows,) for tensor in tensors((args, kwargs))):  # it reads a shared time
+            return stock(*args, **kwargs)
         args, kwargs = take_rows((args, kwargs), rows, slice(period), False)
-        return map_tensors(lambda tensor: torch.cat([tensor] * (rows // period)), stock(*args, **kwargs))
+        output = stock(*args, **kwargs)
+        if any(tensor.shape[:1] != (period,) for tensor in tensors(output)):
+            raise Unsupported("an image stage's output does not have a row for each sample")
+        return map_tensors(lambda tensor: torch.cat([tensor] * (rows // period)), output)
 
     def _check(self, module: Any, holds: Callable[[], bool]) -> None:
         if self._family.checked and not holds():

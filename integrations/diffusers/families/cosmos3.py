@@ -60,7 +60,7 @@ class Cosmos3Plan(PrefixPlan):
         return torch.empty_like(und), attn.to_add_out(out.flatten(0, 1).flatten(1))  # `und` has no tokens
 
 
-def pack(calls: list[Arguments]) -> Arguments:
+def pack(calls: list[Arguments], rows: int) -> Arguments:
     """One sequence: every branch's prompt, then every branch's generated tokens."""
     lengths = [call["und_len"] for call in calls]
     generated = calls[0]["sequence_length"] - lengths[0]
@@ -68,7 +68,7 @@ def pack(calls: list[Arguments]) -> Arguments:
         raise Unsupported("they generate different tokens")
     own = {"und_len", "sequence_length", "input_ids", "text_indexes", "position_ids", *INDEXES}
     rest = [{name: value for name, value in call.items() if name not in own} for call in calls]
-    merged = stack(rest, [name for name, value in rest[0].items() if isinstance(value, list)])
+    merged = stack(rest, None, [name for name, value in rest[0].items() if isinstance(value, list)])
 
     def shifted(name: str, shifts: list[int]) -> Tensor:
         return torch.cat([call[name] + shift for call, shift in zip(calls, shifts, strict=True)])

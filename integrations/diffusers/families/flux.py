@@ -25,11 +25,11 @@ def plan(model: Any, arguments: Arguments, call: Call, num_layers: int) -> Plan:
     return Plan(call, num_layers) if keep is None else JointPlan(call, num_layers, {}, keep, keep.shape[1])
 
 
-def pack(calls: list[Arguments]) -> Arguments:
+def pack(calls: list[Arguments], rows: int) -> Arguments:
     # A mask among these would be ignored, and a K/V cache has one row.
     if any(set(call.get("joint_attention_kwargs") or ()) - {"scale"} or call.get("kv_cache_mode") for call in calls):
         raise Unsupported("their attention takes further arguments")
-    return stack_text(with_longest(calls, "txt_ids"), ("pooled_projections", "guidance"))
+    return stack_text(with_longest(calls, "txt_ids"), rows, ("pooled_projections", "guidance"))
 
 
 FLUX = Family(

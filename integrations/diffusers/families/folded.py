@@ -9,6 +9,7 @@ from diffusers.models.transformers.transformer_sd3 import SD3Transformer2DModel
 
 from cfgcache.plugin import Call
 
+from .. import internals
 from ..family import TEXT, Arguments, Family, Plan
 from ..processors.joint import JointPlan, fold
 
@@ -17,7 +18,7 @@ MIN_FOLDED = 0.25  # of the text slots; for fewer, gathering the keys costs more
 
 def plan(model: Any, arguments: Arguments, call: Call, num_layers: int) -> Plan:
     slots, (text, counts) = arguments[TEXT].shape[1], fold(arguments[TEXT])
-    if text.shape[1] > (1 - MIN_FOLDED) * slots:
+    if text.shape[1] > (1 - MIN_FOLDED) * slots or internals.chunks_tokens(model):
         return Plan(call, num_layers)
     is_aura = isinstance(model, AuraFlowTransformer2DModel)
     registers = model.register_tokens.shape[1] if is_aura else 0  # they come before the text

@@ -30,11 +30,11 @@ def plan(model: Any, arguments: Arguments, call: Call, num_layers: int) -> Plan:
     return JointPlan(call, num_layers, changes, keep, mask.shape[1])
 
 
-def pack(calls: list[Arguments]) -> Arguments:
+def pack(calls: list[Arguments], rows: int) -> Arguments:
     if any(call.get(MASK) is not None and call[MASK].dtype != torch.bool for call in calls):
         raise Unsupported("Krea2's mask is not boolean")
     slots = max(call[TEXT].shape[1] for call in calls)
-    return stack_text([call | _with_slots(call, slots) for call in calls], mask=MASK)
+    return stack_text([call | _with_slots(call, slots) for call in calls], rows, mask=MASK)
 
 
 FAMILY = Family(

@@ -70,9 +70,9 @@ def plan(model: Any, arguments: Arguments, call: Call, num_layers: int) -> Plan:
     return WanPlan(model, arguments, call, num_layers)
 
 
-def pack(calls: list[Arguments]) -> Arguments:
+def pack(calls: list[Arguments], rows: int) -> Arguments:
     # Image-to-video finds its text by counting slots, so it takes no padding.
-    return stack_text(calls) if calls[0].get(IMAGE) is None else stack(calls, (TEXT, IMAGE))
+    return stack_text(calls, rows) if calls[0].get(IMAGE) is None else stack(calls, rows, (TEXT, IMAGE))
 
 
 FAMILY = Family(

@@ -37,7 +37,7 @@ class JointPlan(Plan):
         super().__init__(call, num_layers)
         self.changes, self.counts = changes, counts.cpu().long()
         self.stock_tokens, self.tokens = len(counts) * stock_slots, counts.numel()
-        self._packings: dict[tuple[int, torch.device], _Packing] = {}
+        self._packings: dict[tuple[int, int, torch.device], _Packing] = {}
         if self.counts.sum() < self.stock_tokens:
             self.applied.append("padding dropped")
         if (self.counts > 1).any():
@@ -55,18 +55,21 @@ class JointPlan(Plan):
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None = None, **_: Any) -> Tensor:
         batch, _heads, tokens, _width = query.shape
-        if (tokens, query.device) not in self._packings:
-            self._packings[tokens, query.device] = self._pack(tokens, query.device)
-        queries, keys, layout = self._packings[tokens, query.device]
+        shape = batch, tokens, query.device
+        if shape not in self._packings:
+            self._packings[shape] = self._pack(*shape)
+        queries, keys, layout = self._packings[shape]
         q, k, v = (_rows(*pair) for pair in ((query, queries), (key, keys), (value, keys)))
         out = self.attend(q, KVSource((k, v)), layout, scale=scale)
         if queries is not None:
             out = out.new_zeros(batch * tokens, *out.shape[1:]).index_copy_(0, queries, out)
         return out.unflatten(0, (batch, tokens)).transpose(1, 2)
 
-    def _pack(self, tokens: int, device: torch.device) -> _Packing:
+    def _pack(self, batch: int, tokens: int, device: torch.device) -> _Packing:
+        if len(self.counts) not in (1, batch):  # one prompt may be broadcast
+            raise Unsupported(f"the denoiser got {batch} latents but {len(self.counts)} prompts")
         rest = tokens - self.counts.shape[1]
-        counts = F.pad(self.counts, (0, rest) if self.text_first else (rest, 0), value=1)
+        counts = F.pad(self.counts.expand(batch, -1), (0, rest) if self.text_first else (rest, 0), value=1)
         queries = None if counts.all() else counts.flatten().nonzero()[:, 0].to(device)
         keys = None if (counts == 1).all() else torch.repeat_interleave(counts.flatten()).to(device)
         return _Packing(queries, keys, Layout((counts > 0).sum(1), counts.sum(1), device))
