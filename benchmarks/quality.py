@@ -50,7 +50,8 @@ def against_fewer_steps(model: Trained, steps: int, budgets: Iterable[float], pr
     stock = model.draw(steps)
     for budget in budgets:
         spent, ours = budgeted(model, stock, steps, budget=budget, predict=predict)
-        yield f"{ours:.1f} / {shortened(model, stock, steps, spent)[1]:.1f}"
+        note = f" (spent {spent:.2f})" if spent > budget else ""
+        yield f"{ours:.1f} / {shortened(model, stock, steps, spent)[1]:.1f}{note}"
 
 
 def schedulers(options: argparse.Namespace) -> None:

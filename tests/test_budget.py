@@ -216,6 +216,11 @@ def test_too_low_a_budget_is_raised_to_ten_steps():
         assert budgeted(joint.sd3(), 0.1)[1].passes == 10
 
 
+def test_guidance_under_a_multistep_solver_keeps_more_steps():
+    with pytest.warns(cfgcache.FallbackWarning, match="needs 18 of them in full with predict"):
+        assert budgeted(build("wan"), 0.65, "guidance", num_inference_steps=40)[1].passes == 40 + 18
+
+
 def test_an_unknown_scheduler():
     case = joint.flux()
     case.pipe.scheduler = type("Mine", (type(case.pipe.scheduler),), {})()

@@ -26,6 +26,8 @@ from .series import Series
 
 MAX_CALLS = 64  # in one step; each holds a few latents
 QUIET_EXCESS = 0.15  # over the budget, which covers a restart or two
+# The share of full steps below which predict="guidance" loses to a multistep solver's shorter run.
+MULTISTEP_GUIDANCE = 0.45
 NO_STEPS = "the pipeline does not step its scheduler after its denoiser"
 NOISE_WARNING = "cfgcache holds its estimates, since the scheduler adds noise: the result strays further from stock's"
 
@@ -235,10 +237,13 @@ class Budget:
         if self._real is not None:
             return
         count, length = math.floor(affordable + 1e-6), len(sampler.steps)
-        self._real = real_steps(sampler.steps, max(count, MIN_REAL_STEPS))
+        least, when = MIN_REAL_STEPS, ""
+        if self._guidance_only and sampler.multistep and MULTISTEP_GUIDANCE * length > least:
+            least, when = math.ceil(MULTISTEP_GUIDANCE * length), ' with predict="guidance" and a multistep solver'
+        self._real = real_steps(sampler.steps, max(count, least))
         self._obstacle = None
-        if count < MIN_REAL_STEPS:
-            self._call.overspend(f"a run of {length} steps needs {len(self._real)} of them in full")
+        if count < least:
+            self._call.overspend(f"a run of {length} steps needs {len(self._real)} of them in full{when}")
         if len(self._real) < length:
             self._call.note("guidance predicted" if self._guidance_only else "steps predicted")
             if sampler.noisy:

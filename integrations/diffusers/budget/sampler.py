@@ -33,6 +33,10 @@ class Sampler:
     steps: list[Step]
     noisy: bool  # whether a step adds fresh noise
 
+    @property
+    def multistep(self) -> bool:
+        return self.scheduler.config.get("solver_order", 1) > 1
+
     def is_at(self, index: int, timestep: Any) -> bool:
         return _is_close(self.times[index], timestep)
 
