@@ -7,6 +7,7 @@ import diffusers
 import pytest
 import safetensors.torch
 import torch
+from cfgcache.integrations.diffusers.processors.prefix import PrefixPlan
 from diffusers.hooks import FirstBlockCacheConfig
 from peft import LoraConfig
 
@@ -72,6 +73,16 @@ def test_cosmos3_with_an_image_and_with_actions():
     )
     unset = {"height": None, "width": None, "num_frames": None, "output_type": "latent"}
     assert assert_exact(build("cosmos3", action_gen=True, action_dim=64), True, action=action, **unset).passes_packed
+
+
+def test_cosmos3_merges_its_branches_caches():
+    report = assert_exact(build("cosmos3"), pack=True)
+    assert (report.caches_built, report.condition_tokens, report.passes_packed) == (2, 11 + 4, 2)
+
+
+def test_cosmos3_fills_a_packed_cache_if_there_is_none_to_merge():
+    with mock.patch.object(PrefixPlan, "adopt", return_value=False):
+        assert assert_exact(build("cosmos3"), pack=True).caches_built == 3
 
 
 def test_both_of_wans_denoisers():

@@ -1,7 +1,7 @@
 """The exact mode within one call: a cache for each condition of each denoiser of a supported family."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -106,8 +106,15 @@ class Exact:
         self._call.report.cache_bytes = max(self._call.report.cache_bytes, held)
         return output
 
-    def _pass(self, denoiser: Denoiser, stock: Forward, undisturbed: bool, arguments: Arguments) -> Any:
-        entry, first = self._recognise(denoiser, arguments, undisturbed)
+    def _pass(
+        self,
+        denoiser: Denoiser,
+        stock: Forward,
+        undisturbed: bool,
+        arguments: Arguments,
+        branches: Sequence[Arguments] = (),
+    ) -> Any:
+        entry, first = self._recognise(denoiser, arguments, branches, undisturbed)
         plan = entry.plan
         if not undisturbed and "" not in denoiser.family.sources:  # its image stages' weights are not watched
             self._stages[denoiser].release()
@@ -123,13 +130,15 @@ class Exact:
             self._evict()  # the cache may be half filled
             self._stages[denoiser].release()
             raise
-        if first:
+        if not entry.nbytes:
             entry.nbytes = plan.nbytes + entry.condition.nbytes
         self._record(plan, first)
         return output
 
-    def _recognise(self, denoiser: Denoiser, arguments: Arguments, undisturbed: bool) -> tuple[_Entry, bool]:
-        """The entry for this condition, and whether it is new."""
+    def _recognise(
+        self, denoiser: Denoiser, arguments: Arguments, branches: Sequence[Arguments], undisturbed: bool
+    ) -> tuple[_Entry, bool]:
+        """The entry for this condition, and whether its cache has yet to be filled."""
         family = denoiser.family
         time = arguments.get(family.time)
         checks = [Condition.is_untouched, Condition.matches] if undisturbed else [Condition.matches]
@@ -137,9 +146,11 @@ class Exact:
         entry = next((entry for check in checks for entry in own if check(entry.condition, arguments)), None)
         first = entry is None
         if entry is None:
+            plan = family.plan(denoiser.model, arguments, self._call, len(denoiser.layers))
+            parts = [other.plan for branch in branches for other in own if other.condition.matches(branch)]
+            first = not (len(parts) == len(branches) > 0 and plan.adopt(parts))
             # Keep only this step's branches, so that a callback that edits the prompt cannot pile caches up.
             self._evict(keep=lambda other: _is_same_time(other.time, time))
-            plan = family.plan(denoiser.model, arguments, self._call, len(denoiser.layers))
             entry = _Entry(denoiser, Condition(arguments, (*family.condition, PACKING), family.bulky), plan)
         else:
             self._entries.remove(entry)

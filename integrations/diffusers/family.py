@@ -41,6 +41,10 @@ class Plan:
         """Those of the denoiser's arguments that change, with their new values."""
         return {}
 
+    def adopt(self, branches: list["Plan"]) -> bool:
+        """Take over the caches of the branches that this plan packs, if that spares its first pass much."""
+        return False
+
     def output(self, output: Any) -> Any:
         """What stock would have returned, given what the model did."""
         return output

@@ -4,8 +4,8 @@ Calls with the same latents and time are siblings. The first call of a step assu
 a later call gets its result only once its own arguments prove equal to those assumed.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -24,6 +24,11 @@ MAX_SIBLINGS = 4
 # The most image tokens in one call for which pack="auto" packs.
 UNDERFILLED_TOKENS = 2048  # about 720 px; a larger call fills a GPU by itself
 SLOW_WEIGHT_TOKENS = 16384  # 2048 px; beyond that, fetching the weights is a small part of a pass
+
+
+class Pass(Protocol):
+    def __call__(self, arguments: Arguments, branches: Sequence[Arguments] = ()) -> Any:
+        """`branches` are the calls that a packed one stands for."""
 
 
 class Packer:
@@ -48,7 +53,7 @@ class Packer:
         self._merged: Arguments | None = None
         self._kept: dict[Condition, Any] = {}
 
-    def forward(self, arguments: Arguments, run: Callable[[Arguments], Any], undisturbed: bool) -> Any:
+    def forward(self, arguments: Arguments, run: Pass, undisturbed: bool) -> Any:
         latents = arguments[self._family.latents]
         if not self._active or (self._limit and _tokens(latents) > self._limit):
             return run(arguments)
@@ -72,7 +77,7 @@ class Packer:
             return self._kept.pop(branch)
         return run(arguments)
 
-    def _pack(self, moving: Arguments, run: Callable[[Arguments], Any]) -> bool:
+    def _pack(self, moving: Arguments, run: Pass) -> bool:
         latents, count = moving[self._family.latents], len(self._last)
         rows, listed = len(latents), isinstance(latents, list)
         warn = self._call.options.pack is True
@@ -80,8 +85,10 @@ class Packer:
             if not self._denoiser.plain:
                 raise Unsupported("an attention processor is not one that cfgcache knows")
             assert self._family.pack
-            self._merged = self._merged or self._family.pack([branch.values for branch in self._last], rows)
-            output = run(self._merged | {name: _repeat(value, rows, count, listed) for name, value in moving.items()})
+            branches = [branch.values for branch in self._last]
+            self._merged = self._merged or self._family.pack(branches, rows)
+            repeated = {name: _repeat(value, rows, count, listed) for name, value in moving.items()}
+            output = run(self._merged | repeated, branches)
         except Unsupported as refusal:
             reason = str(refusal)
         except (RuntimeError, MemoryError) as error:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from cfgcache.attention import KVSource, Layout
+from cfgcache.cache import NaiveCache
 from cfgcache.plugin import Call
 
 from ..family import Plan
@@ -22,6 +23,10 @@ class PrefixPlan(Plan):
         self.applied.append("prefix K/V computed once")
         if sum(lengths) < slots:
             self.applied.append("padding dropped")
+
+    def adopt(self, branches: list[Plan]) -> bool:
+        self.cache = NaiveCache.merge([branch.cache for branch in branches])
+        return True
 
     def filled(self, layer: int) -> bool:
         return self.cache.key_cache[layer] is not None
