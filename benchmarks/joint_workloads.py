@@ -64,7 +64,7 @@ LTX2 = {**WIDTH, "num_layers": 2, "audio_num_attention_heads": 4, "audio_attenti
 NARROW = {
     "Krea2": partial(krea2, 256, (9,), (3,), 128, **WIDTH, **KREA2, num_layers=4, axes_dims_rope=AXES),
     "Ideogram4": partial(
-        ideogram4, 256, (10,), 512, **WIDTH, num_layers=3, intermediate_size=680, mrope_section=(12, 10, 10)
+        ideogram4, 256, (10,), 512, **WIDTH, num_layers=4, intermediate_size=680, mrope_section=(12, 10, 10)
     ),
     "HunyuanVideo 1.5": partial(
         _hunyuan, 128, 13, slots=64, glyphs=16, vision=48, **WIDTH, num_layers=4, text_embed_dim=448, rope_axes_dim=AXES
@@ -76,9 +76,11 @@ NARROW = {
     "Qwen-Image": partial(
         qwen_image, 256, **TEMPLATED, **WIDTH, num_layers=4, joint_attention_dim=296, axes_dims_rope=AXES
     ),
-    "Qwen-Image on disk, width 768, 16 image tokens": partial(
+    "Qwen-Image on disk, width 768, 4 image tokens": partial(
         _on_disk,
-        partial(qwen_image, 64, num_attention_heads=12, attention_head_dim=64, num_layers=4, axes_dims_rope=AXES),
+        partial(
+            qwen_image, 32, (3,), (2,), num_attention_heads=12, attention_head_dim=64, num_layers=4, axes_dims_rope=AXES
+        ),
     ),
     "Flux": partial(flux, 256, (128,), (128,), 128, **FLUX),
     "Flux2": partial(flux2, 256, **PROMPT, slots=128, **FLUX2, num_single_layers=4, joint_attention_dim=640),

@@ -95,7 +95,7 @@ def peak_bytes(call: Callable[[], Any], vae: Any) -> tuple[int, int]:
 
         with vae.decoder.register_forward_pre_hook(decoding):
             call()
-    return peaks[0], live.peak
+    return (peaks[0], live.peak) if peaks else (live.peak, 0)
 
 
 def gpu_peak_bytes(call: Callable[[], Any]) -> int:

@@ -23,7 +23,9 @@ def measure(stock: Case, rounds: int, real: bool) -> dict[str, str]:
     ours = Case(copy.copy(stock.pipe), stock.inputs)  # shares the weights
     handle = cfgcache.enable(ours.pipe, strict=True)
     # Beside a real denoiser, the time of a toy autoencoder would mean nothing.
-    calls = [partial(case, output_type="latent" if real else "np") for case in (stock, ours)]
+    calls = [
+        partial(case, output_type="latent" if real else stock.inputs.get("output_type", "np")) for case in (stock, ours)
+    ]
     short = [partial(call, num_inference_steps=3) for call in calls]
     for call in short:
         call()

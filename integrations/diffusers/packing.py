@@ -97,7 +97,8 @@ class Packer:
             reason, warn = "together they do not fit in memory", True
         else:
             for place, branch in enumerate(self._last):
-                self._kept[branch] = take_rows(output, rows * count, slice(place * rows, (place + 1) * rows), listed)
+                own = take_rows(output, rows * count, slice(place * rows, (place + 1) * rows), listed)
+                self._kept[branch] = copied(own)  # a view would keep the other branches' rows alive
             self._call.note("branches packed")
             return True
         self._active = False
