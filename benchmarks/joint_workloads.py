@@ -76,11 +76,9 @@ NARROW = {
     "Qwen-Image": partial(
         qwen_image, 256, **TEMPLATED, **WIDTH, num_layers=4, joint_attention_dim=296, axes_dims_rope=AXES
     ),
-    "Qwen-Image on disk, width 768, 4 image tokens": partial(
+    "Qwen-Image on disk, 16 blocks, 4 image tokens": partial(
         _on_disk,
-        partial(
-            qwen_image, 32, (3,), (2,), num_attention_heads=12, attention_head_dim=64, num_layers=4, axes_dims_rope=AXES
-        ),
+        partial(qwen_image, 32, (3,), (2,), **WIDTH, num_layers=16, axes_dims_rope=AXES),
     ),
     "Flux": partial(flux, 256, (128,), (128,), 128, **FLUX),
     "Flux2": partial(flux2, 256, **PROMPT, slots=128, **FLUX2, num_single_layers=4, joint_attention_dim=640),

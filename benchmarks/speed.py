@@ -20,7 +20,7 @@ REAL = workloads.REAL | joint_workloads.REAL
 
 
 def measure(stock: Case, rounds: int, real: bool) -> dict[str, str]:
-    ours = Case(copy.copy(stock.pipe), stock.inputs)  # shares the weights
+    ours = type(stock)(copy.copy(stock.pipe), stock.inputs)  # shares the weights
     handle = cfgcache.enable(ours.pipe, strict=True)
     # Beside a real denoiser, the time of a toy autoencoder would mean nothing.
     calls = [
