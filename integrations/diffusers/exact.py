@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from diffusers.utils.torch_utils import empty_device_cache
 from torch import nn
 
 from cfgcache.plugin import Call
@@ -14,7 +15,7 @@ from .condition import Condition, same
 from .denoiser import Denoiser, find_denoisers
 from .families import FAMILIES
 from .family import PACKING, Arguments, Plan, Unsupported
-from .memory import is_out_of_memory, release_memory
+from .memory import is_out_of_memory
 from .packing import Packer
 from .passes import planned
 from .stages import Stages
@@ -76,7 +77,7 @@ class Exact:
                 self._denoisers.clear()
                 self.release()
             # Out here the failed pass's activations are gone.
-            release_memory()
+            empty_device_cache()
             self._call.fall_back(reason)
         return stock(arguments)
 

@@ -24,6 +24,11 @@ class Unsupported(Exception):
     """Something that cfgcache does not understand. The text is the reason given to the user."""
 
 
+def check_mask(mask: Tensor, text: Tensor) -> None:
+    if mask.shape != text.shape[:2]:
+        raise Unsupported("the text mask is not a [batch, tokens] array")
+
+
 class Plan:
     """Everything kept for one condition. The first pass fills the cache, and later passes read it."""
 

@@ -34,13 +34,16 @@ def entry_point(module: nn.Module) -> str:
     return "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
 
 
+def _diffusers_hooks(module: nn.Module) -> dict[str, Any]:
+    return getattr(vars(module).get("_diffusers_hook"), "hooks", {})
+
+
 def call_counting_cache(model: nn.Module) -> str | None:
     """The name of a block cache on the model. They keep state by call count and by batch shape."""
     for mark, name in (("_is_cached", "cache-dit"), ("enable_teacache", "TeaCache")):
         if getattr(model, mark, False):
             return name
-    registries = (vars(module).get("_diffusers_hook") for module in model.modules())
-    hooks = (hook for registry in registries if registry for hook in registry.hooks.values())
+    hooks = (hook for module in model.modules() for hook in _diffusers_hooks(module).values())
     return next((type(hook).__name__ for hook in hooks if hook._is_stateful), None)
 
 
@@ -67,7 +70,7 @@ def foreign_forward(module: nn.Module) -> str | None:
     """What, other than offloading or casting, has taken over this instance's `forward`."""
     if is_compiled(module):
         return "is compiled"
-    for name, hook in getattr(vars(module).get("_diffusers_hook"), "hooks", {}).items():
+    for name, hook in _diffusers_hooks(module).items():
         if name not in _DIFFUSERS_HOOKS:
             return f"has the diffusers hook {name!r}"
         # It prefetches in the order of the first pass, and counts on each layer to wait for the next one's weights.
@@ -86,7 +89,7 @@ def foreign_forward(module: nn.Module) -> str | None:
 
 
 def _hook_names(model: nn.Module) -> set[str]:
-    return {name for module in model.modules() for name in getattr(vars(module).get("_diffusers_hook"), "hooks", ())}
+    return {name for module in model.modules() for name in _diffusers_hooks(module)}
 
 
 def is_group_offloaded(model: nn.Module) -> bool:

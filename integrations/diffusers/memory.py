@@ -1,9 +1,6 @@
-"""Recovering from a pass that did not fit."""
+"""Recognises a pass that did not fit."""
 
 import torch
-from diffusers.utils.torch_utils import empty_device_cache as release_memory
-
-__all__ = ["is_out_of_memory", "release_memory"]
 
 
 def is_out_of_memory(error: Exception) -> bool:

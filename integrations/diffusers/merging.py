@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .condition import same
-from .family import PACKING, TEXT, Arguments, Unsupported
+from .family import PACKING, TEXT, Arguments, Unsupported, check_mask
 
 
 def stack(calls: list[Arguments], rows: int | None, batched: Collection[str]) -> Arguments:
@@ -27,8 +27,7 @@ def stack_text(calls: list[Arguments], rows: int, batched: Collection[str] = (),
     for call in calls:
         text = call[TEXT]
         visible = text.new_ones(text.shape[:2], dtype=torch.bool) if call.get(mask) is None else call[mask]
-        if visible.shape != text.shape[:2]:
-            raise Unsupported("the text mask is not a [batch, tokens] array")
+        check_mask(visible, text)
         padded.append(call | {TEXT: _pad(text, slots), mask: _pad(visible, slots)})
     dtype = next((call[mask].dtype for call in calls if call.get(mask) is not None), torch.bool)
     return stack([call | {mask: call[mask].to(dtype)} for call in padded], rows, (TEXT, mask, *batched))

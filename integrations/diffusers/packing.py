@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
+from diffusers.utils.torch_utils import empty_device_cache
 from torch import Tensor
 
 from cfgcache.plugin import Call
@@ -16,7 +17,7 @@ from . import internals
 from .condition import Condition, copied, same, tensors
 from .denoiser import Denoiser
 from .family import Arguments, Unsupported
-from .memory import is_out_of_memory, release_memory
+from .memory import is_out_of_memory
 from .roles import moves
 from .trees import map_tensors, take_rows
 
@@ -103,7 +104,7 @@ class Packer:
             return True
         self._active = False
         self.release()
-        release_memory()  # out here the failed pass's activations are gone
+        empty_device_cache()  # out here the failed pass's activations are gone
         reason = f"the branches cannot be packed, since {reason}"
         if warn:
             self._call.fall_back(reason, "running branches one by one")

@@ -21,7 +21,7 @@ from .callbacks import watch_callbacks
 from .controls import Controls
 from .mix import branch_weights, check_plain, find_branches
 from .models import check_skippable, find_timed_models, read_state
-from .sampler import Sampler, read_sampler
+from .sampler import OFF_SCHEDULE, Sampler, read_sampler
 from .series import Series
 
 MAX_CALLS = 64  # in one step; each holds a few latents
@@ -188,7 +188,7 @@ class Budget:
             self._sampler = read_sampler(self._pipe, scheduler, arguments, self._denoising_end)
         sampler = self._sampler
         if scheduler is not sampler.scheduler or not sampler.is_at(self._index, arguments["timestep"]):
-            raise Unsupported("the loop does not follow the scheduler's timesteps")
+            raise Unsupported(OFF_SCHEDULE)
         if self._due:
             self._restart("a branch was dropped")
         calls = [series for series in self._made if not self.models[series.model]]

@@ -12,6 +12,8 @@ from cfgcache.guidance import Step, steps_between
 
 from ..family import Arguments, Unsupported
 
+OFF_SCHEDULE = "the loop does not follow the scheduler's timesteps"
+
 # Scheduler classes, less "Scheduler". Those that are not always noisy can be made so by a setting.
 NOISY = {
     *("CogVideoXDPM", "DDPM", "DDPMParallel", "DPMSolverSDE", "EulerAncestralDiscrete", "KDPM2AncestralDiscrete"),
@@ -32,6 +34,7 @@ class Sampler:
     times: list[float]  # of this loop's steps
     steps: list[Step]
     noisy: bool  # whether a step adds fresh noise
+    prediction: Any  # read only if it does
 
     @property
     def multistep(self) -> bool:
@@ -43,11 +46,11 @@ class Sampler:
     def clean_weights(self, step: Step) -> tuple[float, float]:
         """(p, q) such that the denoiser's estimate of the clean picture is `p * its input + q * its output`."""
         noise = min(max(step.level, 1e-4), 1 - 1e-4)
-        if _prediction(self.scheduler) == "flow_prediction":
+        if self.prediction == "flow_prediction":
             return 1, -noise
         alpha, sigma = (part / math.hypot(noise, 1 - noise) for part in (1 - noise, noise))
         weights = {"epsilon": (1 / alpha, -sigma / alpha), "v_prediction": (alpha, -sigma), "sample": (0, 1)}
-        return weights[_prediction(self.scheduler)]
+        return weights[self.prediction]
 
 
 def read_sampler(pipe: Any, scheduler: Any, arguments: Arguments, denoising_end: Any) -> Sampler:
@@ -71,9 +74,12 @@ def read_sampler(pipe: Any, scheduler: Any, arguments: Arguments, denoising_end:
         or arguments.get("eta")
         or arguments.get("s_churn")
     )
-    if noisy and _prediction(scheduler) is None:
+    prediction = _prediction(scheduler) if noisy else None
+    if noisy and prediction is None:
         raise Unsupported(f"{type(scheduler).__name__} adds noise, and scales its latents in a way of its own")
-    return Sampler(scheduler, scheduler.timesteps, times[start : start + count], steps_between(levels), noisy)
+    return Sampler(
+        scheduler, scheduler.timesteps, times[start : start + count], steps_between(levels), noisy, prediction
+    )
 
 
 def _name(scheduler: Any) -> str:
@@ -105,7 +111,7 @@ def _extent(pipe: Any, scheduler: Any, times: list[float], timestep: Any) -> tup
     for start in (getattr(scheduler, "begin_index", None), len(times) - length, *range(len(times))):
         if start is not None and start < len(times) and _is_close(times[start], timestep):
             return start, min(length, len(times) - start)
-    raise Unsupported("the loop does not follow the scheduler's timesteps")
+    raise Unsupported(OFF_SCHEDULE)
 
 
 def _levels(scheduler: Any, times: list[float]) -> list[float]:

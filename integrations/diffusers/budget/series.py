@@ -66,13 +66,12 @@ class Series:
     def settle(self, step: Step, sampler: Sampler, sample: Tensor) -> None:
         """Move a real step's output into the history."""
         values, latents, self.values, self.latents = self.values, self.latents, [], None
-        if values and sampler.noisy:
+        if sampler.noisy:
             assert latents is not None
             self._shape = (self.rows, *sample.shape[1:])
             p, q = sampler.clean_weights(step)
             crop(values[0], self._shape).mul_(q).add_(crop(latents, self._shape), alpha=p)
-        if values:
-            self.track.record(step, values)
+        self.track.record(step, values)
 
     def predict(self, step: Step, sampler: Sampler, arguments: Arguments) -> list[Tensor]:
         if not sampler.noisy:

@@ -1,5 +1,6 @@
 """Flux, Flux2 and Chroma. Every text slot counts, so the one saving is to pack the branches."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -40,13 +41,11 @@ FLUX = Family(
     plan=plan,
     pack=pack,
 )
-FLUX2 = Family(
+FLUX2 = replace(
+    FLUX,
     name="Flux2",
     model=Flux2Transformer2DModel,
-    layers=LAYERS,
     processors=(Flux2AttnProcessor, Flux2ParallelSelfAttnProcessor),
-    plan=plan,
-    pack=pack,
 )
 # Chroma's 0/1 mask is added to the scores, so its padding has weight, and no more can be added.
 CHROMA = Family(

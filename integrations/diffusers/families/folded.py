@@ -13,7 +13,7 @@ from .. import internals
 from ..family import TEXT, Arguments, Family, Plan
 from ..processors.joint import JointPlan, fold
 
-MIN_FOLDED = 0.25  # of the text slots; for fewer, gathering the keys costs more than it saves
+MIN_FOLDED = 0.25  # of the text slots; an estimate of where folding repays gathering the keys
 
 
 def plan(model: Any, arguments: Arguments, call: Call, num_layers: int) -> Plan:

@@ -10,7 +10,7 @@ from diffusers.models.transformers.transformer_qwenimage import (
 
 from cfgcache.plugin import Call
 
-from ..family import TEXT, Arguments, Family, Plan, Unsupported
+from ..family import TEXT, Arguments, Family, Plan, check_mask
 from ..merging import stack_text
 from ..processors.joint import JointPlan, used_slots
 
@@ -21,8 +21,7 @@ def plan(model: Any, arguments: Arguments, call: Call, num_layers: int) -> Plan:
     text, mask = arguments[TEXT], arguments.get(MASK)
     if mask is None:
         return Plan(call, num_layers)
-    if mask.shape != text.shape[:2]:
-        raise Unsupported("the text mask is not a [batch, tokens] array")
+    check_mask(mask, text)
     slots = used_slots(mask)
     return JointPlan(call, num_layers, {TEXT: text[:, :slots].clone(), MASK: None}, mask[:, :slots] != 0, text.shape[1])
 

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from cfgcache.attention import KVSource, Layout
 from cfgcache.plugin import Call
 
-from ..family import Arguments, Plan, Unsupported
+from ..family import Arguments, Plan, Unsupported, check_mask
 
 
 class _Packing(NamedTuple):
@@ -96,8 +96,8 @@ def _rows(heads_first: Tensor, rows: Tensor | None) -> Tensor:
 
 def compact(keep: Tensor, *tensors: Tensor) -> list[Tensor]:
     """Each [batch, slots, ...] tensor with every row's kept slots first, cut to the longest row, or to one slot."""
-    if any(tensor.shape[:2] != keep.shape for tensor in tensors):
-        raise Unsupported("the text mask is not a [batch, tokens] array")
+    for tensor in tensors:
+        check_mask(keep, tensor)
     order = (~keep).byte().argsort(stable=True)[:, : max(1, int(keep.sum(1).max()))]
     rows = torch.arange(len(keep), device=order.device)[:, None]
     return [tensor[rows.to(tensor.device), order.to(tensor.device)] for tensor in tensors]
