@@ -7,9 +7,9 @@ from unittest import mock
 
 import torch
 from cfgcache.integrations.diffusers.budget.models import find_timed_models, parameter_names
-from cfgcache.integrations.diffusers.condition import tensors
 from cfgcache.integrations.diffusers.roles import LATENTS, TIME
 from cfgcache.integrations.diffusers.trees import map_tensors
+from cfgcache.integrations.watch import tensors
 
 import cfgcache
 

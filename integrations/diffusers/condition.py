@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .internals import edit_count
+from ..modules import edit_count
+from ..watch import tensors
 from .trees import map_tensors
 
 
@@ -63,14 +64,6 @@ def same(a: Any, b: Any) -> bool:
     if isinstance(a, (list, tuple)) and isinstance(b, (list, tuple)):
         return len(a) == len(b) and all(map(same, a, b))
     return isinstance(a, (int, float, str)) and type(a) is type(b) and a == b
-
-
-def tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, (list, tuple, Mapping)):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors(item)
 
 
 def copied(value: Any) -> Any:

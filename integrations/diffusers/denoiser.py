@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from cfgcache.overlay import beneath
+
+from .. import modules
+from ..refusals import Unsupported
 from . import internals
 from .families import FAMILIES
-from .family import Stage, Unsupported
-from .overlay import beneath
-
-# The models' own code, and the adapters and quantisers whose layers treat each token on its own.
-LIBRARIES = ("diffusers.", "torch.", "peft.", "bitsandbytes.", "optimum.quanto.", "torchao.")
+from .family import Stage
 
 Chain = tuple[nn.Module, ...]
 
@@ -30,7 +30,7 @@ class Denoiser:
     """A model of a known family. Raises `Unsupported` for any other."""
 
     def __init__(self, model: nn.Module) -> None:
-        if internals.is_compiled(model):
+        if modules.is_compiled(model):
             raise Unsupported("the denoiser is compiled")
         if type(model) not in FAMILIES:
             raise Unsupported(f"{type(model).__name__} is not of a supported family")
@@ -69,7 +69,9 @@ class Denoiser:
 
     def _has_known_processor(self, attn: Any) -> bool:
         kind = type(beneath(attn.processor))
-        return self.family.checked or (kind in self.family.processors and _is_library_code(kind.__call__))
+        return self.family.checked or (
+            kind in self.family.processors and modules.is_library_code(kind.__call__, "diffusers")
+        )
 
     def chains(self, stages: tuple[Stage, ...]) -> list[Chain]:
         if stages not in self._chains:
@@ -88,7 +90,7 @@ class Denoiser:
         return [(module,) for chain in chains for module in chain]  # each link's inputs can then be compared
 
     def _is_known(self, module: nn.Module) -> bool:
-        return self.family.checked or _is_library_code(type(module).forward)
+        return self.family.checked or modules.is_library_code(type(module).forward, "diffusers")
 
     def _survey(self) -> None:
         self._modules = dict(self.model.named_modules())
@@ -120,13 +122,13 @@ class Denoiser:
 
     def _check_modules(self) -> bool:
         """Notes the hooks that a pass must watch, and returns whether there are hooks of any kind."""
-        customised = internals.customised(self._modules.items())
+        customised = modules.customised(self._modules.items())
         for name, module in customised:
-            if what := internals.foreign_forward(module):
+            if what := modules.foreign_forward(module):
                 raise Unsupported(f"{name or 'the denoiser'} {what}")
         # The root's own hooks run outside our pass, and those off the route see what they would under stock.
-        tables = {name: internals.hook_tables(module) for name, module in customised}
-        tables["every module"] = internals.hook_tables(None)
+        tables = {name: modules.hook_tables(module) for name, module in customised}
+        tables["every module"] = modules.hook_tables(None)
         hooked = [name for name in tables if any(tables[name])]
         self.hooks = {
             name: tables[name] for name in hooked if name and (name in self._route or name not in self._modules)
@@ -135,8 +137,3 @@ class Denoiser:
         if self.hooks and torch.is_inference_mode_enabled():
             raise Unsupported(f"inference mode would hide an edit by the hook on {next(iter(self.hooks))}")
         return bool(hooked)
-
-
-def _is_library_code(function: Any) -> bool:
-    """By where it was defined, which `functools.wraps` does not disguise."""
-    return getattr(function, "__globals__", {}).get("__name__", "").startswith(LIBRARIES)

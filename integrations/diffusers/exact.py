@@ -11,11 +11,11 @@ from torch import nn
 
 from cfgcache.plugin import Call
 
+from ..refusals import Unsupported, is_out_of_memory
 from .condition import Condition, same
 from .denoiser import Denoiser, find_denoisers
 from .families import FAMILIES
-from .family import PACKING, Arguments, Plan, Unsupported
-from .memory import is_out_of_memory
+from .family import PACKING, Arguments, Plan
 from .packing import Packer
 from .passes import planned
 from .stages import Stages

@@ -10,7 +10,8 @@ from cfgcache.attention import KVSource, Layout, attend
 from cfgcache.cache import NaiveCache
 from cfgcache.plugin import Call
 
-from .condition import tensors
+from ..refusals import Unsupported
+from ..watch import tensors
 
 Arguments = dict[str, Any]  # a denoiser call's arguments, by name
 # A pattern for module names, where each match is a stage and a ModuleList is a chain; or the names of one chain.
@@ -18,10 +19,6 @@ Stage = str | tuple[str, ...]
 
 TEXT, MASK = "encoder_hidden_states", "encoder_attention_mask"
 PACKING = "cfgcache packing"  # an argument from a family's `pack` to its plan, which the model never sees
-
-
-class Unsupported(Exception):
-    """Something that cfgcache does not understand. The text is the reason given to the user."""
 
 
 def check_mask(mask: Tensor, text: Tensor) -> None:

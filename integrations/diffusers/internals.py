@@ -1,41 +1,12 @@
-"""Every use of a private name of torch, diffusers, accelerate, peft or cache-dit."""
+"""The private names of diffusers, peft and cache-dit that a pipeline needs."""
 
-import functools
-import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from diffusers.models.attention_dispatch import _AttentionBackendRegistry
-from torch import Tensor, nn
+from torch import nn
 
-from .overlay import beneath
-
-# Hooks that only move or cast weights and arguments.
-_DIFFUSERS_HOOKS = {
-    "group_offloading",
-    "layer_execution_tracker",
-    "lazy_prefetch_group_offloading",
-    "layerwise_casting",
-    "peft_autocast_disable",
-}
-_HOOK_MODULES = {"accelerate.hooks", "diffusers.hooks.hooks"}
-
-
-def is_compiled(module: nn.Module) -> bool:
-    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
-
-
-def uncompiled(module: nn.Module) -> Any:
-    return module._modules.get("_orig_mod", module)
-
-
-def entry_point(module: nn.Module) -> str:
-    """The attribute to wrap, so that the wrapper runs outside any compiled code."""
-    return "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
-
-
-def _diffusers_hooks(module: nn.Module) -> dict[str, Any]:
-    return getattr(vars(module).get("_diffusers_hook"), "hooks", {})
+from ..modules import diffusers_hooks, edit_count
 
 
 def call_counting_cache(model: nn.Module) -> str | None:
@@ -43,53 +14,12 @@ def call_counting_cache(model: nn.Module) -> str | None:
     for mark, name in (("_is_cached", "cache-dit"), ("enable_teacache", "TeaCache")):
         if getattr(model, mark, False):
             return name
-    hooks = (hook for module in model.modules() for hook in _diffusers_hooks(module).values())
+    hooks = (hook for module in model.modules() for hook in diffusers_hooks(module).values())
     return next((type(hook).__name__ for hook in hooks if hook._is_stateful), None)
 
 
-def customised(modules: Iterable[tuple[str, nn.Module]]) -> list[tuple[str, nn.Module]]:
-    """The modules whose call is more than their class's `forward`. It can run at every pass, so it is kept tight."""
-    return [
-        (name, module)
-        for name, module in modules
-        if "forward" in (state := module.__dict__)
-        or state["_forward_hooks"]
-        or state["_forward_pre_hooks"]
-        or "_compiled_call_impl" in state
-    ]
-
-
-def hook_tables(module: nn.Module | None) -> tuple[dict[int, Any], ...]:
-    """A module's forward hooks, or for None those that torch runs on every module."""
-    if module is None:
-        return nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
-    return module._forward_pre_hooks, module._forward_hooks
-
-
-def foreign_forward(module: nn.Module) -> str | None:
-    """What, other than offloading or casting, has taken over this instance's `forward`."""
-    if is_compiled(module):
-        return "is compiled"
-    for name, hook in _diffusers_hooks(module).items():
-        if name not in _DIFFUSERS_HOOKS:
-            return f"has the diffusers hook {name!r}"
-        # It prefetches in the order of the first pass, and counts on each layer to wait for the next one's weights.
-        if name == "group_offloading" and hook.config.stream is not None and hook.config.offload_type == "leaf_level":
-            return "is under streamed leaf-level offload"
-    hook = vars(module).get("_hf_hook")
-    for part in getattr(hook, "hooks", [hook] if hook else []):
-        if type(part).__module__ not in _HOOK_MODULES:
-            return f"has the accelerate hook {type(part).__name__}"
-    forward: Any = beneath(module.forward)
-    while isinstance(forward, functools.partial) and forward.func.__module__ in _HOOK_MODULES:
-        forward = beneath(vars(forward)["__wrapped__"])
-    if not inspect.ismethod(forward) or forward.__func__ is not type(module).forward:
-        return "has a replaced forward"
-    return None
-
-
 def _hook_names(model: nn.Module) -> set[str]:
-    return {name for module in model.modules() for name in _diffusers_hooks(module)}
+    return {name for module in model.modules() for name in diffusers_hooks(module)}
 
 
 def is_group_offloaded(model: nn.Module) -> bool:
@@ -122,11 +52,6 @@ def is_sharded(cosmos3: Any) -> bool:
 def chunks_tokens(model: nn.Module) -> bool:
     """Whether a feed-forward layer cuts its tokens into pieces of a fixed size."""
     return any((vars(module).get("_chunk_size") or 1) > 1 and module._chunk_dim == 1 for module in model.modules())
-
-
-def edit_count(tensor: Tensor) -> int:
-    """How often the tensor was written in place. Tensors made in inference mode keep no count."""
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def child_ids(modules: Iterable[nn.Module]) -> list[int]:

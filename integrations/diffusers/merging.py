@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..refusals import Unsupported
 from .condition import same
-from .family import PACKING, TEXT, Arguments, Unsupported, check_mask
+from .family import PACKING, TEXT, Arguments, check_mask
 
 
 def stack(calls: list[Arguments], rows: int | None, batched: Collection[str]) -> Arguments:

@@ -13,11 +13,12 @@ from torch import Tensor
 
 from cfgcache.plugin import Call
 
+from ..refusals import Unsupported, is_out_of_memory
+from ..watch import tensors
 from . import internals
-from .condition import Condition, copied, same, tensors
+from .condition import Condition, copied, same
 from .denoiser import Denoiser
-from .family import Arguments, Unsupported
-from .memory import is_out_of_memory
+from .family import Arguments
 from .roles import moves
 from .trees import map_tensors, take_rows
 

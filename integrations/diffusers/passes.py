@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import nn
 
-from . import internals
-from .condition import tensors
+from cfgcache.overlay import attribute, overlaid
+
+from ..watch import watched
 from .denoiser import Denoiser
-from .family import Plan, Unsupported
-from .overlay import Slot, attribute, overlaid
+from .family import Plan
 from .stages import StandIns
 
 
@@ -29,20 +29,13 @@ def planned(plan: Plan, denoiser: Denoiser, stand_ins: StandIns) -> Iterator[Non
     layers = {} if type(plan) is Plan else denoiser.layers
     slots = [attribute(attn, "processor", _process) for attn in layers]
     slots += [attribute(module, "forward", functools.partial(_stage, module)) for module in stand_ins]
-    for name, tables in denoiser.hooks.items():
-        watch = functools.partial(_watch, name)
-        slots += [Slot(table, key, watch) for table in tables for key in list(table)]
     outer = _thread.current
     try:
         _thread.current = plan, layers, stand_ins
-        with overlaid(slots):
+        with overlaid(slots), watched(denoiser.hooks):
             yield
     finally:
         _thread.current = outer
-
-
-def in_pass() -> bool:
-    return _thread.current is not None
 
 
 def _process(stock: Any, attn: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -56,18 +49,3 @@ def _process(stock: Any, attn: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _stage(module: nn.Module, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
     stand_in = _thread.current and _thread.current[2].get(module)
     return stand_in(stock, *args, **kwargs) if stand_in else stock(*args, **kwargs)
-
-
-def _watch(name: str, hook: Any, module: nn.Module, /, *given: Any) -> Any:
-    """Hooks may look. One that edits was written for stock's tokens and stock's calls, which a plan changes."""
-    if not in_pass():
-        return hook(module, *given)
-    before = _marks(given)
-    result = hook(module, *given)
-    if _marks(given) != before or (result is not None and _marks(result) not in (before, _marks(given[-1]))):
-        raise Unsupported(f"a hook on {name} edits its tensors")
-    return result
-
-
-def _marks(value: Any) -> list[tuple[int, int]]:
-    return [(id(tensor), internals.edit_count(tensor)) for tensor in tensors(value)]

@@ -9,14 +9,14 @@ from typing import Any
 
 from torch import nn
 
+from cfgcache.overlay import Slot, attribute, method, overlaid
 from cfgcache.plugin import Call
 
-from . import internals
+from .. import modules
 from .budget.loop import Budget
 from .budget.models import parameter_names
 from .exact import Exact
 from .family import Arguments
-from .overlay import Slot, attribute, method, overlaid
 
 
 class _Thread(threading.local):
@@ -106,7 +106,7 @@ class Run:
         self._overlays.enter_context(overlaid(slots))
 
     def _intercept(self, model: nn.Module) -> None:
-        slot = attribute(model, internals.entry_point(model), functools.partial(_forward, model))
+        slot = attribute(model, modules.entry_point(model), functools.partial(_forward, model))
         self._overlays.enter_context(overlaid([slot]))
 
 

@@ -15,9 +15,11 @@ from torch import nn
 
 from cfgcache.plugin import Call
 
-from .condition import copied, same, tensors
+from ..refusals import Unsupported
+from ..watch import tensors
+from .condition import copied, same
 from .denoiser import Chain, Denoiser
-from .family import Arguments, Plan, Unsupported
+from .family import Arguments, Plan
 from .trees import map_tensors, take_rows
 
 MAX_BRANCHES = 4

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..condition import tensors
+from ...refusals import Unsupported
+from ...watch import tensors
 from ..families import FAMILIES
-from ..family import Arguments, Unsupported
+from ..family import Arguments
 from ..trees import crop
 from .mix import Branch
 from .models import check_shrinkable

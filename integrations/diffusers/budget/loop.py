@@ -13,8 +13,9 @@ from torch import nn
 from cfgcache.guidance import MIN_REAL_STEPS, real_steps
 from cfgcache.plugin import Call
 
-from ..condition import tensors
-from ..family import Arguments, Unsupported
+from ...refusals import Unsupported
+from ...watch import tensors
+from ..family import Arguments
 from ..roles import latents_of
 from .anchor import Anchor
 from .callbacks import watch_callbacks

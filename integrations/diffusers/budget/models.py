@@ -6,15 +6,17 @@ from typing import Any
 
 from torch import nn
 
+from cfgcache.overlay import beneath
+
+from ... import modules
+from ...refusals import Unsupported
 from .. import internals
 from ..families import FAMILIES
-from ..family import Unsupported
-from ..overlay import beneath
 from ..roles import TIME
 
 
 def parameter_names(model: nn.Module) -> list[str]:
-    inner = internals.uncompiled(model)
+    inner = modules.uncompiled(model)
     is_peft_wrapper = hasattr(type(inner), "get_base_model")
     return _parameter_names((inner.get_base_model() if is_peft_wrapper else inner).__class__)
 
@@ -35,7 +37,7 @@ def find_timed_models(pipe: Any) -> dict[nn.Module, bool]:
 
 
 def check_skippable(model: nn.Module) -> None:
-    if cache := internals.call_counting_cache(internals.uncompiled(model)):
+    if cache := internals.call_counting_cache(modules.uncompiled(model)):
         raise Unsupported(f"the denoiser has a cache of its own ({cache}), which counts on every pass")
 
 

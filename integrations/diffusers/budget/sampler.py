@@ -10,7 +10,8 @@ import torch
 
 from cfgcache.guidance import Step, steps_between
 
-from ..family import Arguments, Unsupported
+from ...refusals import Unsupported
+from ..family import Arguments
 
 OFF_SCHEDULE = "the loop does not follow the scheduler's timesteps"
 

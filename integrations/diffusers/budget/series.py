@@ -6,9 +6,11 @@ from torch import Tensor, nn
 
 from cfgcache.guidance import Step, Track
 
-from ..condition import Condition, tensors
+from ...refusals import Unsupported
+from ...watch import tensors
+from ..condition import Condition
 from ..families import FAMILIES
-from ..family import Arguments, Unsupported
+from ..family import Arguments
 from ..roles import latents_of, moves
 from ..trees import blank, crop, fill, map_leaves, map_tensors, widened
 from .sampler import Sampler

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from cfgcache.plugin import Call
 
+from ...refusals import Unsupported
 from .. import internals
-from ..family import PACKING, Arguments, Family, Unsupported
+from ..family import PACKING, Arguments, Family
 from ..merging import stack
 from ..processors.prefix import PrefixPlan, rotate
 

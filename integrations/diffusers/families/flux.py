@@ -14,7 +14,8 @@ from diffusers.models.transformers.transformer_flux2 import (
 
 from cfgcache.plugin import Call
 
-from ..family import PACKING, TEXT, Arguments, Family, Plan, Unsupported
+from ...refusals import Unsupported
+from ..family import PACKING, TEXT, Arguments, Family, Plan
 from ..merging import stack, stack_text, with_longest
 from ..processors.joint import JointPlan
 

@@ -11,7 +11,8 @@ from diffusers.models.transformers.transformer_ideogram4 import (
 
 from cfgcache.plugin import Call
 
-from ..family import TEXT, Arguments, Family, Unsupported
+from ...refusals import Unsupported
+from ..family import TEXT, Arguments, Family
 from ..processors.joint import JointPlan
 from ..trees import map_tensors
 

@@ -7,7 +7,8 @@ from diffusers.models.transformers.transformer_krea2 import Krea2AttnProcessor, 
 
 from cfgcache.plugin import Call
 
-from ..family import MASK, TEXT, Arguments, Family, Plan, Unsupported
+from ...refusals import Unsupported
+from ..family import MASK, TEXT, Arguments, Family, Plan
 from ..merging import stack_text
 from ..processors.joint import JointPlan, compact
 

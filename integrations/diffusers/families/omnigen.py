@@ -8,7 +8,8 @@ from torch import Tensor
 
 from cfgcache.plugin import Call
 
-from ..family import Arguments, Family, Unsupported
+from ...refusals import Unsupported
+from ..family import Arguments, Family
 from ..processors.prefix import PrefixPlan, rotate
 
 

@@ -7,7 +7,8 @@ from diffusers.models.unets.unet_2d_condition import UNet2DConditionModel
 
 from cfgcache.plugin import Call
 
-from ..family import MASK, TEXT, Arguments, Family, Plan, Stage, Unsupported
+from ...refusals import Unsupported
+from ..family import MASK, TEXT, Arguments, Family, Plan, Stage
 from ..processors.cross import CrossPlan
 
 # With any other value, something besides plain cross-attention reads the text.

@@ -8,7 +8,8 @@ from torch import Tensor
 from cfgcache.cache import NaiveCache
 from cfgcache.plugin import Call
 
-from ..family import TEXT, Arguments, Family, Plan, Unsupported
+from ...refusals import Unsupported
+from ..family import TEXT, Arguments, Family, Plan
 from ..merging import stack, stack_text
 from ..processors.cross import CrossPlan
 from ..processors.text_keys import TextKeys

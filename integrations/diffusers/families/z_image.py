@@ -9,7 +9,8 @@ from diffusers.models.transformers.transformer_z_image import (
     ZSingleStreamAttnProcessor,
 )
 
-from ..family import Arguments, Family, Stage, Unsupported
+from ...refusals import Unsupported
+from ..family import Arguments, Family, Stage
 
 
 def image_stages(model: Any, arguments: Arguments) -> tuple[Stage, ...] | None:

@@ -11,7 +11,8 @@ from cfgcache.attention import KVSource, Layout, bias_is_cheap
 from cfgcache.cache import NaiveCache
 from cfgcache.plugin import Call
 
-from ..family import MASK, PACKING, TEXT, Arguments, Plan, Unsupported
+from ...refusals import Unsupported
+from ..family import MASK, PACKING, TEXT, Arguments, Plan
 from .text_keys import TextKeys, select_keys
 
 

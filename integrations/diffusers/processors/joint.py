@@ -14,7 +14,8 @@ from torch.overrides import TorchFunctionMode
 from cfgcache.attention import KVSource, Layout
 from cfgcache.plugin import Call
 
-from ..family import Arguments, Plan, Unsupported, check_mask
+from ...refusals import Unsupported
+from ..family import Arguments, Plan, check_mask
 
 
 class _Packing(NamedTuple):

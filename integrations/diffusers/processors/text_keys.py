@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..family import Unsupported
+from ...refusals import Unsupported
 
 MASK_BIAS = -10000.0  # what stock adds to a masked key's score
 

@@ -1,6 +1,10 @@
-"""Recognises a pass that did not fit."""
+"""The two ways in which a fast path gives up."""
 
 import torch
+
+
+class Unsupported(Exception):
+    """Something that cfgcache does not understand. The text is the reason given to the user."""
 
 
 def is_out_of_memory(error: Exception) -> bool:
