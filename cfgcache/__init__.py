@@ -2,12 +2,24 @@
 
 from pkgutil import extend_path
 
+from . import sampling
 from .attention import varlen_attention
-from .cache import NaiveCache
+from .cache import CacheFullError, NaiveCache, PagedCache, StaticCache
 from .plugin import disable, enable
 from .report import FallbackError, FallbackWarning
 
 # In a checkout this folder hides the installed package, and only that one holds `cfgcache.integrations`.
 __path__ = extend_path(__path__, __name__)
 
-__all__ = ["FallbackError", "FallbackWarning", "NaiveCache", "disable", "enable", "varlen_attention"]
+__all__ = [
+    "CacheFullError",
+    "FallbackError",
+    "FallbackWarning",
+    "NaiveCache",
+    "PagedCache",
+    "StaticCache",
+    "disable",
+    "enable",
+    "sampling",
+    "varlen_attention",
+]

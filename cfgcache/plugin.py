@@ -13,6 +13,7 @@ from numbers import Real
 from typing import Any, Protocol
 
 from .attention import check_backend
+from .attention.layout import as_count
 from .report import FallbackError, FallbackWarning, Report
 
 PREDICTIONS = ("all", "guidance")
@@ -25,6 +26,7 @@ class Options:
     budget: float = 1.0
     predict: str = "all"
     pack: bool | str = "auto"
+    page_size: int | None = None
 
     def __post_init__(self) -> None:
         check_backend(self.backend)
@@ -38,6 +40,8 @@ class Options:
             raise ValueError(f'predict must be "all" or "guidance", got {self.predict!r}')
         if not isinstance(self.pack, bool) and self.pack != "auto":
             raise ValueError(f'pack must be "auto", True or False, got {self.pack!r}')
+        if self.page_size is not None:
+            as_count(self.page_size, "page_size", least=1)
 
 
 @dataclass
@@ -139,16 +143,19 @@ def enable(
     budget: float = 1.0,
     predict: str = "all",
     pack: bool | str = "auto",
+    page_size: int | None = None,
 ) -> Handle:
-    """Make a diffusers pipeline's calls cheaper, by default with the same result. A second `enable` replaces the first.
+    """Make a diffusers pipeline's calls, or a transformers model's guided `generate`, cheaper.
 
+    By default the result is the same. A second `enable` replaces the first.
     `budget` below 1 runs only that share of the denoiser passes and predicts the rest, which changes the result a
     little. `predict` says what: "all" skips whole steps, and "guidance" always runs the conditional branch.
     `pack` runs branches that the pipeline calls one by one in a single forward: "auto" does so where it pays.
+    `page_size` keeps `generate`'s keys and values in pages of that many tokens, which beams and repeated prompts share.
     `backend` picks the attention kernel: "auto", "sdpa" or "fused".
     `strict=True` raises `FallbackError` wherever cfgcache would otherwise warn and take the stock path.
     """
-    options = Options(backend, strict, budget, predict, pack)
+    options = Options(backend, strict, budget, predict, pack, page_size)
     integration = _integration_for(target)
     handle = Handle(target, integration, options)
     integration.attach(target, handle._begin)
@@ -157,7 +164,7 @@ def enable(
 
 
 def disable(target: Any) -> None:
-    """Restore stock. Does nothing to a pipeline that is not enabled."""
+    """Restore stock. Does nothing to a target that is not enabled."""
     _integration_for(target)
     if handle := _handles.get(target):
         handle.disable()

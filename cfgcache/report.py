@@ -13,7 +13,7 @@ class FallbackError(RuntimeError):
 
 @dataclass
 class Report:
-    """One call of an enabled pipeline. The fields are described in docs/api.md."""
+    """One call of an enabled pipeline or model. The fields are described in docs/api.md."""
 
     target: str
     families: list[str] = field(default_factory=list)
@@ -33,6 +33,7 @@ class Report:
     passes_shrunk: int = 0
     controlnet_passes_skipped: int = 0
     restarts: dict[int, str] = field(default_factory=dict)
+    forwards: int = 0
 
     def __str__(self) -> str:
         rows = {
@@ -43,7 +44,9 @@ class Report:
         }
         if self.budget < 1:
             rows["budget"] = [f"{self.budget:.3g}, spent {self.spent:.3g}"]
-        if self.passes:
+        if self.forwards:
+            rows["forwards"] = [f"{self.forwards:,} (stock: {self.passes:,})"]
+        elif self.passes:
             counts = {
                 "on the conditional branch alone": self.passes_shrunk,
                 "packed with the one before": self.passes_packed,

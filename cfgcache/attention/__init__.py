@@ -2,12 +2,14 @@
 
 from .dispatch import attend, bias_is_cheap, check_backend, compute_dtype
 from .layout import Layout
+from .placement import Placement
 from .source import KVSource
 from .varlen import check_inputs, varlen_attention
 
 __all__ = [
     "KVSource",
     "Layout",
+    "Placement",
     "attend",
     "bias_is_cheap",
     "check_backend",

@@ -45,14 +45,18 @@ def attend(
     tally: dict[str, int] | None = None,
 ) -> Tensor:
     """The long form of `varlen_attention`. It trusts its inputs, and counts its calls by back end in `tally`."""
-    k, v = source.packed(layout)
     dtype = compute_dtype(q)
-    if not q.dtype == k.dtype == v.dtype == dtype:
-        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
-    name = _choose(backend, q, v, layout, key_bias)
+    q, sample = q.to(dtype), source.sample()
+    name = _choose(backend, q, sample, layout, key_bias)
     if tally is not None:
         tally[name] = tally.get(name, 0) + 1
-    return fused.attend(q, k, v, layout, scale) if name == "fused" else sdpa.attend(q, k, v, layout, scale, key_bias)
+    groups = layout.groups_in_place if name == "sdpa" and key_bias is None and sample.dtype == dtype else None
+    k, v = source.packed(layout, in_place=groups is not None)
+    if not k.dtype == v.dtype == dtype:
+        k, v = k.to(dtype), v.to(dtype)
+    if name == "fused":
+        return fused.attend(q, k, v, layout, scale)
+    return sdpa.attend(q, k, v, layout, scale, key_bias, groups)
 
 
 def _choose(backend: str, q: Tensor, v: Tensor, layout: Layout, key_bias: Tensor | None) -> str:
@@ -62,6 +66,8 @@ def _choose(backend: str, q: Tensor, v: Tensor, layout: Layout, key_bias: Tensor
         return "fused"
     if backend == "sdpa" or q.device.type not in FUSED_DEVICES or not layout.ragged or fused.refusal(q, v, key_bias):
         return "sdpa"
+    if layout.groups_in_place is not None and len(layout.groups_in_place) <= 2:
+        return "sdpa"  # a call for each branch, with no copy of the cache
     fault = fused.fault(q.device)
     if fault and fault not in _warned:
         _warned.add(fault)

@@ -2,15 +2,17 @@
 
 import operator
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, groupby
+from itertools import accumulate
 from numbers import Integral
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .placement import Placement
 
-def as_lengths(lengths: Iterable[int], name: str) -> tuple[int, ...]:
+
+def as_lengths(lengths: Iterable[int] | Tensor, name: str) -> tuple[int, ...]:
     try:
         values = tuple(map(operator.index, lengths.tolist() if isinstance(lengths, Tensor) else lengths))
     except TypeError:
@@ -20,14 +22,23 @@ def as_lengths(lengths: Iterable[int], name: str) -> tuple[int, ...]:
     return values
 
 
+def as_count(count: int, name: str, least: int = 0) -> int:
+    if isinstance(count, bool) or not isinstance(count, Integral):
+        raise TypeError(f"{name} must be an int, got {count!r}")
+    if count < least:
+        raise ValueError(f"{name} must be at least {least}, got {count}")
+    return int(count)
+
+
 class Group(NamedTuple):
     """Neighbouring sequences of one shape, which a dense kernel takes as one batch."""
 
     size: int
     q_len: int
     k_len: int
-    queries: slice
-    keys: slice
+    q_start: int
+    k_start: int
+    k_stride: int  # rows from one sequence's first key to the next one's
     blind: int  # each sequence's first `blind` queries see no key
 
 
@@ -46,6 +57,7 @@ class Layout:
     """Lengths on the host, offsets on the device.
 
     Sequence i has `q_lens[i]` queries, and `prefix_lens[i]` cached keys followed by `k_lens[i]` fresh ones.
+    The cached keys lie end to end, unless a `placement` says otherwise.
     """
 
     def __init__(
@@ -55,12 +67,14 @@ class Layout:
         device: torch.device,
         *,
         prefix_lens: Iterable[int] | None = None,
+        placement: Placement | None = None,
         causal: bool = False,
         window: int | None = None,
     ) -> None:
         if window is not None and (not isinstance(window, Integral) or window < 1):
             raise ValueError(f"window must be an int of at least 1, got {window!r}")
         self.device = device
+        self.placement = placement
         self.causal = causal or window is not None
         self.window = None if window is None else int(window)
         self._offsets: Offsets | None = None
@@ -74,7 +88,11 @@ class Layout:
             if len(lengths) != len(q_lens):
                 raise ValueError(f"q_lens has {len(q_lens)} sequences but {name} has {len(lengths)}")
         self.q_lens, self.k_lens, self.prefix_lens = q_lens, k_lens, prefix_lens
-        self.groups = self._group()
+        self.groups = self._group(None)
+        # The groups as views of the cache's own tensors, where each sequence's keys are all there, in one piece.
+        whole = self.placement is not None and self.placement.pages is None and not any(k_lens)
+        self.groups_in_place = self._group(self.placement) if whole else None
+        self._prefix_rows: Tensor | None = None
         self._masks: dict[tuple[int, int], Tensor] = {}
         old, self._offsets = self._offsets, None
         if old is not None and (new := self.offsets).q.shape == old.q.shape:
@@ -89,15 +107,22 @@ class Layout:
     def offsets(self) -> Offsets:
         if self._offsets is None:
             q_spans, k_spans = [], []
-            for size, q_len, k_len, queries, keys, blind in self.groups:
+            for size, q_len, k_len, q_first, k_first, _, blind in self.groups:
                 for index in range(size if q_len > blind else 0):
-                    q_start, k_start = queries.start + index * q_len, keys.start + index * k_len
+                    q_start, k_start = q_first + index * q_len, k_first + index * k_len
                     q_spans.append(range(q_start + blind, q_start + q_len))
                     k_spans.append(range(k_start, k_start + k_len))
             q, max_q, q_rows = self._upload(q_spans, sum(self.q_lens))
             k, max_k, k_rows = self._upload(k_spans, sum(self.prefix_lens) + sum(self.k_lens))
             self._offsets = Offsets(q, k, max_q, max_k, q_rows, k_rows)
         return self._offsets
+
+    @property
+    def prefix_rows(self) -> Tensor | None:
+        """The cached keys' rows in the cache's tensors; None when they lie end to end."""
+        if self._prefix_rows is None and self.placement is not None:
+            self._prefix_rows = self.placement.rows(self.prefix_lens).to(self.device, non_blocking=True)
+        return self._prefix_rows
 
     def causal_mask(self, q_len: int, k_len: int) -> Tensor:
         """bool [q_len, k_len], aligned bottom-right and cut to the window."""
@@ -106,15 +131,20 @@ class Layout:
             self._masks[q_len, k_len] = mask.triu(k_len - q_len - self.window + 1) if self.window else mask
         return self._masks[q_len, k_len]
 
-    def _group(self) -> list[Group]:
-        groups, q_start, k_start = [], 0, 0
-        shapes = zip(self.q_lens, map(operator.add, self.prefix_lens, self.k_lens), strict=True)
-        for (q_len, k_len), members in groupby(shape for shape in shapes if any(shape)):
-            size = len(list(members))
-            q_stop, k_stop = q_start + size * q_len, k_start + size * k_len
-            blind = max(q_len - k_len, 0) if self.causal or not k_len else 0
-            groups.append(Group(size, q_len, k_len, slice(q_start, q_stop), slice(k_start, k_stop), blind))
-            q_start, k_start = q_stop, k_stop
+    def _group(self, placement: Placement | None) -> list[Group]:
+        totals = list(map(operator.add, self.prefix_lens, self.k_lens))
+        k_starts = placement.starts if placement else accumulate(totals, initial=0)
+        groups: list[Group] = []
+        sequences = zip(self.q_lens, totals, accumulate(self.q_lens, initial=0), k_starts, strict=False)
+        for q_len, k_len, q_start, k_start in sequences:
+            if groups and (last := groups[-1]).q_len == q_len and last.k_len == k_len:
+                stride = k_start - last.k_start if last.size == 1 else last.k_stride
+                if stride >= k_len and k_start == last.k_start + last.size * stride:
+                    groups[-1] = last._replace(size=last.size + 1, k_stride=stride)
+                    continue
+            if q_len or k_len:
+                blind = max(q_len - k_len, 0) if self.causal or not k_len else 0
+                groups.append(Group(1, q_len, k_len, q_start, k_start, k_len, blind))
         return groups
 
     def _upload(self, spans: Sequence[range], total: int) -> tuple[Tensor, int, Tensor | None]:

@@ -11,6 +11,7 @@ from .memory import aligned
 # prompt length is a new shape. Few keys never earn that back, so they go to SDPA's flash kernel by name.
 # `sdpa_kernel` could do the same, but it changes the choice for every thread.
 FEW_KEYS = 512
+FEW_QUERIES = 32  # the same holds for decoding, where each step is a new shape
 
 
 def takes_fp32_bias(device: torch.device, dtype: torch.dtype) -> bool:
@@ -18,19 +19,39 @@ def takes_fp32_bias(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cpu" or dtype.itemsize >= 4
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float | None, key_bias: Tensor | None) -> Tensor:
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layout: Layout,
+    scale: float | None,
+    key_bias: Tensor | None,
+    groups: list[Group] | None = None,
+) -> Tensor:
+    """`groups` say where the keys are, if they do not lie end to end."""
+    groups = layout.groups if groups is None else groups
     if q.is_cuda:
         q, k, v = aligned(q), aligned(k), aligned(v)
     if key_bias is None:
-        return _attend(q, k, v, layout, scale, None)
+        return _attend(q, k, v, layout, groups, scale, None)
     wide = torch.promote_types(q.dtype, torch.float32)
     dtype = q.dtype if takes_fp32_bias(q.device, q.dtype) else wide
     with torch.autocast(q.device.type, enabled=False):  # autocast would round the bias
-        return _attend(q.to(dtype), k.to(dtype), v.to(dtype), layout, scale, key_bias.to(wide)).to(q.dtype)
+        return _attend(q.to(dtype), k.to(dtype), v.to(dtype), layout, groups, scale, key_bias.to(wide)).to(q.dtype)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float | None, key_bias: Tensor | None) -> Tensor:
-    parts = [_attend_group(q, k, v, layout, group, scale, key_bias) for group in layout.groups if group.q_len]
+def attend_masked(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, window: int | None, scale: float | None) -> Tensor:
+    """One query for each of k's [sequences, slots, ...], over its first `lengths` slots. No shape depends on those."""
+    age = lengths[:, None, None, None] - torch.arange(1, k.shape[1] + 1, device=k.device)
+    visible = age >= 0 if window is None else (age >= 0) & (age < window)
+    q = q.unflatten(1, (k.shape[2], -1))  # the heads that share keys go in as queries
+    return F.scaled_dot_product_attention(q, k.transpose(1, 2), v.transpose(1, 2), visible, scale=scale).flatten(1, 2)
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, layout: Layout, groups: list[Group], scale: float | None, key_bias: Tensor | None
+) -> Tensor:
+    parts = [_attend_group(q, k, v, layout, group, scale, key_bias) for group in groups if group.q_len]
     if not parts:
         return q.new_zeros(0, q.shape[1], v.shape[2])
     return parts[0] if len(parts) == 1 else torch.cat(parts)
@@ -39,16 +60,17 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float | None
 def _attend_group(
     q: Tensor, k: Tensor, v: Tensor, layout: Layout, group: Group, scale: float | None, key_bias: Tensor | None
 ) -> Tensor:
-    size, q_len, k_len, queries, keys, blind = group
+    size, q_len, k_len, q_start, k_start, k_stride, blind = group
     if blind == q_len:
         return q.new_zeros(size * q_len, q.shape[1], v.shape[2])
     grouped_heads = q.shape[1] != k.shape[1]
-    q, k, v = _batch(q, queries, size), _batch(k, keys, size), _batch(v, keys, size)
+    q = _batch(q, size, q_start, q_len, q_len)
+    k, v = _batch(k, size, k_start, k_len, k_stride), _batch(v, size, k_start, k_len, k_stride)
     if blind:
         q, q_len = q[:, :, blind:], q_len - blind
 
     # A copy, since a slice can start at an address that GPU kernels reject.
-    mask = None if key_bias is None else key_bias[keys].clone().view(size, 1, 1, k_len)
+    mask = None if key_bias is None else key_bias[k_start : k_start + size * k_len].clone().view(size, 1, 1, k_len)
     windowed = layout.window is not None and layout.window < k_len
     # SDPA's own causal flag is aligned top-left, so it serves squares only.
     is_causal = layout.causal and q_len == k_len and not windowed and mask is None
@@ -56,7 +78,12 @@ def _attend_group(
         visible = layout.causal_mask(q_len, k_len)
         mask = visible if mask is None else mask.masked_fill(~visible, -torch.inf)
 
-    if q.is_cuda and k_len < FEW_KEYS and mask is None and _flash_serves(q, k, v, is_causal, grouped_heads):
+    if q_len == 1 and grouped_heads and not blind and q.is_cpu:
+        # The heads that share keys go in as queries, so that the keys are read once.
+        out = F.scaled_dot_product_attention(q.reshape(size, k.shape[1], -1, q.shape[3]), k, v, mask, scale=scale)
+        return out.flatten(1, 2)
+    small = k_len < FEW_KEYS or q_len < FEW_QUERIES
+    if q.is_cuda and small and mask is None and _flash_serves(q, k, v, is_causal, grouped_heads):
         out = torch._scaled_dot_product_flash_attention(q, k, v, is_causal=is_causal, scale=scale)[0]
     else:
         out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=grouped_heads)
@@ -70,8 +97,10 @@ def _flash_serves(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, grouped_head
     return q.shape[3] % 8 == 0 and torch.backends.cuda.can_use_flash_attention(parameters)
 
 
-def _batch(packed: Tensor, rows: slice, size: int) -> Tensor:
-    """A [size, heads, tokens, head_dim] view."""
-    if rows.stop - rows.start != packed.shape[0]:
-        packed = packed[rows]
+def _batch(packed: Tensor, size: int, start: int, length: int, stride: int) -> Tensor:
+    """A [size, heads, length, head_dim] view."""
+    if (span := (size - 1) * stride + length) != packed.shape[0]:
+        packed = packed[start : start + span]
+    if stride != length:
+        return packed.unfold(0, length, stride).transpose(2, 3)
     return packed.view(size, -1, *packed.shape[1:]).transpose(1, 2)

@@ -1,5 +1,8 @@
 """Per-layer K/V storage."""
 
 from .naive import NaiveCache
+from .paged import PagedCache
+from .slots import CacheFullError, SlotCache
+from .static import StaticCache
 
-__all__ = ["NaiveCache"]
+__all__ = ["CacheFullError", "NaiveCache", "PagedCache", "SlotCache", "StaticCache"]

@@ -1,0 +1,135 @@
+"""What the static and the paged cache share: their interface, and its checks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ..attention import Placement
+from ..attention.layout import as_count
+from .pool import Pool
+from .step import Step
+
+
+class CacheFullError(RuntimeError):
+    """There is no room for what was asked. The cache is as it was."""
+
+
+class SlotCache(ABC):
+    """Keys and values of sequences that grow, in memory that is set aside once.
+
+    prompt, negative = cache.allocate(), cache.allocate()
+    step = cache.extend({prompt: 30, negative: 5})    # once for each forward
+    out = step.attend(layer, q, k, v)                 # in each layer: 35 tokens, end to end
+    """
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.revision = 0  # counts changes, so that a step knows when its slots are no longer its own
+        self._lengths: dict[int, int] = {}
+
+    @staticmethod
+    def bytes_per_token(num_layers: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> int:
+        return (
+            2
+            * as_count(num_layers, "num_layers")
+            * as_count(kv_heads, "kv_heads")
+            * as_count(head_dim, "head_dim")
+            * dtype.itemsize
+        )
+
+    @property
+    def lengths(self) -> dict[int, int]:
+        """The tokens in each allocated sequence."""
+        return dict(self._lengths)
+
+    @property
+    def nbytes(self) -> int:
+        return self.pool.nbytes
+
+    @property
+    @abstractmethod
+    def usage(self) -> float:
+        """The share of the memory that is taken."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(lengths={self._lengths}, usage={self.usage:.2f})"
+
+    def allocate(self) -> int:
+        """Open an empty sequence, and return its number: the lowest that is free."""
+        sequence = next(number for number in range(len(self._lengths) + 1) if number not in self._lengths)
+        self._open(sequence)
+        self._lengths[sequence] = 0
+        return sequence
+
+    def free(self, sequence: int) -> None:
+        self.crop(sequence, 0)
+        del self._lengths[sequence]
+
+    def reset(self) -> None:
+        """Free every sequence."""
+        for sequence in list(self._lengths):
+            self.free(sequence)
+
+    def extend(self, counts: Mapping[int, int]) -> Step:
+        """Take slots for `counts[sequence]` more tokens. The step fills them, a layer at a time."""
+        counts = {sequence: as_count(count, f"the count of sequence {sequence}") for sequence, count in counts.items()}
+        before = [self._length(sequence) for sequence in counts]
+        after = {sequence: self._lengths[sequence] + count for sequence, count in counts.items()}
+        self._reserve(after)
+        self._update(after)
+        return Step(self, self._place(list(counts)), before, list(counts.values()))
+
+    def crop(self, sequence: int, length: int) -> None:
+        """Keep a sequence's first `length` tokens."""
+        if as_count(length, "length") > self._length(sequence):
+            raise ValueError(f"cannot crop sequence {sequence} to {length} tokens: it has {self._lengths[sequence]}")
+        self._release(sequence, length)
+        self._update({sequence: length})
+
+    def copy(self, sources: Mapping[int, int]) -> None:
+        """Make each sequence a copy of `sources[sequence]`, all at once, as a step of beam search does."""
+        for sequence in (*sources, *sources.values()):
+            self._length(sequence)
+        moves = {target: source for target, source in sources.items() if target != source}
+        self._copy(moves)
+        self._update({target: self._lengths[source] for target, source in moves.items()})
+
+    def read(self, layer: int, sequence: int) -> tuple[Tensor, Tensor] | None:
+        """A copy of one sequence's keys and values, as [tokens, kv_heads, head_dim]; None if it has none."""
+        length, held = self._length(sequence), self.pool.read(layer)
+        if held is None or not length:
+            return None
+        rows = self._place([sequence]).rows([length]).to(held[0].device)
+        return held[0][rows], held[1][rows]
+
+    @abstractmethod
+    def grow(self, tokens: int) -> None:
+        """Move to more memory, with room for `tokens` more in each sequence. This alone copies the whole cache."""
+
+    def _length(self, sequence: int) -> int:
+        if sequence not in self._lengths:
+            raise ValueError(f"sequence {sequence!r} is not allocated; these are: {sorted(self._lengths)}")
+        return self._lengths[sequence]
+
+    def _update(self, lengths: Mapping[int, int]) -> None:
+        self._lengths.update(lengths)
+        self.revision += 1
+
+    # Each of these sees the lengths as they were, and raises before it changes anything.
+
+    @abstractmethod
+    def _open(self, sequence: int) -> None: ...
+
+    @abstractmethod
+    def _reserve(self, lengths: Mapping[int, int]) -> None: ...
+
+    @abstractmethod
+    def _release(self, sequence: int, length: int) -> None: ...
+
+    @abstractmethod
+    def _copy(self, sources: Mapping[int, int]) -> None: ...
+
+    @abstractmethod
+    def _place(self, sequences: Sequence[int]) -> Placement: ...

@@ -1,0 +1,109 @@
+"""One forward's new tokens in a static or paged cache. Planned once, used by every layer."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ..attention import KVSource, Layout, Placement, attend, check_backend, compute_dtype, sdpa
+from .pool import Pool
+
+if TYPE_CHECKING:
+    from .slots import SlotCache
+
+
+class Step:
+    """The tokens lie end to end, in the order of the sequences given to `extend`. Good until the cache next changes."""
+
+    def __init__(self, cache: "SlotCache", placement: Placement, before: Sequence[int], counts: Sequence[int]) -> None:
+        self.counts = counts
+        self.lengths = [length + count for length, count in zip(before, counts, strict=True)]
+        self.tally: dict[str, int] | None = None
+        self._cache, self._revision, self._placement, self._before = cache, cache.revision, placement, before
+        self._rows = {torch.device("cpu"): placement.skipping(before).rows(counts)}
+        self._layouts: dict[tuple[torch.device, int | None], Layout] = {}
+
+    @property
+    def positions(self) -> Tensor:
+        """Each new token's place in its sequence, on the host."""
+        return Placement(self._before).rows(self.counts)
+
+    def rows(self, device: torch.device) -> Tensor:
+        """The new tokens' slots."""
+        if device not in self._rows:
+            self._rows[device] = self._rows[torch.device("cpu")].to(device, non_blocking=True)
+        return self._rows[device]
+
+    def write(self, layer: int, k: Tensor, v: Tensor) -> None:
+        """Store a layer's [tokens, kv_heads, head_dim] keys and values."""
+        if self._revision != self._cache.revision:
+            raise RuntimeError("the cache has changed since this step was planned: call extend for each forward")
+        self._cache.pool.write(layer, self.rows(k.device), k, v)
+
+    def attend(
+        self,
+        layer: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        window: int | None = None,
+        scale: float | None = None,
+        backend: str = "auto",
+    ) -> Tensor:
+        """`write`, then causal attention over each sequence so far. The keywords are `varlen_attention`'s."""
+        check_backend(backend)
+        _check_queries(q, k, self._cache.pool)
+        layout = self._layouts.get((q.device, window)) or self._plan(q.device, window)
+        self.write(layer, k, v)
+        return attend(
+            q, KVSource(None, self._cache.pool, layer), layout, scale=scale, backend=backend, tally=self.tally
+        )
+
+    def _plan(self, device: torch.device, window: int | None) -> Layout:
+        # Keys that have left every new token's window are not read at all.
+        hidden = [max(0, length + 1 - window) if window else 0 for length in self._before]
+        layout = self._layouts[device, window] = Layout(
+            self.counts,
+            [0] * len(hidden),
+            device,
+            prefix_lens=[length - count for length, count in zip(self.lengths, hidden, strict=True)],
+            placement=self._placement.skipping(hidden),
+            causal=True,
+            window=window,
+        )
+        return layout
+
+
+class FixedStep:
+    """One token for each sequence of a static cache, with every length in a tensor, so that it compiles once."""
+
+    def __init__(self, step: Step, pool: Pool, capacities: Sequence[int], device: torch.device) -> None:
+        self.pool = pool
+        self.rows = step.rows(device)
+        self.lengths = torch.tensor(step.lengths, device="cpu").to(device, non_blocking=True)
+        self.batches = tuple((len(list(equals)), capacity) for capacity, equals in groupby(capacities))
+
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, *, window: int | None = None, scale: float | None = None
+    ) -> Tensor:
+        _check_queries(q, k, self.pool)
+        self.pool.write(layer, self.rows.to(k.device), k, v)
+        dtype, lengths = compute_dtype(q), self.lengths.to(q.device)
+        held, parts, first, slot = self.pool.read(layer) or (), [], 0, 0
+        for size, capacity in self.batches:
+            keys, values = (tensor[slot : slot + size * capacity].unflatten(0, (size, -1)).to(dtype) for tensor in held)
+            batch = slice(first, first + size)
+            parts.append(sdpa.attend_masked(q[batch], keys, values, lengths[batch], window, scale))
+            first, slot = first + size, slot + size * capacity
+        return torch.cat(parts)
+
+
+def _check_queries(q: Tensor, k: Tensor, pool: Pool) -> None:
+    kv_heads, head_dim = pool.shape
+    if q.ndim != 3 or q.shape[0] != k.shape[0] or q.shape[1] % kv_heads or q.shape[2] != head_dim:
+        raise ValueError(f"q must be [{len(k)}, a multiple of {kv_heads}, {head_dim}], got {list(q.shape)}")
+    if q.device != k.device:
+        raise ValueError(f"q is on {q.device} but k is on {k.device}")
