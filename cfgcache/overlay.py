@@ -16,10 +16,11 @@ class Overlay:
 
     def __init__(self, stock: Any, around: Callable[..., Any], shadows_class: bool) -> None:
         self.__wrapped__ = stock
-        # diffusers picks a processor's arguments by `signature(processor.__call__)`, at every call. That finds
-        # this attribute, with stock's signature ready made; real calls go to the type.
-        vars(self)["__call__"] = signed = functools.partial(stock)
-        vars(signed)["__signature__"] = _call_signature(stock.__class__)
+        if not inspect.isroutine(stock):  # `torch.compile` cannot trace an object with this attribute
+            # diffusers picks a processor's arguments by `signature(processor.__call__)`, at every call. That finds
+            # this attribute, with stock's signature ready made; real calls go to the type.
+            vars(self)["__call__"] = signed = functools.partial(stock)
+            vars(signed)["__signature__"] = _call_signature(stock.__class__)
         self.around = around
         self.shadows_class = shadows_class
         self.users = 0

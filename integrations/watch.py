@@ -59,5 +59,8 @@ def _watch(name: str, hook: Any, module: nn.Module, /, *given: Any) -> Any:
     return result
 
 
-def _marks(value: Any) -> list[tuple[int, int]]:
-    return [(id(tensor), edit_count(tensor)) for tensor in tensors(value)]
+def _marks(value: Any) -> list[Any]:
+    """Keywords count too: peft's hooks add one that gives each row of the batch its own adapter."""
+    parts = value if isinstance(value, tuple) else (value,)
+    keywords = [key for part in parts if type(part) is dict for key in part]
+    return [*keywords, *((id(tensor), edit_count(tensor)) for tensor in tensors(value))]

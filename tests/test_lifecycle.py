@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import GPT2Config, GPT2Model
 
 import cfgcache
 from benchmarks.pipelines import Case
@@ -72,8 +72,8 @@ def test_other_targets_are_a_type_error(target):
             function(target)
 
 
-def test_a_transformers_model_is_left_as_it_is():
-    model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=8, n_head=1))
+def test_a_transformers_model_with_no_generate_is_left_as_it_is():
+    model = GPT2Model(GPT2Config(n_layer=1, n_embd=8, n_head=1))
     before = dict(vars(model))
     with pytest.warns(cfgcache.FallbackWarning, match="transformers model"), cfgcache.enable(model) as handle:
         assert handle.report().fallbacks and vars(model) == before

@@ -1,9 +1,15 @@
-"""transformers models are valid targets, but have no fast path: `enable` says so and changes nothing."""
+"""cfgcache for guided `generate`. docs/design.md follows one call through these files."""
 
+import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
+from cfgcache.overlay import Overlay
 from cfgcache.plugin import Call
+
+# How a call begins, and the largest static capacities so far, at which a compiled step has been built.
+_enabled: weakref.WeakKeyDictionary[Any, tuple[Callable[[], Call], list[int]]] = weakref.WeakKeyDictionary()
 
 
 def accepts(target: Any) -> bool:
@@ -12,9 +18,31 @@ def accepts(target: Any) -> bool:
     return isinstance(target, PreTrainedModel)
 
 
-def attach(target: Any, begin: Callable[[], Call]) -> None:
-    begin().fall_back(f"{type(target).__name__} is a transformers model, and only diffusers pipelines have a fast path")
+def attach(model: Any, begin: Callable[[], Call]) -> None:
+    if not hasattr(model, "generate"):
+        return begin().fall_back(f"{type(model).__name__} is a transformers model with no generate")
+    if not _is_wrapped(model):
+        vars(model)["generate"] = Overlay(
+            model.generate, functools.partial(_generate, model), shadows_class="generate" not in vars(model)
+        )
+    _enabled[model] = begin, [0, 0]
 
 
-def detach(target: Any) -> None:
-    """`attach` left nothing to undo."""
+def detach(model: Any) -> None:
+    _enabled.pop(model, None)
+    if _is_wrapped(model):
+        overlay = vars(model).pop("generate")
+        if not overlay.shadows_class:
+            vars(model)["generate"] = overlay.__wrapped__
+
+
+def _is_wrapped(model: Any) -> bool:
+    return isinstance(vars(model).get("generate"), Overlay)
+
+
+def _generate(model: Any, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if model not in _enabled:  # someone kept the wrapper past `disable`
+        return stock(*args, **kwargs)
+    from .run import generate  # late, so that the command line's --help does not import transformers
+
+    return generate(model, stock, *_enabled[model], args, kwargs)

@@ -1,0 +1,55 @@
+"""The attention function of a packed forward.
+
+It is handed to the layers without a change to the model's config, which other threads read. A forward that does
+not carry a `Packing` gets the function that it asked for.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from cfgcache.attention import compute_dtype
+from cfgcache.cache.step import FixedStep, Step
+from cfgcache.overlay import Slot
+
+from ..refusals import Unsupported
+from . import internals
+
+Layer = tuple[int, int | None, tuple[int, ...]]  # its number, its window, and [kv_heads, head_dim]
+
+
+@dataclass
+class Packing:
+    """Goes down to each layer as the keyword `cfgcache_packing`."""
+
+    step: Step | FixedStep
+    backend: str = "auto"
+    expected: Iterator[Layer] | None = None  # the layers yet to come; a compiled step goes unchecked
+
+
+def slot() -> Slot:
+    return internals.attention_slot(_look_up)
+
+
+def _look_up(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+    return functools.partial(_attend, stock(*args, **kwargs))
+
+
+def _attend(stock: Callable[..., Any], /, *args: Any, cfgcache_packing: Packing | None = None, **kwargs: Any) -> Any:
+    if cfgcache_packing is None:
+        return stock(*args, **kwargs)
+    return _attend_packed(cfgcache_packing, *args, **kwargs)[None], None
+
+
+def _attend_packed(packing: Packing, module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **keywords: Any) -> Tensor:
+    dtype, layer = compute_dtype(q), module.layer_idx
+    q, k, v = (tensor[0].transpose(0, 1).to(dtype) for tensor in (q, k, v))  # from [1, heads, tokens, head_dim]
+    window, scale = keywords.get("sliding_window"), keywords.get("scaling")
+    if packing.expected is not None and next(packing.expected, None) != (layer, window, k.shape[1:]):
+        raise Unsupported(f"the attention of layer {layer} is not as the model's config describes it")
+    if isinstance(packing.step, FixedStep):
+        return packing.step.attend(layer, q, k, v, window=window, scale=scale)
+    return packing.step.attend(layer, q, k, v, window=window, scale=scale, backend=packing.backend)

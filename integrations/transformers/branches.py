@@ -1,0 +1,113 @@
+"""Stands in for the cache and the guidance processor in stock's decoding loops."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache, DynamicCache
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from cfgcache import sampling
+from cfgcache.plugin import Call
+
+from ..refusals import Unsupported, is_out_of_memory
+from .internals import CACHE
+from .packed import Inputs, Packed
+from .request import Request
+
+
+class Branches(Cache):
+    """Runs packed. If that fails, it moves what it holds to stock's caches and goes on with a forward for each."""
+
+    def __init__(self, model: Any, call: Call, request: Request, packed: Packed, stock_cache: Any) -> None:
+        super().__init__(layers=[])
+        self._model, self._call, self._request = model, call, request
+        self._packed: Packed | None = packed
+        self._stock = [stock_cache, DynamicCache(config=model.config.get_text_config(decoder=True))]
+        self._negatives: list[Tensor] = []  # the last forward's logits, by place in the window
+        self._width = 0  # of the prompts so far, padding included
+        self._recording = False
+
+    def forward(self, inputs: Inputs) -> Any:
+        window = inputs["logits_to_keep"] if self._request.drafts else 1
+        conditional, negative = self._together(inputs, window) or self._apart(inputs, window)
+        self._negatives = list(negative.unbind(1))
+        self._width += inputs["position_ids"].shape[1]
+        self._call.report.passes += 2
+        return CausalLMOutputWithPast(logits=conditional, **{CACHE: self})
+
+    def mix(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        """The logits processor. A loop calls it once for each place in the window, in order."""
+        return sampling.guide(scores, self._negatives.pop(0).to(scores.device), self._request.scale)
+
+    def close(self, keep: bool) -> None:
+        """With `keep`, stock's cache ends as stock would have left it."""
+        self._negatives = []
+        self._leave_packed(self._stock[:keep])
+        self._stock = []
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self._width
+
+    def crop(self, tokens_to_remove: int) -> None:
+        count = abs(int(tokens_to_remove))
+        self._width -= count
+        if self._packed:
+            return self._packed.crop(count)
+        for cache in self._stock:
+            cache.crop(-count)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        if self._packed:
+            return self._packed.reorder(beam_idx)
+        for cache in self._stock:
+            cache.reorder_cache(beam_idx)
+
+    def activate_past_recording(self, **keywords: Any) -> None:
+        self._recording = True
+        for cache in self._stock:
+            cache.activate_past_recording(**keywords)
+
+    def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
+        return 0
+
+    def _together(self, inputs: Inputs, window: int) -> tuple[Tensor, ...] | None:
+        if self._packed is None:
+            return None
+        try:
+            return self._packed.forward(inputs, window).chunk(2)
+        except Unsupported as refusal:
+            reason = str(refusal)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            reason = "the packed forward does not fit in memory"
+        self._call.fall_back(reason)
+        self._leave_packed(self._stock)  # out here the failed forward's activations are gone
+        return None
+
+    def _leave_packed(self, targets: list[Any]) -> None:
+        packed, self._packed = self._packed, None
+        if packed and packed.hand_over(targets) and self._recording:
+            for cache in targets:
+                cache.crop(0)  # drops what has left a sliding window
+
+    def _apart(self, inputs: Inputs, window: int) -> tuple[Tensor, Tensor]:
+        conditional = self._model(**inputs | {CACHE: self._stock[0]}).logits[:, -window:]
+        ids, device = inputs["input_ids"], inputs["position_ids"].device
+        if not self._width:
+            negative = self._request.negative.to(device)
+            ids = negative if window == 1 else torch.cat([negative, ids[:, 1 - window :]], 1)
+        pads = torch.tensor(self._request.pads[self._request.rows :], device=device)
+        places = torch.arange(self._stock[1].get_seq_length() + ids.shape[1], device=device) - pads[:, None]
+        output = self._model(
+            input_ids=ids,
+            attention_mask=(places >= 0).long(),
+            position_ids=places[:, -ids.shape[1] :].clamp(min=0),
+            logits_to_keep=window,
+            use_cache=True,
+            return_dict=True,
+            **{CACHE: self._stock[1]},
+        )
+        self._call.report.forwards += 2
+        return conditional, output.logits

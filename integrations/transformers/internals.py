@@ -1,0 +1,108 @@
+"""Every private name of transformers that we use, and all that differs between its releases."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from transformers import GenerationMixin, LogitsProcessorList
+from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from cfgcache.overlay import Slot, attribute, beneath
+
+# The name of the cache among a forward's arguments and outputs.
+CACHE = "cache" if hasattr(CausalLMOutputWithPast, "cache") else "past_key_values"
+_LOOPS = {"_sample": False, "_beam_search": False, "_assisted_decoding": True}  # whether it verifies drafts
+
+
+class Driver(Protocol):
+    def loop(self, stock: Callable[..., Any], drafts: bool, input_ids: Tensor, arguments: dict[str, Any]) -> Any: ...
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+def twin(model: Any, driver: Driver) -> Any:
+    """The model, with all of its attributes shared, whose decoding loops and calls go to one thread's driver."""
+    double = object.__new__(_twin_class(model.__class__))
+    object.__setattr__(double, "__dict__", vars(model))
+    object.__setattr__(double, "_driver", driver)
+    return double
+
+
+@functools.cache
+def _twin_class(stock: Any) -> Any:
+    def driven(name: str) -> Callable[..., Any]:
+        @functools.wraps(getattr(stock, name))  # `generate` picks a loop's arguments by its signature
+        def loop(self: Any, input_ids: Tensor, **arguments: Any) -> Any:
+            return self._driver.loop(getattr(stock, name), _LOOPS[name], input_ids, arguments)
+
+        return loop
+
+    def drafter(self: Any, *, generation_config: Any, logits_processor: Any, **arguments: Any) -> Any:
+        # Drafts are made unguided: the mix, which comes first, holds the target's rows alone.
+        unguided = copy.copy(generation_config)
+        unguided.guidance_scale = 1.0
+        rest = LogitsProcessorList(logits_processor[1:])
+        return stock._get_candidate_generator(self, generation_config=unguided, logits_processor=rest, **arguments)
+
+    members = {
+        "__slots__": ("_driver",),
+        "__module__": stock.__module__,
+        "__call__": lambda self, *args, **kwargs: self._driver.forward(*args, **kwargs),
+        "_get_candidate_generator": drafter,
+        "_valid_auto_compile_criteria": lambda *_: False,  # the packed step is compiled in place of this one
+    }
+    return type(stock.__name__, (stock,), members | {name: driven(name) for name in _LOOPS})
+
+
+def replaced_method(model: Any) -> str | None:
+    """A part of `generate` that is not transformers' own."""
+    for name in ("generate", "prepare_inputs_for_generation", *_LOOPS):
+        method = beneath(getattr(model, name))
+        if getattr(method, "__self__", None) is not model or method.__func__ is not getattr(type(model), name):
+            return name
+    return None if type(model).generate is GenerationMixin.generate else "generate"
+
+
+def attention_slot(around: Callable[..., Any]) -> Slot:
+    """Where every layer looks up its attention function."""
+    return attribute(ALL_ATTENTION_FUNCTIONS, "get_interface", around)
+
+
+def attention_choice(config: Any) -> tuple[str, Any]:
+    """The name of the attention implementation, and its function; None for the model's own eager one."""
+    name = config._attn_implementation or "eager"
+    return name, ALL_ATTENTION_FUNCTIONS.get(name)
+
+
+def negative_prompt(processor: Any) -> tuple[Tensor | None, Tensor | None]:
+    return processor.unconditional_context["input_ids"], processor.unconditional_context["attention_mask"]
+
+
+def is_users(cache: Any) -> bool:
+    return getattr(cache, "_is_user_defined", False)
+
+
+def is_capture_hook(hook: Any) -> bool:
+    """transformers leaves these on a model that was once asked for hidden states. They do nothing otherwise."""
+    return getattr(beneath(hook), "__module__", None) == "transformers.utils.output_capturing"
+
+
+def would_compile(model: Any, arguments: dict[str, Any], generation_config: Any) -> bool:
+    return model._valid_auto_compile_criteria(arguments, generation_config)
+
+
+def has_compiled_forward(model: Any) -> bool:
+    """Whether `model.compile()` or `model.forward = torch.compile(model.forward)` is all that changed its call."""
+    forward = getattr(model.forward, "_torchdynamo_orig_callable", model.forward)
+    compiled = (forward is not model.forward and "forward" in vars(model)) or "_compiled_call_impl" in vars(model)
+    return compiled and getattr(forward, "__func__", None) is type(model).forward
+
+
+def pin(tensors: Iterable[Tensor]) -> None:
+    """CUDA graphs may write only to tensors that are known to stay where they are."""
+    for tensor in tensors:
+        torch._dynamo.mark_static_address(tensor)

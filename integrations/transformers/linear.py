@@ -1,0 +1,86 @@
+"""A CPU's matmul library may take twice as long for two rows as for one. `(W @ x.T).T` often does not."""
+
+import functools
+import itertools
+import statistics
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cfgcache.overlay import Slot, attribute, beneath
+
+MOST_ROWS = 63
+LEAST_WEIGHTS = 2**16  # under this the call costs more than the product
+MARGIN = 0.9  # the flipped form must take at most this share of the time
+
+_is_faster: dict[tuple[Any, ...], bool] = {}  # measured once in a process, so that a call repeats bit for bit
+
+
+class _Thread(threading.local):
+    used: list[bool] | None = None  # while this thread is in a packed forward
+
+
+_thread = _Thread()
+
+
+def slots(model: nn.Module) -> list[Slot]:
+    alike: dict[tuple[Any, ...], list[nn.Linear]] = {}
+    for module in model.modules():
+        if type(module) is nn.Linear and not isinstance(beneath(vars(module).get("forward")), functools.partial):
+            weight = module.weight
+            if type(weight) is nn.Parameter and weight.is_cpu and weight.numel() >= LEAST_WEIGHTS:
+                alike.setdefault((weight.shape, weight.stride(), weight.dtype), []).append(module)
+    return [
+        attribute(layer, "forward", functools.partial(_forward, layer, kind, layers))
+        for kind, layers in alike.items()
+        for layer in layers
+    ]
+
+
+@contextmanager
+def flipping() -> Iterator[list[bool]]:
+    """The list is left empty unless the flipped form was used."""
+    outer = _thread.used
+    try:
+        _thread.used = used = list[bool]()
+        yield used
+    finally:
+        _thread.used = outer
+
+
+def _forward(layer: nn.Linear, kind: tuple[Any, ...], alike: list[nn.Linear], stock: Any, /, input: Tensor) -> Tensor:
+    if _thread.used is None or not 1 < (rows := input.numel() // layer.in_features) <= MOST_ROWS:
+        return stock(input)
+    if input.dtype != layer.weight.dtype or torch.is_autocast_enabled("cpu"):
+        return stock(input)
+    key = (kind, rows.bit_length(), torch.get_num_threads())
+    if key not in _is_faster:
+        _is_faster[key] = _measure(input, alike)
+    if not _is_faster[key]:
+        return stock(input)
+    _thread.used.append(True)
+    return _flipped(input, layer.weight, layer.bias)
+
+
+def _flipped(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    columns = x.reshape(-1, x.shape[-1]).t()
+    product = torch.mm(weight, columns) if bias is None else torch.addmm(bias[:, None], weight, columns)
+    return product.t().contiguous().view(*x.shape[:-1], -1)
+
+
+def _measure(x: Tensor, alike: list[nn.Linear]) -> bool:
+    """On one layer after another, as in a forward, where no weight is in the processor's cache."""
+    layers, times = itertools.cycle(alike), {form: list[float]() for form in (F.linear, _flipped)}
+    for _ in range(5):
+        for (form, taken), layer in zip(times.items(), layers, strict=False):
+            start = time.perf_counter()
+            form(x, layer.weight, layer.bias)
+            taken.append(time.perf_counter() - start)
+    plain, flipped = map(statistics.median, times.values())
+    return flipped < MARGIN * plain

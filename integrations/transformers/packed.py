@@ -1,0 +1,180 @@
+"""Both branches in one forward. Sequence i of the cache is prompt i, and sequence `rows + i` its negative."""
+
+import functools
+from collections.abc import Callable, Sequence
+from itertools import accumulate, chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cfgcache import sampling
+from cfgcache.cache import CacheFullError, SlotCache, StaticCache
+from cfgcache.cache.step import FixedStep, Step
+from cfgcache.plugin import Call
+
+from ..refusals import Unsupported
+from ..watch import Hooks, watched
+from . import internals, linear, storage
+from .attention import Packing
+from .request import IMAGE_INPUTS, Request
+
+Inputs = dict[str, Any]  # what stock's loop would call the model with
+Prompt = tuple[Tensor, Tensor]  # its tokens or embeddings, and their positions
+
+
+class Packed:
+    """Each forward gives [2 * rows, window, vocabulary] logits: the window is the drafts and one row more."""
+
+    def __init__(
+        self,
+        model: Any,
+        call: Call,
+        request: Request,
+        hooks: Hooks,
+        compiled: Callable[..., Any] | None,
+        largest: list[int],
+    ) -> None:
+        self._model, self._call, self._request, self._hooks = model, call, request, hooks
+        self._compiled, self._largest = compiled, largest
+        # A forward that the user compiled is kept for the steps of one fixed shape.
+        self._eager = functools.partial(type(model).forward, model) if internals.has_compiled_forward(model) else model
+        self._layers = storage.layers(model.config.get_text_config(decoder=True))
+        self._cache: SlotCache | None = None  # once the prompts are in it
+        self._room = 0
+
+    def forward(self, inputs: Inputs, window: int) -> Tensor:
+        """If it raises, the cache is as it was."""
+        if self._cache is None:
+            return self._prefill(inputs, window)
+        cache, lengths = self._cache, self._cache.lengths
+        try:
+            return self._decode(cache, inputs)
+        except Exception:
+            for sequence, length in lengths.items():
+                cache.crop(sequence, length)
+            raise
+
+    def crop(self, count: int) -> None:
+        assert self._cache is not None
+        for sequence, length in self._cache.lengths.items():
+            self._cache.crop(sequence, length - count)
+
+    def reorder(self, beams: Tensor) -> None:
+        assert self._cache is not None
+        sources = beams.tolist()
+        self._cache.copy(dict(enumerate(sources + [source + len(sources) for source in sources])))
+
+    def hand_over(self, targets: Sequence[Any]) -> bool:
+        """Empty the cache into stock's. Returns whether it held anything."""
+        cache, self._cache = self._cache, None
+        if cache is not None and targets:
+            storage.hand_over(cache, self._request.pads, targets)
+        return cache is not None
+
+    def _prefill(self, inputs: Inputs, window: int) -> Tensor:
+        rows, report = self._request.rows, self._call.report
+        prompts = self._prompts(inputs, window)
+        images = {name: inputs[name] for name in IMAGE_INPUTS if inputs.get(name) is not None}
+        has_images = "pixel_values" in images or bool(images.get("mm_encoder_outputs"))
+        # With images or embeddings, a prompt is more than its tokens, and gets other arguments than a negative.
+        opaque = rows if has_images or inputs.get("inputs_embeds") is not None else 0
+        seen: dict[Any, int] = {}
+        originals = [
+            index if index < opaque else seen.setdefault(tuple(torch.cat(prompt).tolist()), index)
+            for index, prompt in enumerate(prompts)
+        ]
+        distinct = sorted(set(originals))
+        lengths = [len(tokens) for tokens, _ in prompts]
+        shape, page_size = (len(self._layers), *self._layers[0][2]), self._call.options.page_size
+        cache, self._room = storage.make(
+            self._request, shape, self._model.dtype, lengths, distinct, page_size, self._largest
+        )
+        for _ in prompts:
+            cache.allocate()
+
+        parts = []
+        for sequences, extras in ((distinct[:opaque], images), (distinct[opaque:], {})):
+            if sequences:
+                step = cache.extend({sequence: lengths[sequence] for sequence in sequences})
+                offsets = [0, *accumulate(step.counts)]
+                keep = sampling.row_indices(offsets, draft_lens=[window - 1] * len(sequences))
+                tokens, positions = map(torch.cat, zip(*(prompts[sequence] for sequence in sequences), strict=True))
+                parts.append(self._run(step, tokens, positions, torch.tensor(keep, device="cpu"), extras))
+        cache.copy(dict(enumerate(originals)))
+        if self._compiled:
+            internals.pin(chain(*filter(None, cache.pool.layers)))
+        self._cache = cache
+
+        report.caches_built, report.cache_bytes = 1, cache.nbytes
+        report.condition_tokens = sum(lengths[sequence] for sequence in distinct)
+        report.stock_condition_tokens = sum(lengths) + sum(self._request.pads)
+        self._call.note("both branches in one forward")
+        self._call.note("static cache" if isinstance(cache, StaticCache) else "paged cache")
+        if len(distinct) < len(prompts):
+            self._call.note("repeated prompts computed once")
+        logits = torch.cat(parts).unflatten(0, (len(distinct), window))
+        return sampling.select_rows(logits, indices=[distinct.index(original) for original in originals])
+
+    def _prompts(self, inputs: Inputs, window: int) -> list[Prompt]:
+        rows, pads = self._request.rows, self._request.pads
+        tokens = inputs["input_ids"] if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
+        positions = inputs["position_ids"].expand(rows, -1)
+        negative = self._request.negative.to(tokens.device)
+        if window > 1:
+            negative = torch.cat([negative, tokens[:, 1 - window :]], 1)
+        places = torch.arange(negative.shape[1], device=tokens.device)
+        prompts = [(tokens[row, pad:], positions[row, pad:]) for row, pad in enumerate(pads[:rows])]
+        return prompts + [(negative[row, pad:], places[: len(places) - pad]) for row, pad in enumerate(pads[rows:])]
+
+    def _decode(self, cache: SlotCache, inputs: Inputs) -> Tensor:
+        ids = inputs["input_ids"]
+        rows, window = ids.shape
+        lengths = list(cache.lengths.values())
+        places = torch.tensor([range(length, length + window) for length in lengths[rows:]], device="cpu")
+        positions = torch.cat([inputs["position_ids"].expand(rows, -1), places.to(ids.device, non_blocking=True)])
+        logits = self._run(self._extend(cache, window), torch.cat([ids, ids]).flatten(), positions.flatten(), 0, {})
+        self._call.report.passes_from_cache += 2
+        return logits.unflatten(0, (2 * rows, window))
+
+    def _extend(self, cache: SlotCache, window: int) -> Step | FixedStep:
+        while True:
+            try:
+                if self._compiled and window == 1 and isinstance(cache, StaticCache):
+                    return cache.decode()
+                return cache.extend(dict.fromkeys(cache.lengths, window))
+            except CacheFullError:
+                more = max(window, min(self._room, self._request.new_tokens - self._room))
+                cache.grow(more)
+                self._room += more
+                self._call.report.cache_bytes = cache.nbytes
+
+    def _run(
+        self, step: Step | FixedStep, tokens: Tensor, positions: Tensor, keep: Tensor | int, extras: Inputs
+    ) -> Tensor:
+        report = self._call.report
+        arguments = extras | {
+            "input_ids" if tokens.ndim == 1 else "inputs_embeds": tokens[None],
+            "position_ids": positions[None],
+            # A 4D mask is passed on as it is, so no mask gets built. Our attention does not read it.
+            "attention_mask": torch.ones(1, 1, 1, 1, dtype=torch.bool, device=tokens.device),
+            "logits_to_keep": keep,
+            "use_cache": False,
+            "return_dict": True,
+        }
+        if isinstance(step, FixedStep):
+            assert self._compiled is not None
+            logits = self._compiled(**arguments, cfgcache_packing=Packing(step)).logits
+            report.attention_calls["sdpa"] = report.attention_calls.get("sdpa", 0) + len(self._layers)
+            self._call.note("compiled decode step")
+        else:
+            step.tally, expected = report.attention_calls, iter(self._layers)
+            packing = Packing(step, self._call.options.backend, expected)
+            with watched(self._hooks), linear.flipping() as flipped:
+                logits = self._eager(**arguments, cfgcache_packing=packing).logits
+            if missed := next(expected, None):
+                raise Unsupported(f"layer {missed[0]} does not use transformers' attention interface")
+            if flipped:
+                self._call.note("a faster matmul for few rows")
+        report.forwards += 1
+        return logits[0]

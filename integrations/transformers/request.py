@@ -1,0 +1,106 @@
+"""What one guided decoding loop asks for, read from its arguments."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, StaticCache, UnbatchedClassifierFreeGuidanceLogitsProcessor
+
+from ..refusals import Unsupported
+from . import internals
+
+IMAGE_INPUTS = ("pixel_values", "image_sizes", "mm_encoder_outputs")
+_KNOWN_ARGUMENTS = {
+    *("logits_processor", "stopping_criteria", "generation_config", "streamer", "tokenizer"),
+    *("inputs_tensor", "assistant_model", "assistant_tokenizer"),
+    *("inputs_embeds", "attention_mask", "position_ids", "use_cache", "logits_to_keep", internals.CACHE),
+    *IMAGE_INPUTS,
+}
+_STOCK_SETTINGS = (
+    *("output_attentions", "output_hidden_states", "prefill_chunk_size"),
+    *("assistant_early_exit", "use_mtp", "speculation_type"),
+)
+
+
+@dataclass
+class Request:
+    scale: float
+    negative: Tensor  # [rows, tokens], a row for each of the prompts'
+    pads: list[int]  # the left padding of each prompt, then of each negative
+    new_tokens: int
+    drafts: bool
+    static: bool  # whether a static cache was asked for
+    static_length: int  # the least that it should hold
+
+    @property
+    def rows(self) -> int:
+        return len(self.negative)
+
+
+def read_request(twin: Any, input_ids: Tensor, arguments: dict[str, Any], drafts: bool) -> Request:
+    """Raises `Unsupported` for a loop that should be stock's, and `ValueError` for a bad negative prompt."""
+    config, cache = arguments["generation_config"], arguments.get(internals.CACHE)
+    guidance: Any = next(iter(arguments["logits_processor"]), None)
+    if type(guidance) is not UnbatchedClassifierFreeGuidanceLogitsProcessor or guidance.model is not twin:
+        raise Unsupported("the call brings a guidance processor of its own")
+    _check_settings(twin, config, arguments)
+    if cache is None or not config.use_cache:
+        raise Unsupported("use_cache is off")
+    if type(cache) not in (DynamicCache, StaticCache) or cache.offloading:
+        raise Unsupported(f"the call asks for {'an offloaded' if cache.offloading else 'a'} {type(cache).__name__}")
+    if cache.get_seq_length():
+        raise Unsupported("the call continues from a cache that is not empty")
+    if drafts and arguments.get("inputs_embeds") is not None:
+        raise Unsupported("the call has both drafts and inputs_embeds")
+
+    copies = max(config.num_beams, config.num_return_sequences)
+    negative, mask = _negative(*internals.negative_prompt(guidance), input_ids, copies)
+    prompt = input_ids if arguments.get("inputs_embeds") is None else arguments["inputs_embeds"]
+    pads = _left_pads(arguments.get("attention_mask"), prompt, "prompt") + _left_pads(mask, negative, "negative prompt")
+    if config.num_beams > 1 and not (_repeats(negative, copies) and (mask is None or _repeats(mask, copies))):
+        raise Unsupported("the beams of one prompt have different negative prompts")
+    new_tokens = config.max_length - input_ids.shape[1]
+    static, static_length = type(cache) is StaticCache, getattr(config, "max_cache_len", None) or 0
+    return Request(guidance.guidance_scale, negative, pads, new_tokens, drafts, static, static_length)
+
+
+def _check_settings(model: Any, config: Any, arguments: dict[str, Any]) -> None:
+    if setting := next((name for name in _STOCK_SETTINGS if getattr(config, name, None)), None):
+        raise Unsupported(f"{setting} is set")
+    for name, value in arguments.items():
+        # Gemma 3's processor marks image tokens, which attend both ways. All zeros is plain text.
+        is_mark = name == "token_type_ids" and model.config.model_type == "gemma3"
+        if not (name in _KNOWN_ARGUMENTS or value is None or value is False or (is_mark and not value.any())):
+            raise Unsupported(f"the call has {name}")
+
+
+def _negative(ids: Tensor | None, mask: Tensor | None, prompts: Tensor, copies: int) -> tuple[Tensor, Tensor | None]:
+    ids = prompts[:, -1:] if ids is None else ids
+    if not isinstance(ids, Tensor) or ids.ndim != 2 or not ids.shape[1]:
+        got = list(ids.shape) if isinstance(ids, Tensor) else type(ids).__name__
+        raise ValueError(f"negative_prompt_ids must be a [rows, tokens] tensor with at least one token, got {got}")
+    if len(ids) not in (1, len(prompts) // copies, len(prompts)):
+        raise ValueError(f"negative_prompt_ids has {len(ids)} rows for {len(prompts) // copies} prompts")
+    if mask is not None and mask.shape != ids.shape:
+        raise ValueError(
+            f"negative_prompt_attention_mask is {list(mask.shape)} but negative_prompt_ids is {list(ids.shape)}"
+        )
+    repeats = len(prompts) // len(ids)
+    return ids.repeat_interleave(repeats, 0), None if mask is None else mask.repeat_interleave(repeats, 0)
+
+
+def _repeats(rows: Tensor, copies: int) -> bool:
+    return torch.equal(rows[::copies].repeat_interleave(copies, 0), rows)
+
+
+def _left_pads(mask: Tensor | None, tokens: Tensor, name: str) -> list[int]:
+    if mask is None:
+        return [0] * len(tokens)
+    if mask.shape != tokens.shape[:2]:
+        raise Unsupported(f"the {name}'s attention mask has another shape than the {name}")
+    pads = (mask == 0).sum(1)
+    places = torch.arange(mask.shape[1], device=mask.device)
+    if not (mask[:, -1].all() and (mask == (places >= pads[:, None])).all()):
+        raise Unsupported(f"a {name} is masked other than by padding on the left")
+    return pads.tolist()

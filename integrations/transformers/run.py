@@ -1,0 +1,112 @@
+"""One call of `generate`. Stock prepares it and runs the decoding loop; we answer the loop's forwards."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from transformers import LogitsProcessorList
+
+from cfgcache.overlay import overlaid
+from cfgcache.plugin import Call
+
+from ..refusals import Unsupported
+from . import attention, internals, linear, support
+from .branches import Branches
+from .internals import CACHE
+from .packed import Packed
+from .request import read_request
+
+
+def generate(
+    model: Any,
+    stock: Callable[..., Any],
+    begin: Callable[[], Call],
+    largest: list[int],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    configs = [*args[1:2], kwargs.get("generation_config"), getattr(model, "generation_config", None)]
+
+    def setting(name: str) -> Any:
+        return kwargs.get(name, next((v for c in configs if (v := getattr(c, name, None)) is not None), None))
+
+    if setting("is_assistant"):  # a draft for another call, whose report this must not replace
+        return stock(*args, **kwargs)
+    call, run = begin(), None
+    if setting("guidance_scale") in (None, 1):
+        call.leave("the call has no guidance_scale other than 1")
+    elif call.options.pack is False:
+        call.leave("pack is False")
+    else:
+        try:
+            if kwargs.get("custom_generate") is not None or setting("cache_implementation") == "paged":
+                raise Unsupported("the call has a decoding loop of its own")
+            run = Run(model, call, largest)
+        except Unsupported as refusal:
+            call.fall_back(str(refusal))
+    if run is None:
+        return stock(*args, **kwargs)
+    if call.options.budget < 1:
+        call.overspend("generate has no passes to predict")
+    return run.generate(args, kwargs)
+
+
+class Run:
+    def __init__(self, model: Any, call: Call, largest: list[int]) -> None:
+        self._model, self._call, self._largest = model, call, largest
+        self._family = support.family(model)
+        self._hooks = support.hooks_to_watch(model)
+        self._twin: Any = None
+
+    def generate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._call.report.families.append(self._family)
+        try:
+            self._twin = internals.twin(self._model, self)
+            output = type(self._model).generate(self._twin, *args, **kwargs)
+        finally:
+            self._twin = None  # a cycle would keep the model alive
+        if not self._call.report.passes and not self._call.report.fallbacks:
+            self._call.fall_back("the call has a decoding loop of its own")
+        return output
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        cache = kwargs.get(CACHE)
+        return cache.forward(kwargs) if isinstance(cache, Branches) else self._model(*args, **kwargs)
+
+    def loop(self, stock: Callable[..., Any], drafts: bool, input_ids: Tensor, arguments: dict[str, Any]) -> Any:
+        model, call, config = self._model, self._call, arguments["generation_config"]
+        try:
+            request = read_request(self._twin, input_ids, arguments, drafts)
+            compiled = self._compiled_step(request.static, arguments)
+        except Unsupported as refusal:
+            call.fall_back(str(refusal))
+            request = None
+        if request is None:
+            return stock(model, input_ids, **arguments)
+
+        cache = arguments[CACHE]
+        packed = Packed(model, call, request, self._hooks, compiled, self._largest)
+        branches = Branches(model, call, request, packed, cache)
+        processors = LogitsProcessorList([branches.mix, *arguments["logits_processor"][1:]])
+        keep = False
+        try:
+            with overlaid([attention.slot(), *(() if compiled else linear.slots(model))]):
+                output = stock(self._twin, input_ids, **arguments | {CACHE: branches, "logits_processor": processors})
+            keep = bool(config.return_dict_in_generate or internals.is_users(cache))
+        finally:
+            branches.close(keep)
+        if config.return_dict_in_generate:
+            output[CACHE] = cache
+        return output
+
+    def _compiled_step(self, static: bool, arguments: dict[str, Any]) -> Callable[..., Any] | None:
+        """The model, compiled where stock's decode step would be."""
+        model, config = self._model, arguments["generation_config"]
+        by_user = internals.has_compiled_forward(model)
+        if by_user and not static:
+            raise Unsupported('the model is compiled, and a packed step compiles with cache_implementation="static"')
+        if not by_user and not internals.would_compile(model, arguments, config):
+            return None
+        if self._hooks:
+            raise Unsupported(f"compiling would hide an edit by the hook on {next(iter(self._hooks))}")
+        return model if by_user else model.get_compiled_call(config.compile_config)

@@ -1,0 +1,70 @@
+"""Sizes the cache of a call, and hands its contents over to stock's caches."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+from cfgcache.cache import PagedCache, SlotCache, StaticCache
+
+from .attention import Layer
+from .request import Request
+
+# A huge `max_new_tokens` is seldom used up, so the room for new tokens starts at the larger of these, and doubles.
+FIRST_TOKENS, FIRST_BYTES = 256, 256 * 2**20
+STATIC_STEP = 64  # a static capacity is a multiple of this, so that prompts of about one length compile once
+
+
+def layers(config: Any) -> list[Layer]:
+    """The attention layers, with the windows that stock's cache would keep."""
+    heads = config.num_attention_heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    shape = getattr(config, "num_key_value_heads", None) or heads, head_dim
+    kept = DynamicCache(config=config).layers
+    return [(index, getattr(layer, "sliding_window", None), shape) for index, layer in enumerate(kept)]
+
+
+def make(
+    request: Request,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    lengths: Sequence[int],
+    distinct: Sequence[int],
+    page_size: int | None,
+    largest: list[int],
+) -> tuple[SlotCache, int]:
+    """A cache for prompts of these lengths, of which some repeat others, and its room for new tokens in each."""
+    depth, kv_heads, head_dim = shape
+    room = request.new_tokens
+    if request.static:
+        for branch, part in enumerate((lengths[: request.rows], lengths[request.rows :])):
+            needed = max(max(part) + room, request.static_length)
+            largest[branch] = max(largest[branch], -(-needed // STATIC_STEP) * STATIC_STEP)
+        return StaticCache(depth, kv_heads, head_dim, [size for size in largest for _ in range(request.rows)]), room
+    step_bytes = len(lengths) * SlotCache.bytes_per_token(depth, kv_heads, head_dim, dtype)
+    room = min(room, max(FIRST_TOKENS, FIRST_BYTES // step_bytes))
+    if page_size is None:
+        return StaticCache(depth, kv_heads, head_dim, [length + room for length in lengths]), room
+    whole_pages = sum(lengths[index] // page_size for index in distinct)
+    own_pages = sum(-(-(length % page_size + room) // page_size) for length in lengths)
+    return PagedCache(depth, kv_heads, head_dim, whole_pages + own_pages, page_size), room
+
+
+def hand_over(cache: SlotCache, pads: Sequence[int], targets: Sequence[Any]) -> None:
+    """Move the prompts' rows into `targets[0]`, and the negatives' into `targets[1]` if there is one."""
+    rows = len(pads) // 2
+    for layer in range(len(cache.pool.layers)):
+        for branch, target in enumerate(targets):
+            sequences = range(branch * rows, (branch + 1) * rows)
+            pairs = [cache.read(layer, sequence) or () for sequence in sequences]
+            keys, values = (
+                torch.stack([_pad(tensor, pads[row]) for tensor, row in zip(tensors, sequences, strict=True)])
+                for tensors in zip(*pairs, strict=True)
+            )
+            target.update(keys, values, layer)
+        cache.pool.layers[layer] = None  # so that the two never need more memory than one
+
+
+def _pad(packed: torch.Tensor, count: int) -> torch.Tensor:
+    return torch.nn.functional.pad(packed.transpose(0, 1), (0, 0, count, 0))
