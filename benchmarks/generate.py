@@ -4,9 +4,9 @@ python -m benchmarks.generate [--model HUB_ID] [--rounds N] [--device DEVICE] [-
 """
 
 import argparse
-import statistics
 from collections.abc import Callable
 from functools import partial
+from statistics import median
 from typing import Any
 
 import torch
@@ -16,20 +16,26 @@ from transformers import AutoModelForCausalLM, LogitsProcessorList
 
 import cfgcache
 
-from .measure import interleaved
+from .measure import seconds
 
 SHAPES = ((1, 30), (4, 30), (1, 1000))
 NEGATIVE, NEW_TOKENS, SCALE = 5, 64, 1.5
 
 
 def contenders(model: Any, prompts: Tensor, negatives: Tensor) -> dict[str, Callable[[], Tensor]]:
-    generate = partial(model.generate, max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=None, pad_token_id=0)
+    def generate(ids: Tensor, **more: Any) -> Tensor:
+        return model.generate(
+            ids, max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=None, pad_token_id=0, **more
+        )
+
     unguided = partial(generate, prompts, attention_mask=torch.ones_like(prompts))
     stock = partial(unguided, guidance_scale=SCALE, negative_prompt_ids=negatives)
 
     def ours(**options: Any) -> Tensor:
-        with cfgcache.enable(model, strict=True, **options):
-            return stock()
+        with cfgcache.enable(model, strict=True, **options) as handle:
+            tokens = stock()
+        assert handle.report().forwards == NEW_TOKENS
+        return tokens
 
     def padded() -> Tensor:
         """The obvious way to save a forward: one batch, with the negatives padded on the left."""
@@ -58,14 +64,12 @@ def main() -> None:
     for batch, length in SHAPES:
         tokens = (torch.randint(100, 20000, (batch, count), device=options.device) for count in (length, NEGATIVE))
         calls = contenders(model, *tokens)
-        stock = calls.pop("stock")
-        print(f"{batch} x {length}, same tokens as stock: {torch.equal(stock(), calls['cfgcache']())}")
-        for name, call in calls.items():
-            before, after, ratios = interleaved(stock, call, options.rounds)
-            spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-            print(
-                f"  {name:<12} {before:.2f} s -> {after:.2f} s  {statistics.median(ratios):.2f}x ({spread})", flush=True
-            )
+        print(f"{batch} x {length}, same tokens as stock: {torch.equal(calls['stock'](), calls['cfgcache']())}")
+        orders = (list(calls)[:: -1 if index % 2 else 1] for index in range(options.rounds))
+        rounds = [{name: seconds(calls[name]) for name in order} for order in orders]
+        for name in calls:
+            taken, ratios = median(times[name] for times in rounds), [times["stock"] / times[name] for times in rounds]
+            print(f"  {name:<12} {taken:6.2f} s  {median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
 
 
 if __name__ == "__main__":

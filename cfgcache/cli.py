@@ -2,12 +2,33 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import entry_points
+
+import torch
 
 
 class CommandError(Exception):
     """A failure that the user can mend, shown as one line with no traceback."""
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def table(rows: Mapping[str, str]) -> str:
+    return "\n".join(f"{label:<18}{value}" for label, value in rows.items())
+
+
+def pick_device(name: str | None) -> torch.device:
+    """The device of that name, or by default the accelerator if there is one."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    try:
+        device = torch.device(name or accelerator or "cpu")
+        torch.ones(1, device=device).item()
+    except Exception as error:  # each missing back end raises a type of its own
+        raise CommandError(f"cannot use the device {name!r}: {first_line(error)}") from error
+    return device
 
 
 def main(argv: Sequence[str] | None = None) -> int:

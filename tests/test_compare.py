@@ -10,9 +10,14 @@ import torch
 from cfgcache.integrations.diffusers import demo
 from cfgcache.integrations.diffusers.demo import scenes, train
 from PIL import Image
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
+from transformers import PreTrainedTokenizerFast
 
 from cfgcache.cli import main
 
+from . import language
 from .harness import build
 
 
@@ -112,3 +117,17 @@ def test_the_demo_is_small_and_its_script_makes_the_same_shape(monkeypatch):
             {key: value.shape for key, value in getattr(pipe, name).state_dict().items()} for pipe in (bundled, trained)
         ]
         assert shapes[0] == shapes[1]
+
+
+def test_a_language_model(capsys):
+    words = Tokenizer(WordLevel({f"w{index}": index for index in range(language.VOCABULARY)}, unk_token="w0"))
+    words.pre_tokenizer = Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained("my model")
+    language.build().save_pretrained("my model")
+    flags = ["w5 w6 w7", "--model", "my model", "--tokens", "6"]
+    result = compare(capsys, *flags, "--negative-prompt", "w9 w8")
+    assert result["same_tokens"] == result["report"]["forwards"] == 6 and result["max_difference"] < 1e-4
+    assert result["stock_text"] == result["cfgcache_text"] and result["report"]["condition_tokens"] == 5
+    assert main(["compare", *flags]) == 0 and "all 6" in capsys.readouterr().out
+    for extra, message in ((["--size", "8"], "does not take --size"), (["--negative-prompt", ""], "has no tokens")):
+        assert main(["compare", *flags, *extra]) == 1 and message in capsys.readouterr().err

@@ -29,6 +29,11 @@ def test_every_example_has_a_test():
     assert {f"test_{path.stem}" for path in EXAMPLES.glob("*.py")} <= set(globals())
 
 
+@pytest.mark.hub
+def test_guided_text(run):
+    assert "both branches in one forward" in run("guided_text.py")
+
+
 def test_text_to_image(run):
     assert "19 reused a cache" in run("text_to_image.py")
     assert Image.open("lighthouse.png").size == (128, 128)

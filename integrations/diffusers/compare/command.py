@@ -1,4 +1,4 @@
-"""Run stock and cfgcache on one seed, write the pictures side by side, and print what each cost."""
+"""Run stock and cfgcache on one seed, show the pictures or texts side by side, and print what each cost."""
 
 import argparse
 import dataclasses
@@ -11,10 +11,11 @@ import torch
 from PIL import Image, ImageOps
 
 from cfgcache.attention.dispatch import BACKENDS
-from cfgcache.cli import CommandError
+from cfgcache.cli import CommandError, pick_device, table
 from cfgcache.plugin import PREDICTIONS, Options
 from cfgcache.report import FallbackWarning
 
+from ...transformers import compare as language
 from ..demo.scenes import COLOURS, FILLERS, GROUNDS, SIZE, SUBJECTS, TIMES, unknown_words
 from .loading import call_arguments, load_pipeline
 from .sheet import draw_sheet
@@ -27,12 +28,12 @@ HALF_NOTE = "In half precision any change of rounding grows over the steps. --dt
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("prompt")
-    add("--model", metavar="HUB_ID_OR_FOLDER", help="any diffusers pipeline (default: the bundled demo)")
+    add("--model", metavar="HUB_ID_OR_FOLDER", help="a pipeline or a language model (default: the bundled demo)")
     add("--negative-prompt", metavar="TEXT")
     add("--image", action="append", default=[], type=Path, metavar="FILE", help="an input image; may be repeated")
     add("--size", type=_size, metavar="WxH", help="as 1024x768, or one number for a square")
     add("--frames", type=_positive, help="for video pipelines")
-    add("--steps", type=_positive)
+    add("--steps", "--tokens", type=_positive, help="denoising steps, or a language model's new tokens")
     add("--scale", type=float, help="the guidance scale")
     add("--seed", type=int, default=0)
     add("--dtype", choices=["float32", "float16", "bfloat16"], help="default: half for a --model on CUDA, else float32")
@@ -41,37 +42,36 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--budget", nargs="+", type=_budget, default=[], metavar="SHARE", help="also try these, beside fewer steps")
     add("--predict", choices=PREDICTIONS, default="all", help="what a budget predicts (default: all)")
     add("--rounds", type=_positive, default=2, help="runs of each; the fastest counts (default: 2)")
-    add("--out", type=Path, default=Path("compare.png"), metavar="FILE", help="the sheet (default: compare.png)")
+    add("--out", type=Path, metavar="FILE", help="the sheet (default: compare.png)")
     add("--json", action="store_true", help="print JSON in place of the table")
 
 
 def run(options: argparse.Namespace) -> None:
-    _check_output(options.out)
+    sheet = options.out or Path("compare.png")
+    _check_output(sheet)
     if options.model is None:
         _check_demo(options)
     images = [_open_image(path) for path in options.image]
-    device = _device(options.device)
+    device = pick_device(options.device)
     dtype = getattr(torch, options.dtype) if options.dtype else _default_dtype(options.model, device)
+    settings = {"backend": options.backend, "predict": options.predict}
 
-    pipe = load_pipeline(options.model, bool(images), device, dtype)
-    arguments, settings = (
-        call_arguments(pipe, options, images),
-        {"backend": options.backend, "predict": options.predict},
-    )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "cfgcache is ", FallbackWarning)  # the reports give these reasons
+        if options.model is not None and language.is_language_model(options.model):
+            return language.run(options, device, dtype, settings)
+        pipe = load_pipeline(options.model, bool(images), device, dtype)
+        arguments = call_arguments(pipe, options, images)
         trial = run_trial(pipe, arguments, settings, options.budget, options.seed, options.rounds)
     try:
-        draw_sheet(options.prompt, trial).save(options.out)
+        draw_sheet(options.prompt, trial).save(sheet)
     except (OSError, ValueError) as error:
-        raise CommandError(f"cannot write {options.out}: {error}") from error
+        raise CommandError(f"cannot write {sheet}: {error}") from error
 
     notes = [DEMO_NOTE] * (options.model is None) + [HALF_NOTE] * (
         dtype.itemsize < 4 and trial.max_difference(trial.exact) > 0
     )
-    print(
-        json.dumps(_summary(trial, options.out, notes), indent=2) if options.json else _table(trial, options.out, notes)
-    )
+    print(json.dumps(_summary(trial, sheet, notes), indent=2) if options.json else _table(trial, sheet, notes))
 
 
 def _summary(trial: Trial, sheet: Path, notes: list[str]) -> dict[str, Any]:
@@ -102,14 +102,14 @@ def _summary(trial: Trial, sheet: Path, notes: list[str]) -> dict[str, Any]:
 
 def _table(trial: Trial, sheet: Path, notes: list[str]) -> str:
     exact = trial.exact
-    rows = [
-        ("stock", f"{trial.stock.seconds:.2f} s"),
-        ("cfgcache", f"{exact.seconds:.2f} s"),
-        ("speed-up", f"{trial.speedup(exact):.2f}x"),
-        ("difference", f"at most {trial.max_difference(exact):.2g} of 255 (PSNR: {trial.decibels(exact)})"),
-        ("sheet", str(sheet)),
-    ]
-    blocks = ["\n".join(f"{label:<18}{value}" for label, value in rows), str(exact.report)]
+    rows = {
+        "stock": f"{trial.stock.seconds:.2f} s",
+        "cfgcache": f"{exact.seconds:.2f} s",
+        "speed-up": f"{trial.speedup(exact):.2f}x",
+        "difference": f"at most {trial.max_difference(exact):.2g} of 255 (PSNR: {trial.decibels(exact)})",
+        "sheet": str(sheet),
+    }
+    blocks = [table(rows), str(exact.report)]
     for pair in trial.budgets:
         report = pair[0].report
         lines = [
@@ -169,16 +169,6 @@ def _open_image(path: Path) -> Image.Image:
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise CommandError(f"cannot read the image {path}: {error}") from error
     return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
-
-
-def _device(name: str | None) -> torch.device:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    try:
-        device = torch.device(name or accelerator or "cpu")
-        torch.ones(1, device=device).item()
-    except Exception as error:  # each missing back end raises a type of its own
-        raise CommandError(f"cannot use the device {name!r}: {str(error).splitlines()[0]}") from error
-    return device
 
 
 def _default_dtype(model: str | None, device: torch.device) -> torch.dtype:

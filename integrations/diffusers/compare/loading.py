@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from PIL import Image
 
-from cfgcache.cli import CommandError
+from cfgcache.cli import CommandError, first_line
 
 from .. import demo
 
@@ -32,9 +32,8 @@ def load_pipeline(model: str | None, for_images: bool, device: torch.device, dty
             pipe = diffusers.AutoPipelineForImage2Image.from_pipe(pipe)
         return pipe.to(device)
     except Exception as error:  # the Hub, the file formats and each library raise types of their own
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise CommandError(
-            f"cannot load {model or 'the demo model'}{' for input images' * for_images}: {cause}"
+            f"cannot load {model or 'the demo model'}{' for input images' * for_images}: {first_line(error)}"
         ) from error
 
 
