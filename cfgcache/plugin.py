@@ -12,8 +12,9 @@ from importlib.metadata import EntryPoints, entry_points
 from numbers import Real
 from typing import Any, Protocol
 
-from .attention import check_backend
+from .attention import check_backend, triton
 from .attention.layout import as_count
+from .attention.quantised import check_bits
 from .report import FallbackError, FallbackWarning, Report
 
 PREDICTIONS = ("all", "guidance")
@@ -27,9 +28,13 @@ class Options:
     predict: str = "all"
     pack: bool | str = "auto"
     page_size: int | None = None
+    kv_bits: int | None = None
 
     def __post_init__(self) -> None:
         check_backend(self.backend)
+        if self.backend == "triton" and not triton.is_installed():
+            raise ValueError(f"backend 'triton' cannot be used: {triton.MISSING}")
+        check_bits(self.kv_bits)
         if not isinstance(self.strict, bool):
             raise TypeError(f"strict must be True or False, got {self.strict!r}")
         if isinstance(self.budget, bool) or not isinstance(self.budget, Real):
@@ -55,6 +60,10 @@ class Call:
     def note(self, saving: str) -> None:
         if saving not in self.report.applied:
             self.report.applied.append(saving)
+
+    def note_quantised(self) -> None:
+        self.note(f"K/V stored in {self.options.kv_bits} bits")
+        self.report.exact = False
 
     def leave(self, reason: str) -> None:
         """Report work left to stock that nobody would expect to be saved."""
@@ -144,6 +153,7 @@ def enable(
     predict: str = "all",
     pack: bool | str = "auto",
     page_size: int | None = None,
+    kv_bits: int | None = None,
 ) -> Handle:
     """Make a diffusers pipeline's calls, or a transformers model's guided `generate`, cheaper.
 
@@ -152,10 +162,11 @@ def enable(
     little. `predict` says what: "all" skips whole steps, and "guidance" always runs the conditional branch.
     `pack` runs branches that the pipeline calls one by one in a single forward: "auto" does so where it pays.
     `page_size` keeps `generate`'s keys and values in pages of that many tokens, which beams and repeated prompts share.
-    `backend` picks the attention kernel: "auto", "sdpa" or "fused".
+    `kv_bits`, 8 or 4, quantises the cached keys and values, which saves memory and changes the result a little.
+    `backend` picks the attention kernel: "auto", "sdpa", "fused" or "triton".
     `strict=True` raises `FallbackError` wherever cfgcache would otherwise warn and take the stock path.
     """
-    options = Options(backend, strict, budget, predict, pack, page_size)
+    options = Options(backend, strict, budget, predict, pack, page_size, kv_bits)
     integration = _integration_for(target)
     handle = Handle(target, integration, options)
     integration.attach(target, handle._begin)

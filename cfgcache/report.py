@@ -34,6 +34,7 @@ class Report:
     controlnet_passes_skipped: int = 0
     restarts: dict[int, str] = field(default_factory=dict)
     forwards: int = 0
+    exact: bool = True
 
     def __str__(self) -> str:
         rows = {
@@ -41,6 +42,7 @@ class Report:
             "family": self.families,
             "applied": self.applied or ["nothing"],
             "left on stock": self.fallbacks,
+            "result": [] if self.exact else ["not exact"],
         }
         if self.budget < 1:
             rows["budget"] = [f"{self.budget:.3g}, spent {self.spent:.3g}"]

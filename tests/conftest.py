@@ -4,9 +4,12 @@ import pytest
 import torch
 from hypothesis import settings
 
-from cfgcache.attention import dispatch, fused
+from cfgcache.attention import dispatch, fused, triton
 
 from . import flash_stand_in
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -18,6 +21,8 @@ torch.backends.cudnn.allow_tf32 = False
 def pytest_configure(config):
     if config.getoption("markexpr") == "not hub":
         os.environ["HF_HUB_OFFLINE"] = "1"
+    if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+        torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -55,4 +60,12 @@ def fused_device(device, request):
     """A device with a varlen kernel: the GPU, or the CPU with its stand-in."""
     if device == "cpu":
         request.getfixturevalue("stand_in")
+    return device
+
+
+@pytest.fixture
+def triton_device(device):
+    """A device that runs the Triton kernel: the GPU, or the CPU through the interpreter."""
+    if reason := triton.absence(torch.device(device)):
+        pytest.skip(reason)
     return device

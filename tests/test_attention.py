@@ -68,6 +68,25 @@ def test_fused_matches_float64(fused_device, backend, problem, dtype):
     check(problem, backend, dtype, fused_device)
 
 
+@settings(with_fixtures, max_examples=40)
+@given(problem=problems(), dtype=st.sampled_from(list(TOLERANCE)), biased=st.booleans())
+def test_triton_matches_float64(triton_device, problem, dtype, biased):
+    check(problem, "triton", dtype, triton_device, biased)
+
+
+@with_fixtures
+@given(problem=problems(), dtype=st.sampled_from(list(TOLERANCE)), biased=st.booleans(), data=st.data())
+def test_masks_match_float64(fused_device, problem, dtype, biased, data):
+    torch.manual_seed(0)
+    masks = []
+    for q_len, k_len in zip(problem["q_lens"], problem["k_lens"], strict=True):
+        shape = data.draw(st.sampled_from([(q_len, k_len), (k_len,), (1, 1, q_len, k_len), (q_len, 1)]))
+        visible = torch.rand(shape).to(fused_device) < 0.6
+        additive = torch.randn(shape).to(fused_device).masked_fill(~visible, -torch.inf)
+        masks.append([None, visible, additive, additive.to(dtype)][data.draw(st.integers(0, 3))])
+    check(problem | {"masks": masks}, "auto", dtype, fused_device, biased)
+
+
 @pytest.mark.parametrize("head_dim", [8, 40, 72, 112, 256])
 def test_fused_head_dims(fused_device, head_dim):
     lens = [140, 0, 9], [30, 4, 77]
@@ -117,6 +136,13 @@ def test_auto_takes_fused_for_the_ragged_batches_that_it_can_serve(fused_device,
     tally, bias = {}, torch.zeros(12, device=fused_device) if biased else None
     attend(q, KVSource((k, v)), Layout([4, 4], k_lens, q.device), key_bias=bias, tally=tally)
     assert tally == {expected: 1}
+
+
+def test_auto_gives_long_branches_a_call_each(fused_device):
+    lens, tally = [2048, 2049], {}
+    q, k, v = packed(lens, lens, heads=(1, 1), dtype=torch.bfloat16, device=fused_device)
+    attend(q, KVSource((k, v)), Layout(lens, lens, q.device), tally=tally)
+    assert tally == {"sdpa": 1}
 
 
 def test_fused_is_one_kernel_call_after_a_self_check_that_spares_the_global_seed(stand_in):
@@ -173,6 +199,7 @@ def test_a_wrong_kernel_is_caught_on_first_use(stand_in, error):
         ({"dtype": torch.float16}, {"key_bias": torch.zeros(3)}, "no key_bias"),
         ({"dtype": torch.float16, "head_dim": 12}, {}, "multiple of 8"),
         ({"dtype": torch.float16, "head_dim": 264}, {}, "up to 256"),
+        ({"dtype": torch.float16}, {"masks": [torch.ones(2, 3)]}, "no masks"),
         ({"dtype": torch.float16}, {}, "no varlen kernel for cpu"),
     ],
 )
@@ -194,6 +221,10 @@ def test_a_named_back_end_that_cannot_serve_says_why(shape, options, reason):
         ({"v": torch.zeros(3, 2, 16).half()}, ValueError, "v is torch.float16"),
         ({"key_bias": torch.zeros(2)}, ValueError, "key_bias"),
         ({"key_bias": torch.ones(3, dtype=torch.bool)}, ValueError, "floating-point"),
+        ({"masks": [None]}, ValueError, "1 entries but q_lens has 2"),
+        ({"masks": [None, torch.ones(2, 2)]}, ValueError, r"masks\[1\] must broadcast to \[1, 2\]"),
+        ({"masks": [None, torch.ones(1, 2).long()]}, TypeError, "boolean or floating-point"),
+        ({"masks": torch.ones(2, 2)}, TypeError, "an entry for each sequence"),
         ({"window": 0}, ValueError, "window"),
         ({"backend": "flash"}, ValueError, "'auto', 'sdpa', 'fused'"),
     ],

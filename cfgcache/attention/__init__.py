@@ -1,6 +1,6 @@
 """Attention over packed, variable-length sequences: the only door to a kernel."""
 
-from .dispatch import attend, bias_is_cheap, check_backend, compute_dtype
+from .dispatch import attend, bias_is_cheap, check_backend, check_serves, compute_dtype
 from .layout import Layout
 from .placement import Placement
 from .source import KVSource
@@ -14,6 +14,7 @@ __all__ = [
     "bias_is_cheap",
     "check_backend",
     "check_inputs",
+    "check_serves",
     "compute_dtype",
     "varlen_attention",
 ]

@@ -10,9 +10,10 @@ from torch import Tensor
 from . import sdpa
 from .layout import Layout
 from .memory import aligned
+from .quantised import Rows
 
 
-def refusal(q: Tensor, v: Tensor, key_bias: Tensor | None) -> str | None:
+def refusal(q: Tensor, v: Rows, key_bias: Tensor | None) -> str | None:
     """Why the kernel cannot take these inputs, or None."""
     head_dim = q.shape[2]
     if q.dtype not in (torch.float16, torch.bfloat16):

@@ -11,6 +11,9 @@ from torch import Tensor
 
 from .placement import Placement
 
+# The columns of `Layout.spans`. A prefix's start is a `Placement`'s, and the bias covers the prefix and the fresh keys.
+SPAN_FIELDS = ("q_start", "q_len", "k_start", "k_len", "prefix_start", "prefix_len", "bias_start")
+
 
 def as_lengths(lengths: Iterable[int] | Tensor, name: str) -> tuple[int, ...]:
     try:
@@ -78,6 +81,8 @@ class Layout:
         self.causal = causal or window is not None
         self.window = None if window is None else int(window)
         self._offsets: Offsets | None = None
+        self._spans: Tensor | None = None
+        self._table: Tensor | None = None
         self.update(q_lens, k_lens, prefix_lens)
 
     def update(self, q_lens: Iterable[int], k_lens: Iterable[int], prefix_lens: Iterable[int] | None = None) -> None:
@@ -97,6 +102,9 @@ class Layout:
         old, self._offsets = self._offsets, None
         if old is not None and (new := self.offsets).q.shape == old.q.shape:
             self._offsets = new._replace(q=old.q.copy_(new.q), k=old.k.copy_(new.k))
+        spans, self._spans = self._spans, None
+        if spans is not None and len(spans) == len(q_lens):
+            self._spans = spans.copy_(self.spans)
 
     @property
     def ragged(self) -> bool:
@@ -116,6 +124,27 @@ class Layout:
             k, max_k, k_rows = self._upload(k_spans, sum(self.prefix_lens) + sum(self.k_lens))
             self._offsets = Offsets(q, k, max_q, max_k, q_rows, k_rows)
         return self._offsets
+
+    @property
+    def spans(self) -> Tensor:
+        """int32 [sequences, `SPAN_FIELDS`], for a kernel that reads the prefix and the fresh keys in place."""
+        if self._spans is None:
+            q, k, prefix = (list(accumulate(n, initial=0)) for n in (self.q_lens, self.k_lens, self.prefix_lens))
+            places = self.placement.starts if self.placement else prefix
+            rows = [
+                [q[i], self.q_lens[i], k[i], self.k_lens[i], places[i], self.prefix_lens[i], prefix[i] + k[i]]
+                for i in range(len(self.q_lens))
+            ]
+            spans = torch.tensor(rows, dtype=torch.int32, device="cpu").view(len(rows), len(SPAN_FIELDS))
+            self._spans = spans.to(self.device, non_blocking=True)
+        return self._spans
+
+    @property
+    def table(self) -> Tensor | None:
+        """The sequences' pages, if the cache has any."""
+        if self._table is None and self.placement is not None and self.placement.pages is not None:
+            self._table = self.placement.table().to(self.device, non_blocking=True)
+        return self._table
 
     @property
     def prefix_rows(self) -> Tensor | None:

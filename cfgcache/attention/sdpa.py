@@ -1,5 +1,7 @@
 """The portable back end: `scaled_dot_product_attention` on views, one call per group of equal sequences."""
 
+from collections.abc import Iterator, Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,6 +14,9 @@ from .memory import aligned
 # `sdpa_kernel` could do the same, but it changes the choice for every thread.
 FEW_KEYS = 512
 FEW_QUERIES = 32  # the same holds for decoding, where each step is a new shape
+
+
+Batch = tuple[Group, Tensor | None]  # with the user's mask
 
 
 def takes_fp32_bias(device: torch.device, dtype: torch.dtype) -> bool:
@@ -27,17 +32,21 @@ def attend(
     scale: float | None,
     key_bias: Tensor | None,
     groups: list[Group] | None = None,
+    masks: Sequence[Tensor | None] | None = None,
 ) -> Tensor:
-    """`groups` say where the keys are, if they do not lie end to end."""
+    """`groups` say where the keys are, if they do not lie end to end. `masks` are [q_len or 1, k_len]."""
     groups = layout.groups if groups is None else groups
+    batches: list[Batch] = list(_singly(layout, groups, masks)) if masks else [(group, None) for group in groups]
     if q.is_cuda:
         q, k, v = aligned(q), aligned(k), aligned(v)
-    if key_bias is None:
-        return _attend(q, k, v, layout, groups, scale, None)
+    if key_bias is None and all(mask is None or mask.dtype in (torch.bool, q.dtype) for mask in masks or ()):
+        return _attend(q, k, v, layout, batches, scale, None)
     wide = torch.promote_types(q.dtype, torch.float32)
     dtype = q.dtype if takes_fp32_bias(q.device, q.dtype) else wide
+    key_bias = None if key_bias is None else key_bias.to(wide)
+    batches = [(group, mask if mask is None or mask.dtype == torch.bool else mask.to(wide)) for group, mask in batches]
     with torch.autocast(q.device.type, enabled=False):  # autocast would round the bias
-        return _attend(q.to(dtype), k.to(dtype), v.to(dtype), layout, groups, scale, key_bias.to(wide)).to(q.dtype)
+        return _attend(q.to(dtype), k.to(dtype), v.to(dtype), layout, batches, scale, key_bias).to(q.dtype)
 
 
 def attend_masked(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, window: int | None, scale: float | None) -> Tensor:
@@ -48,19 +57,37 @@ def attend_masked(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, window: int 
     return F.scaled_dot_product_attention(q, k.transpose(1, 2), v.transpose(1, 2), visible, scale=scale).flatten(1, 2)
 
 
+def _singly(layout: Layout, groups: list[Group], masks: Sequence[Tensor | None]) -> Iterator[Batch]:
+    lengths = zip(masks, layout.q_lens, layout.k_lens, layout.prefix_lens, strict=True)
+    grouped = iter([mask for mask, *counts in lengths if any(counts)])
+    for group in groups:
+        for index in range(group.size):
+            q_start, k_start = group.q_start + index * group.q_len, group.k_start + index * group.k_stride
+            yield group._replace(size=1, q_start=q_start, k_start=k_start), next(grouped)
+
+
+def _both(a: Tensor | None, b: Tensor) -> Tensor:
+    """Two masks as one, each boolean or additive."""
+    if a is None:
+        return b
+    if a.dtype == torch.bool:
+        return a & b if b.dtype == torch.bool else torch.where(a, b, -torch.inf)
+    return torch.where(b, a, -torch.inf) if b.dtype == torch.bool else a + b
+
+
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, layout: Layout, groups: list[Group], scale: float | None, key_bias: Tensor | None
+    q: Tensor, k: Tensor, v: Tensor, layout: Layout, batches: list[Batch], scale: float | None, key_bias: Tensor | None
 ) -> Tensor:
-    parts = [_attend_group(q, k, v, layout, group, scale, key_bias) for group in groups if group.q_len]
+    parts = [_attend_group(q, k, v, layout, batch, scale, key_bias) for batch in batches if batch[0].q_len]
     if not parts:
         return q.new_zeros(0, q.shape[1], v.shape[2])
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def _attend_group(
-    q: Tensor, k: Tensor, v: Tensor, layout: Layout, group: Group, scale: float | None, key_bias: Tensor | None
+    q: Tensor, k: Tensor, v: Tensor, layout: Layout, batch: Batch, scale: float | None, key_bias: Tensor | None
 ) -> Tensor:
-    size, q_len, k_len, q_start, k_start, k_stride, blind = group
+    (size, q_len, k_len, q_start, k_start, k_stride, blind), own = batch
     if blind == q_len:
         return q.new_zeros(size * q_len, q.shape[1], v.shape[2])
     grouped_heads = q.shape[1] != k.shape[1]
@@ -71,12 +98,13 @@ def _attend_group(
 
     # A copy, since a slice can start at an address that GPU kernels reject.
     mask = None if key_bias is None else key_bias[k_start : k_start + size * k_len].clone().view(size, 1, 1, k_len)
+    if own is not None:
+        mask = _both(mask, aligned(own[-q_len:]))
     windowed = layout.window is not None and layout.window < k_len
     # SDPA's own causal flag is aligned top-left, so it serves squares only.
     is_causal = layout.causal and q_len == k_len and not windowed and mask is None
     if layout.causal and not is_causal and (q_len > 1 or windowed):
-        visible = layout.causal_mask(q_len, k_len)
-        mask = visible if mask is None else mask.masked_fill(~visible, -torch.inf)
+        mask = _both(mask, layout.causal_mask(q_len, k_len))
 
     if q_len == 1 and grouped_heads and not blind and q.is_cpu:
         # The heads that share keys go in as queries, so that the keys are read once.
@@ -87,6 +115,8 @@ def _attend_group(
         out = torch._scaled_dot_product_flash_attention(q, k, v, is_causal=is_causal, scale=scale)[0]
     else:
         out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=grouped_heads)
+    if own is not None and mask is not None and not q.is_cpu:  # not every GPU kernel gives these rows zeros
+        out = out.masked_fill((~mask if mask.dtype == torch.bool else mask.isneginf()).all(-1, keepdim=True), 0)
     if blind:
         out = F.pad(out, (0, 0, blind, 0))
     return out.transpose(1, 2).flatten(0, 1)

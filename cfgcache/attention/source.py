@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from .layout import Layout
+from .quantised import Rows, dense, like, raw
 
 
 class Store(Protocol):
     """Per-layer K/V in any storage."""
 
-    def read(self, layer: int) -> tuple[Tensor, Tensor] | None:
+    def stored(self, layer: int) -> tuple[Rows, Rows] | None:
         """The layer's keys and values as [rows, kv_heads, head_dim], where the layout places them; None if empty."""
 
 
@@ -23,9 +24,12 @@ class KVSource(NamedTuple):
     cache: Store | None = None
     layer: int = 0
 
-    def sample(self) -> Tensor:
+    def prefix(self) -> tuple[Rows, Rows] | None:
+        return None if self.cache is None else self.cache.stored(self.layer)
+
+    def sample(self) -> Rows:
         """Values of the shape and dtype that a kernel would be given, but of any length."""
-        pair = self.fresh or (self.cache.read(self.layer) if self.cache is not None else None)
+        pair = self.fresh or self.prefix()
         if pair is None:
             raise ValueError(f"layer {self.layer} has neither cached nor fresh keys")
         return pair[1]
@@ -35,14 +39,20 @@ class KVSource(NamedTuple):
 
         `in_place` leaves the gaps between them, for a kernel that goes by `layout.groups_in_place`.
         """
-        prefix = self.cache.read(self.layer) if self.cache is not None else None
-        if prefix is not None and not in_place and (rows := layout.prefix_rows) is not None:
-            prefix = prefix[0].index_select(0, rows), prefix[1].index_select(0, rows)
-        if prefix is not None and self.fresh is not None:
-            return _interleave(prefix[0], self.fresh[0], layout), _interleave(prefix[1], self.fresh[1], layout)
-        whole = prefix or self.fresh
-        assert whole is not None  # `sample` has said so
-        return whole
+        prefix = self.prefix()
+        if prefix is None:
+            assert self.fresh is not None  # `sample` has said so
+            return self.fresh
+        if not in_place and (rows := layout.prefix_rows) is not None:
+            prefix = _gather(prefix[0], rows), _gather(prefix[1], rows)
+        keys, values = dense(prefix[0]), dense(prefix[1])
+        if self.fresh is None:
+            return keys, values
+        return _interleave(keys, self.fresh[0], layout), _interleave(values, self.fresh[1], layout)
+
+
+def _gather(held: Rows, rows: Tensor) -> Rows:
+    return like(held, raw(held).index_select(0, rows))
 
 
 def _interleave(prefix: Tensor, fresh: Tensor, layout: Layout) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from .dispatch import attend, check_backend, compute_dtype
@@ -20,6 +21,7 @@ def varlen_attention(
     window: int | None = None,
     scale: float | None = None,
     key_bias: Tensor | None = None,
+    masks: Sequence[Tensor | None] | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """Attention within each of several sequences that lie end to end in [tokens, heads, head_dim] tensors.
@@ -27,6 +29,8 @@ def varlen_attention(
     Any length may be 0, and a query that sees no key gives zeros. `k` and `v` may have fewer heads than `q`.
     `causal` is aligned bottom-right. `window=n` is causal too, and keeps the last n keys, the query's own included.
     `key_bias` is [k_tokens], added to the scaled scores. `scale` defaults to `head_dim ** -0.5`.
+    `masks` has, for each sequence, None or a [q_len, k_len] mask for all heads: True where a query may look, or
+    values to add to the scores.
     """
     layout = Layout(q_lens, k_lens, q.device, causal=causal, window=window)
     check_inputs(q, k, v, layout, backend)
@@ -37,7 +41,31 @@ def varlen_attention(
             f"key_bias must be a floating-point [{len(k)}] tensor on {k.device}, "
             f"got {key_bias.dtype} {list(key_bias.shape)} on {key_bias.device}"
         )
-    return attend(q, KVSource((k, v)), layout, scale=scale, key_bias=key_bias, backend=backend)
+    masks = None if masks is None else _as_masks(masks, layout)
+    return attend(q, KVSource((k, v)), layout, scale=scale, key_bias=key_bias, masks=masks, backend=backend)
+
+
+def _as_masks(masks: Sequence[Tensor | None], layout: Layout) -> list[Tensor | None] | None:
+    """Each as [q_len or 1, k_len]; None if there is none."""
+    if isinstance(masks, Tensor):
+        raise TypeError("masks must be a list with an entry for each sequence, got one tensor")
+    if len(masks) != len(layout.q_lens):
+        raise ValueError(f"masks has {len(masks)} entries but q_lens has {len(layout.q_lens)} sequences")
+    shaped = list(masks)
+    for index, (mask, q_len, k_len) in enumerate(zip(masks, layout.q_lens, layout.k_lens, strict=True)):
+        if mask is None:
+            continue
+        if not isinstance(mask, Tensor) or not (mask.dtype == torch.bool or mask.is_floating_point()):
+            got = getattr(mask, "dtype", type(mask).__name__)
+            raise TypeError(f"masks[{index}] must be None, or a boolean or floating-point tensor, got {got}")
+        *outer, rows, columns = 1, 1, *mask.shape
+        if set(outer) - {1} or rows not in (1, q_len) or columns not in (1, k_len) or mask.device != layout.device:
+            raise ValueError(
+                f"masks[{index}] must broadcast to [{q_len}, {k_len}] on {layout.device}, "
+                f"got {list(mask.shape)} on {mask.device}"
+            )
+        shaped[index] = mask.reshape(rows, columns).expand(rows, k_len)
+    return shaped if any(mask is not None for mask in shaped) else None
 
 
 def check_inputs(q: Tensor, k: Tensor, v: Tensor, layout: Layout, backend: str) -> None:

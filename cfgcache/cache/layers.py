@@ -6,21 +6,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..attention.quantised import Quantised, Rows, dense, like, quantise, raw
 
-class Layers(dict[int, Tensor | None]):
+Entries = Mapping[int, Rows | None] | Iterable[Rows | None]
+
+
+class Layers(dict[int, Any]):
     """Tensors by layer number. A slice of a bigger tensor is copied on entry, so that the rest can be freed."""
 
-    def __init__(self, entries: Mapping[int, Tensor | None] | Iterable[Tensor | None] = ()) -> None:
+    bits: int | None = None  # entries are quantised to this
+
+    def __init__(self, entries: Entries = (), bits: int | None = None) -> None:
+        self.bits = bits
         self.update(entries if isinstance(entries, Mapping) else enumerate(entries))
 
-    def __setitem__(self, layer: int, tensor: Tensor | None) -> None:
+    def __setitem__(self, layer: int, tensor: Rows | None) -> None:
         if tensor is not None:
-            if not isinstance(tensor, Tensor) or tensor.ndim != 3:
+            if not isinstance(tensor, Quantised) and (not isinstance(tensor, Tensor) or tensor.ndim != 3):
                 got = list(tensor.shape) if isinstance(tensor, Tensor) else type(tensor).__name__
                 raise ValueError(f"layer {layer} must be None or a [tokens, kv_heads, head_dim] tensor, got {got}")
-            if torch.compiler.is_compiling() or tensor.untyped_storage().nbytes() > tensor.nbytes:
-                tensor = tensor.clone(memory_format=torch.contiguous_format)
+            tensor = self.encode(tensor)
+            if torch.compiler.is_compiling() or raw(tensor).untyped_storage().nbytes() > tensor.nbytes:
+                tensor = like(tensor, raw(tensor).clone(memory_format=torch.contiguous_format))
         super().__setitem__(layer, tensor)
+
+    def __reduce__(self) -> Any:
+        """A dict's own would set the entries before `bits`."""
+        return type(self), (dict(self), self.bits)
+
+    def encode(self, rows: Rows) -> Rows:
+        if getattr(rows, "bits", None) == self.bits:
+            return rows
+        return quantise(dense(rows), self.bits) if self.bits else dense(rows)
 
     def update(self, entries: Any) -> None:
         for layer, tensor in dict(entries).items():

@@ -1,16 +1,14 @@
 """Contiguous per-layer K/V for one or more guidance branches."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..attention import KVSource, Layout, attend, check_inputs, compute_dtype
 from ..attention.layout import as_lengths
-from .layers import Layers, read_foreign
-
-Entries = Mapping[int, Tensor | None] | Iterable[Tensor | None]
+from ..attention.quantised import Rows, check_bits, dense, join, like, raw
+from .layers import Entries, Layers, read_foreign
 
 
 class NaiveCache:
@@ -20,31 +18,38 @@ class NaiveCache:
 
         key_values_lens = [3, 0, 2]
         key_cache[layer] = a a a c c
+
+    With `kv_bits`, entries are quantised as they come in, and `read` gives them back as tensors.
     """
 
-    def __init__(self, num_layers: int) -> None:
+    def __init__(self, num_layers: int, *, kv_bits: int | None = None) -> None:
+        check_bits(kv_bits)
         if num_layers < 0:
             raise ValueError(f"num_layers must be greater than or equal to zero, got {num_layers}")
-        self._keys = Layers([None] * num_layers)
-        self._values = Layers([None] * num_layers)
+        self._keys = Layers([None] * num_layers, kv_bits)
+        self._values = Layers([None] * num_layers, kv_bits)
         self.key_values_lens: list[int] | None = None  # None: one branch
         self._planned: tuple[tuple[Any, ...], Layout] | None = None
 
     @property
-    def key_cache(self) -> dict[int, Tensor | None]:
+    def key_cache(self) -> dict[int, Any]:
         return self._keys
 
     @key_cache.setter
     def key_cache(self, entries: Entries) -> None:
-        self._keys = Layers(entries)
+        self._keys = Layers(entries, self.kv_bits)
 
     @property
-    def value_cache(self) -> dict[int, Tensor | None]:
+    def value_cache(self) -> dict[int, Any]:
         return self._values
 
     @value_cache.setter
     def value_cache(self, entries: Entries) -> None:
-        self._values = Layers(entries)
+        self._values = Layers(entries, self.kv_bits)
+
+    @property
+    def kv_bits(self) -> int | None:
+        return self._keys.bits
 
     @property
     def num_layers(self) -> int:
@@ -85,14 +90,17 @@ class NaiveCache:
         filled = {index: branch for index, branch in enumerate(branches) if branch.seq_lens}
         keys = [_join({index: branch._keys[layer] for index, branch in filled.items()}, layer) for layer in layers]
         values = [_join({index: branch._values[layer] for index, branch in filled.items()}, layer) for layer in layers]
-        return cls._of(keys, values, lengths)
+        return cls._of(keys, values, lengths, next(iter(filled.values()), branches[leader]).kv_bits)
 
     def split(self) -> list["NaiveCache"]:
         """One cache per branch."""
-        lengths = self._checked_lengths("the cache")
-        branches = [type(self)(self.num_layers) for _ in lengths]
+        lengths, empty = self._checked_lengths("the cache"), [None] * self.num_layers
+        branches = [self._of(empty, empty, None, self.kv_bits) for _ in lengths]
         for layer in self._keys if self.seq_lens else ():
-            keys, values = (self.split_with_zeros(tensor, lengths) for tensor in self.read(layer) or ())
+            keys, values = (
+                [None if part is None else like(held, part) for part in self.split_with_zeros(raw(held), lengths)]
+                for held in self.stored(layer) or ()
+            )
             for branch, key, value in zip(branches, keys, values, strict=True):
                 branch._keys[layer], branch._values[layer] = key, value
         return branches
@@ -106,15 +114,20 @@ class NaiveCache:
         return [part if len(part) else None for part in tensor.split_with_sizes(sizes)]
 
     def to(self, *args: Any, **kwargs: Any) -> "NaiveCache":
-        """A new cache with `Tensor.to` applied to every entry."""
+        """A new cache with `Tensor.to` applied to every entry. `kv_bits=` changes how they are stored."""
+        check_bits(bits := kwargs.pop("kv_bits", self.kv_bits))
         keys, values = (
             {layer: None if tensor is None else tensor.to(*args, **kwargs) for layer, tensor in entries.items()}
             for entries in (self._keys, self._values)
         )
-        return self._of(keys, values, self.key_values_lens)
+        return self._of(keys, values, self.key_values_lens, bits)
 
     def read(self, layer: int) -> tuple[Tensor, Tensor] | None:
         """A layer's keys and values, or None while it is empty."""
+        held = self.stored(layer)
+        return held and (dense(held[0]), dense(held[1]))
+
+    def stored(self, layer: int) -> tuple[Rows, Rows] | None:
         if layer not in self._keys:
             raise IndexError(f"no layer {layer} in a cache of {self.num_layers} layers")
         keys, values = self._keys[layer], self._values[layer]
@@ -130,12 +143,11 @@ class NaiveCache:
             raise ValueError("cannot append to a merged cache: split() it, append, and merge again")
         if k.ndim != 3 or v.ndim != 3 or k.shape[:2] != v.shape[:2]:
             raise ValueError(f"k and v must be [tokens, kv_heads, head_dim], got {list(k.shape)} and {list(v.shape)}")
-        if held := self.read(layer):
+        if held := self.stored(layer):
             _check_fresh(held, k, v, layer)
-            k, v = torch.cat([held[0], k]), torch.cat([held[1], v])
-        else:
-            k, v = k.clone(), v.clone()  # the caller may reuse its buffers
-        self._keys[layer], self._values[layer] = k, v
+        for index, (entries, fresh) in enumerate(((self._keys, k), (self._values, v))):
+            # A copy even of the first tokens, since the caller may reuse its buffers.
+            entries[layer] = join([*(held or ())[index : index + 1], entries.encode(fresh)])
 
     def attend(
         self,
@@ -154,7 +166,7 @@ class NaiveCache:
 
         `q`, `k` and `v` hold `q_lens[i]` tokens for branch i, end to end. The keywords are `varlen_attention`'s.
         """
-        held = self.read(layer)
+        held = self.stored(layer)
         tokens = len(held[0]) if held else 0
         prefix_lens = self._lengths(tokens)
         if sum(prefix_lens) != tokens:
@@ -171,9 +183,11 @@ class NaiveCache:
         return attend(q, KVSource((k, v), self, layer), planned[1], scale=scale, backend=backend)
 
     @classmethod
-    def _of(cls, keys: Entries, values: Entries, lengths: Sequence[int] | None) -> "NaiveCache":
+    def _of(
+        cls, keys: Entries, values: Entries, lengths: Sequence[int] | None, bits: int | None = None
+    ) -> "NaiveCache":
         cache = cls(0)
-        cache.key_cache, cache.value_cache = keys, values
+        cache._keys, cache._values = Layers(keys, bits), Layers(values, bits)
         cache.key_values_lens = None if lengths is None else list(as_lengths(lengths, "key_values_lens"))
         return cache
 
@@ -191,15 +205,16 @@ class NaiveCache:
         return lengths
 
 
-def _tokens(tensor: Tensor | None) -> int:
+def _tokens(tensor: Rows | None) -> int:
     return 0 if tensor is None else len(tensor)
 
 
-def _describe(tensor: Tensor) -> str:
-    return f"{tensor.shape[1]} heads of dim {tensor.shape[2]}, dtype {tensor.dtype}, device {tensor.device}"
+def _describe(tensor: Rows) -> str:
+    bits = "" if isinstance(tensor, Tensor) else f", kv_bits {tensor.bits}"
+    return f"{tensor.shape[1]} heads of dim {tensor.shape[2]}, dtype {tensor.dtype}, device {tensor.device}{bits}"
 
 
-def _join(by_branch: dict[int, Tensor | None], layer: int) -> Tensor | None:
+def _join(by_branch: dict[int, Rows | None], layer: int) -> Rows | None:
     parts = [(index, tensor) for index, tensor in by_branch.items() if tensor is not None]
     if not parts:
         return None
@@ -209,10 +224,10 @@ def _join(by_branch: dict[int, Tensor | None], layer: int) -> Tensor | None:
             raise ValueError(
                 f"layer {layer}: branch {index} has {_describe(tensor)}, but branch {leader} has {expected}"
             )
-    return torch.cat([tensor for _, tensor in parts])
+    return join([tensor for _, tensor in parts])
 
 
-def _check_fresh(held: tuple[Tensor, Tensor], k: Tensor, v: Tensor, layer: int) -> None:
+def _check_fresh(held: tuple[Rows, Rows], k: Tensor, v: Tensor, layer: int) -> None:
     for name, old, new in (("k", held[0], k), ("v", held[1], v)):
         if (old.shape[1:], compute_dtype(old), old.device) != (new.shape[1:], compute_dtype(new), new.device):
             raise ValueError(f"{name} has {_describe(new)}, but layer {layer} of the cache has {_describe(old)}")

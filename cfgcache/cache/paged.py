@@ -29,20 +29,29 @@ class PagedCache(SlotCache):
         *,
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
+        kv_bits: int | None = None,
     ) -> None:
         self.num_pages, self.page_size = as_count(num_pages, "num_pages"), as_count(page_size, "page_size", 1)
-        super().__init__(Pool(num_layers, kv_heads, head_dim, num_pages * page_size, dtype, device))
+        super().__init__(Pool(num_layers, kv_heads, head_dim, num_pages * page_size, dtype, device, kv_bits))
         self._free = list(reversed(range(num_pages)))
         self._owners: Counter[int] = Counter()
         self._tables: dict[int, list[int]] = {}
 
     @classmethod
     def bytes_needed(
-        cls, num_layers: int, kv_heads: int, head_dim: int, num_pages: int, page_size: int = 16, *, dtype: torch.dtype
+        cls,
+        num_layers: int,
+        kv_heads: int,
+        head_dim: int,
+        num_pages: int,
+        page_size: int = 16,
+        *,
+        dtype: torch.dtype,
+        kv_bits: int | None = None,
     ) -> int:
         """The `nbytes` of a cache made with these arguments."""
         slots = as_count(num_pages, "num_pages") * as_count(page_size, "page_size", 1)
-        return slots * cls.bytes_per_token(num_layers, kv_heads, head_dim, dtype)
+        return slots * cls.bytes_per_token(num_layers, kv_heads, head_dim, dtype, kv_bits)
 
     @property
     def block_tables(self) -> dict[int, list[int]]:

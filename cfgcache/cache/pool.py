@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from ..attention.layout import as_count
+from ..attention.quantised import Quantised, Rows, check_bits, quantise, row_words
 
 
 class Pool:
-    """Per layer, [slots, kv_heads, head_dim] keys and values. A slot that was never written holds zeros."""
+    """Per layer, [slots, kv_heads, head_dim] keys and values, or their words. Unwritten slots hold zeros."""
 
     def __init__(
         self,
@@ -19,11 +20,13 @@ class Pool:
         slots: int,
         dtype: torch.dtype | None,
         device: torch.device | str | None,
+        bits: int | None,
     ) -> None:
+        check_bits(bits)
         self.shape = as_count(kv_heads, "kv_heads", 1), as_count(head_dim, "head_dim", 1)
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
-        self.slots, self.dtype, self.device = slots, dtype, device
+        self.slots, self.dtype, self.device, self.bits = slots, dtype, device, bits
         self.layers: list[tuple[Tensor, Tensor] | None] = [None] * as_count(num_layers, "num_layers")
         if dtype is not None and device is not None:
             self.layers = [self._allocate(dtype, device, slots) for _ in self.layers]
@@ -32,21 +35,28 @@ class Pool:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self._tensors())
 
-    def read(self, layer: int) -> tuple[Tensor, Tensor] | None:
+    def stored(self, layer: int) -> tuple[Rows, Rows] | None:
         if not 0 <= layer < len(self.layers):
             raise IndexError(f"no layer {layer} in a cache of {len(self.layers)} layers")
-        return self.layers[layer]
+        held = self.layers[layer]
+        if held is None or self.bits is None or self.dtype is None:
+            return held
+        keys, values = (Quantised(words, self.bits, self.shape[1], self.dtype) for words in held)
+        return keys, values
 
     def write(self, layer: int, rows: Tensor, k: Tensor, v: Tensor) -> None:
         if not k.shape == v.shape == (len(rows), *self.shape):
             raise ValueError(f"k and v must be {[len(rows), *self.shape]}, got {list(k.shape)} and {list(v.shape)}")
-        held = self.read(layer) or self._allocate(self.dtype or k.dtype, self.device or k.device, self.slots)
+        fresh = self.stored(layer) is None
+        held = self.layers[layer] or self._allocate(self.dtype or k.dtype, self.device or k.device, self.slots)
         if not k.device == v.device == held[0].device:
             raise ValueError(f"k and v are on {k.device} and {v.device}, but layer {layer} is on {held[0].device}")
-        if self.layers[layer] is None:
+        if fresh:
             self.layers[layer] = held
-        for tensor, fresh in zip(held, (k, v), strict=True):
-            tensor[rows] = fresh.detach().to(tensor.dtype)
+            if self.bits and self.dtype is None:
+                self.dtype = k.dtype  # which the words do not tell
+        for tensor, new in zip(held, (k, v), strict=True):
+            tensor[rows] = quantise(new, self.bits).words if self.bits else new.detach().to(tensor.dtype)
 
     def copy(self, sources: Tensor, targets: Tensor) -> None:
         """In every layer. All the sources are read before any target is written."""
@@ -70,5 +80,8 @@ class Pool:
 
     def _allocate(self, dtype: torch.dtype, device: torch.device | str, slots: int) -> tuple[Tensor, Tensor]:
         with torch.inference_mode(False):  # an inference tensor could not be written outside that mode
-            keys = torch.zeros(slots, *self.shape, dtype=dtype, device=device)
+            heads, width = self.shape
+            if self.bits:
+                width, dtype = row_words(width, self.bits), torch.int32
+            keys = torch.zeros(slots, heads, width, dtype=dtype, device=device)
             return keys, torch.zeros_like(keys)

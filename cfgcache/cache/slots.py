@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..attention import Placement
 from ..attention.layout import as_count
+from ..attention.quantised import check_bits, dense, row_words
 from .pool import Pool
 from .step import Step
 
@@ -30,14 +31,13 @@ class SlotCache(ABC):
         self._lengths: dict[int, int] = {}
 
     @staticmethod
-    def bytes_per_token(num_layers: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> int:
-        return (
-            2
-            * as_count(num_layers, "num_layers")
-            * as_count(kv_heads, "kv_heads")
-            * as_count(head_dim, "head_dim")
-            * dtype.itemsize
-        )
+    def bytes_per_token(
+        num_layers: int, kv_heads: int, head_dim: int, dtype: torch.dtype, kv_bits: int | None = None
+    ) -> int:
+        check_bits(kv_bits)
+        head_dim = as_count(head_dim, "head_dim")
+        head_bytes = 4 * row_words(head_dim, kv_bits) if kv_bits else head_dim * dtype.itemsize
+        return 2 * as_count(num_layers, "num_layers") * as_count(kv_heads, "kv_heads") * head_bytes
 
     @property
     def lengths(self) -> dict[int, int]:
@@ -98,11 +98,11 @@ class SlotCache(ABC):
 
     def read(self, layer: int, sequence: int) -> tuple[Tensor, Tensor] | None:
         """A copy of one sequence's keys and values, as [tokens, kv_heads, head_dim]; None if it has none."""
-        length, held = self._length(sequence), self.pool.read(layer)
+        length, held = self._length(sequence), self.pool.stored(layer)
         if held is None or not length:
             return None
         rows = self._place([sequence]).rows([length]).to(held[0].device)
-        return held[0][rows], held[1][rows]
+        return dense(held[0][rows]), dense(held[1][rows])
 
     @abstractmethod
     def grow(self, tokens: int) -> None:

@@ -29,16 +29,26 @@ class StaticCache(SlotCache):
         *,
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
+        kv_bits: int | None = None,
     ) -> None:
         self._lay_out(as_lengths(capacities, "capacities"))
-        super().__init__(Pool(num_layers, kv_heads, head_dim, sum(self.capacities), dtype, device))
+        super().__init__(Pool(num_layers, kv_heads, head_dim, sum(self.capacities), dtype, device, kv_bits))
 
     @classmethod
     def bytes_needed(
-        cls, num_layers: int, kv_heads: int, head_dim: int, capacities: Iterable[int], *, dtype: torch.dtype
+        cls,
+        num_layers: int,
+        kv_heads: int,
+        head_dim: int,
+        capacities: Iterable[int],
+        *,
+        dtype: torch.dtype,
+        kv_bits: int | None = None,
     ) -> int:
         """The `nbytes` of a cache made with these arguments."""
-        return sum(as_lengths(capacities, "capacities")) * cls.bytes_per_token(num_layers, kv_heads, head_dim, dtype)
+        return sum(as_lengths(capacities, "capacities")) * cls.bytes_per_token(
+            num_layers, kv_heads, head_dim, dtype, kv_bits
+        )
 
     @property
     def usage(self) -> float:

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ..attention import KVSource, Layout, Placement, attend, check_backend, compute_dtype, sdpa
+from ..attention import KVSource, Layout, Placement, attend, check_backend, check_serves, compute_dtype, sdpa, triton
+from ..attention.layout import SPAN_FIELDS
+from ..attention.quantised import dense
 from .pool import Pool
 
 if TYPE_CHECKING:
@@ -56,13 +58,15 @@ class Step:
         """`write`, then causal attention over each sequence so far. The keywords are `varlen_attention`'s."""
         check_backend(backend)
         _check_queries(q, k, self._cache.pool)
-        layout = self._layouts.get((q.device, window)) or self._plan(q.device, window)
+        layout = self.layout(q.device, window)
         self.write(layer, k, v)
         return attend(
             q, KVSource(None, self._cache.pool, layer), layout, scale=scale, backend=backend, tally=self.tally
         )
 
-    def _plan(self, device: torch.device, window: int | None) -> Layout:
+    def layout(self, device: torch.device, window: int | None) -> Layout:
+        if (device, window) in self._layouts:
+            return self._layouts[device, window]
         # Keys that have left every new token's window are not read at all.
         hidden = [max(0, length + 1 - window) if window else 0 for length in self._before]
         layout = self._layouts[device, window] = Layout(
@@ -83,18 +87,35 @@ class FixedStep:
     def __init__(self, step: Step, pool: Pool, capacities: Sequence[int], device: torch.device) -> None:
         self.pool = pool
         self.rows = step.rows(device)
-        self.lengths = torch.tensor(step.lengths, device="cpu").to(device, non_blocking=True)
+        self.spans = step.layout(device, None).spans
         self.batches = tuple((len(list(equals)), capacity) for capacity, equals in groupby(capacities))
 
     def attend(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, *, window: int | None = None, scale: float | None = None
+        self,
+        layer: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        window: int | None = None,
+        scale: float | None = None,
+        backend: str = "auto",
     ) -> Tensor:
+        """As `Step.attend`, but on sdpa unless `backend` is "triton"."""
+        check_backend(backend)
         _check_queries(q, k, self.pool)
         self.pool.write(layer, self.rows.to(k.device), k, v)
-        dtype, lengths = compute_dtype(q), self.lengths.to(q.device)
-        held, parts, first, slot = self.pool.read(layer) or (), [], 0, 0
+        dtype, spans, source = compute_dtype(q), self.spans.to(q.device), KVSource(None, self.pool, layer)
+        if backend == "triton":
+            check_serves(backend, q, source)
+            longest = max([capacity for _, capacity in self.batches])
+            return triton.attend_spans(q.to(dtype), source, spans, 1, longest, causal=True, window=window, scale=scale)
+        lengths, parts, first, slot = spans[:, SPAN_FIELDS.index("prefix_len")], [], 0, 0
         for size, capacity in self.batches:
-            keys, values = (tensor[slot : slot + size * capacity].unflatten(0, (size, -1)).to(dtype) for tensor in held)
+            keys, values = (
+                dense(held[slot : slot + size * capacity]).unflatten(0, (size, -1)).to(dtype)
+                for held in source.prefix() or ()
+            )
             batch = slice(first, first + size)
             parts.append(sdpa.attend_masked(q[batch], keys, values, lengths[batch], window, scale))
             first, slot = first + size, slot + size * capacity

@@ -35,7 +35,7 @@ class Plan:
 
     def __init__(self, call: Call, num_layers: int) -> None:
         self.call = call
-        self.cache = NaiveCache(num_layers)
+        self.cache = NaiveCache(num_layers, kv_bits=call.options.kv_bits)
         self.applied: list[str] = []  # its savings, in the report's words
         self.stages: dict[Any, Any] = {}  # the outputs of the text stages
 
@@ -62,6 +62,8 @@ class Plan:
         return sum(cache.nbytes for cache in caches) + sum(tensor.nbytes for tensor in tensors(held))
 
     def attend(self, q: Tensor, source: KVSource, layout: Layout, **options: Any) -> Tensor:
+        if self.call.options.kv_bits and source.prefix():
+            self.call.note_quantised()
         backend, tally = self.call.options.backend, self.call.report.attention_calls
         return attend(q, source, layout, backend=backend, tally=tally, **options)
 

@@ -52,6 +52,7 @@ class Run:
                 self._exact.release()
                 if self._budget:
                     self._budget.end_loop()
+                    self._report.exact &= not (self._report.passes_predicted or self._report.passes_shrunk)
 
     def arguments(self, keywords: Arguments) -> Arguments:
         """The keywords to call the pipeline with."""

@@ -26,7 +26,7 @@ class Packing:
     """Goes down to each layer as the keyword `cfgcache_packing`."""
 
     step: Step | FixedStep
-    backend: str = "auto"
+    backend: str
     expected: Iterator[Layer] | None = None  # the layers yet to come; a compiled step goes unchecked
 
 
@@ -50,6 +50,4 @@ def _attend_packed(packing: Packing, module: Any, q: Tensor, k: Tensor, v: Tenso
     window, scale = keywords.get("sliding_window"), keywords.get("scaling")
     if packing.expected is not None and next(packing.expected, None) != (layer, window, k.shape[1:]):
         raise Unsupported(f"the attention of layer {layer} is not as the model's config describes it")
-    if isinstance(packing.step, FixedStep):
-        return packing.step.attend(layer, q, k, v, window=window, scale=scale)
     return packing.step.attend(layer, q, k, v, window=window, scale=scale, backend=packing.backend)

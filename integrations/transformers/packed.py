@@ -86,9 +86,9 @@ class Packed:
         ]
         distinct = sorted(set(originals))
         lengths = [len(tokens) for tokens, _ in prompts]
-        shape, page_size = (len(self._layers), *self._layers[0][2]), self._call.options.page_size
+        shape, options = (len(self._layers), *self._layers[0][2]), self._call.options
         cache, self._room = storage.make(
-            self._request, shape, self._model.dtype, lengths, distinct, page_size, self._largest
+            self._request, shape, self._model.dtype, lengths, distinct, options, self._largest
         )
         for _ in prompts:
             cache.allocate()
@@ -111,6 +111,8 @@ class Packed:
         report.stock_condition_tokens = sum(lengths) + sum(self._request.pads)
         self._call.note("both branches in one forward")
         self._call.note("static cache" if isinstance(cache, StaticCache) else "paged cache")
+        if options.kv_bits:
+            self._call.note_quantised()
         if len(distinct) < len(prompts):
             self._call.note("repeated prompts computed once")
         logits = torch.cat(parts).unflatten(0, (len(distinct), window))
@@ -164,8 +166,9 @@ class Packed:
         }
         if isinstance(step, FixedStep):
             assert self._compiled is not None
-            logits = self._compiled(**arguments, cfgcache_packing=Packing(step)).logits
-            report.attention_calls["sdpa"] = report.attention_calls.get("sdpa", 0) + len(self._layers)
+            backend = "triton" if self._call.options.backend == "triton" else "sdpa"
+            logits = self._compiled(**arguments, cfgcache_packing=Packing(step, backend)).logits
+            report.attention_calls[backend] = report.attention_calls.get(backend, 0) + len(self._layers)
             self._call.note("compiled decode step")
         else:
             step.tally, expected = report.attention_calls, iter(self._layers)

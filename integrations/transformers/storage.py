@@ -7,6 +7,7 @@ import torch
 from transformers import DynamicCache
 
 from cfgcache.cache import PagedCache, SlotCache, StaticCache
+from cfgcache.plugin import Options
 
 from .attention import Layer
 from .request import Request
@@ -31,24 +32,25 @@ def make(
     dtype: torch.dtype,
     lengths: Sequence[int],
     distinct: Sequence[int],
-    page_size: int | None,
+    options: Options,
     largest: list[int],
 ) -> tuple[SlotCache, int]:
     """A cache for prompts of these lengths, of which some repeat others, and its room for new tokens in each."""
     depth, kv_heads, head_dim = shape
-    room = request.new_tokens
+    room, page_size, bits = request.new_tokens, options.page_size, options.kv_bits
     if request.static:
         for branch, part in enumerate((lengths[: request.rows], lengths[request.rows :])):
             needed = max(max(part) + room, request.static_length)
             largest[branch] = max(largest[branch], -(-needed // STATIC_STEP) * STATIC_STEP)
-        return StaticCache(depth, kv_heads, head_dim, [size for size in largest for _ in range(request.rows)]), room
-    step_bytes = len(lengths) * SlotCache.bytes_per_token(depth, kv_heads, head_dim, dtype)
+        capacities = [size for size in largest for _ in range(request.rows)]
+        return StaticCache(depth, kv_heads, head_dim, capacities, kv_bits=bits), room
+    step_bytes = len(lengths) * SlotCache.bytes_per_token(depth, kv_heads, head_dim, dtype, bits)
     room = min(room, max(FIRST_TOKENS, FIRST_BYTES // step_bytes))
     if page_size is None:
-        return StaticCache(depth, kv_heads, head_dim, [length + room for length in lengths]), room
+        return StaticCache(depth, kv_heads, head_dim, [length + room for length in lengths], kv_bits=bits), room
     whole_pages = sum(lengths[index] // page_size for index in distinct)
     own_pages = sum(-(-(length % page_size + room) // page_size) for length in lengths)
-    return PagedCache(depth, kv_heads, head_dim, whole_pages + own_pages, page_size), room
+    return PagedCache(depth, kv_heads, head_dim, whole_pages + own_pages, page_size, kv_bits=bits), room
 
 
 def hand_over(cache: SlotCache, pads: Sequence[int], targets: Sequence[Any]) -> None:

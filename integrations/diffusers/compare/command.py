@@ -39,6 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=["float32", "float16", "bfloat16"], help="default: half for a --model on CUDA, else float32")
     add("--device", help="default: the accelerator, if there is one")
     add("--backend", choices=BACKENDS, default="auto", help="the attention back end")
+    add("--kv-bits", type=int, choices=[8, 4], help="quantise the cached keys and values")
     add("--budget", nargs="+", type=_budget, default=[], metavar="SHARE", help="also try these, beside fewer steps")
     add("--predict", choices=PREDICTIONS, default="all", help="what a budget predicts (default: all)")
     add("--rounds", type=_positive, default=2, help="runs of each; the fastest counts (default: 2)")
@@ -54,7 +55,7 @@ def run(options: argparse.Namespace) -> None:
     images = [_open_image(path) for path in options.image]
     device = pick_device(options.device)
     dtype = getattr(torch, options.dtype) if options.dtype else _default_dtype(options.model, device)
-    settings = {"backend": options.backend, "predict": options.predict}
+    settings = {"backend": options.backend, "predict": options.predict, "kv_bits": options.kv_bits}
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "cfgcache is ", FallbackWarning)  # the reports give these reasons
@@ -69,7 +70,7 @@ def run(options: argparse.Namespace) -> None:
         raise CommandError(f"cannot write {sheet}: {error}") from error
 
     notes = [DEMO_NOTE] * (options.model is None) + [HALF_NOTE] * (
-        dtype.itemsize < 4 and trial.max_difference(trial.exact) > 0
+        dtype.itemsize < 4 and trial.exact.report.exact and trial.max_difference(trial.exact) > 0
     )
     print(json.dumps(_summary(trial, sheet, notes), indent=2) if options.json else _table(trial, sheet, notes))
 

@@ -30,7 +30,7 @@ class WanImagePlan(WanPlan):
 
     def __init__(self, model: Any, arguments: Arguments, call: Call, num_layers: int) -> None:
         super().__init__(model, arguments, call, num_layers)
-        self.image_cache = NaiveCache(num_layers)
+        self.image_cache = NaiveCache(num_layers, kv_bits=call.options.kv_bits)
         self.applied.append("image K/V computed once")
 
     def select(self, text: Tensor, mask: Tensor | None) -> TextKeys:

@@ -1,0 +1,137 @@
+"""The Triton back end, as a `torch.library` operator. Triton itself is imported on first use."""
+
+import importlib.util
+
+import torch
+from torch import Tensor
+
+from ..layout import Layout
+from ..quantised import Quantised, Rows, raw
+from ..source import KVSource
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+MISSING = "Triton is not installed"
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def is_interpreted() -> bool:
+    from .kernel import INTERPRETED
+
+    return bool(INTERPRETED)
+
+
+def refusal(q: Tensor, source: KVSource, key_bias: Tensor | None) -> str | None:
+    """Why the kernel cannot take these inputs here, or None."""
+    tensors = [q, *(source.fresh or ()), *(source.prefix() or ())]
+    if others := [tensor.dtype for tensor in tensors if tensor.dtype not in DTYPES]:
+        return f"it needs float16, bfloat16 or float32, got {others[0]}"
+    if (head_dim := max([tensor.shape[2] for tensor in tensors])) > 256:
+        return f"it needs a head dim of at most 256, got {head_dim}"
+    if torch.is_grad_enabled() and any(raw(x).requires_grad for x in (*tensors, key_bias) if x is not None):
+        return "it has no backward pass; call it under torch.no_grad()"
+    return None if torch.compiler.is_compiling() else absence(q.device)
+
+
+def absence(device: torch.device) -> str | None:
+    """Why the kernel cannot run on this device, or None."""
+    if not is_installed():
+        return MISSING
+    if is_interpreted():
+        return None
+    if device.type != "cuda":
+        return f"on {device.type} it needs TRITON_INTERPRET=1, set before Triton is imported"
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "it needs a GPU of compute capability 8.0 or newer"
+    return None
+
+
+def attend(q: Tensor, source: KVSource, layout: Layout, scale: float | None, key_bias: Tensor | None) -> Tensor:
+    totals = [prefix + fresh for prefix, fresh in zip(layout.prefix_lens, layout.k_lens, strict=True)]
+    return attend_spans(
+        q,
+        source,
+        layout.spans,
+        max([0, *layout.q_lens]),
+        max([0, *totals]),
+        table=layout.table,
+        page_size=layout.placement.page_size if layout.placement else 0,
+        causal=layout.causal,
+        window=layout.window,
+        scale=scale,
+        key_bias=key_bias,
+    )
+
+
+def attend_spans(
+    q: Tensor,
+    source: KVSource,
+    spans: Tensor,
+    max_q: int,
+    max_k: int,
+    *,
+    table: Tensor | None = None,
+    page_size: int = 0,
+    causal: bool,
+    window: int | None,
+    scale: float | None,
+    key_bias: Tensor | None = None,
+) -> Tensor:
+    """`max_q` must bound the query lengths in `Layout.spans`. `max_k` only guides the split of long keys."""
+    prefix = source.prefix()
+    return _operator(
+        _readable(q),
+        *(map(_readable, source.fresh) if source.fresh else (None, None)),
+        *(map(_readable, prefix) if prefix else (None, None)),
+        None if key_bias is None else key_bias.float().contiguous(),
+        spans,
+        table,
+        source.sample().shape[2],
+        max_q,
+        max_k,
+        page_size,
+        prefix[0].bits if prefix and isinstance(prefix[0], Quantised) else 0,
+        causal,
+        min(window or 0, 2**30),  # so that 32-bit places cannot overflow
+        q.shape[2] ** -0.5 if scale is None else float(scale),
+    )
+
+
+def _readable(rows: Rows) -> Tensor:
+    tensor = raw(rows)
+    return tensor if tensor.stride(2) == 1 else tensor.contiguous()
+
+
+@torch.library.custom_op("cfgcache::varlen_attention", mutates_args=())
+def _operator(
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    k_cache: Tensor | None,
+    v_cache: Tensor | None,
+    bias: Tensor | None,
+    spans: Tensor,
+    table: Tensor | None,
+    v_dim: int,
+    max_q: int,
+    max_k: int,
+    page_size: int,
+    bits: int,
+    causal: bool,
+    window: int,
+    scale: float,
+) -> Tensor:
+    from . import launch
+
+    out = q.new_empty(*q.shape[:2], v_dim)
+    if len(q):
+        tensors = q, k, v, k_cache, v_cache, bias, spans, table
+        launch.run(launch.Problem(*tensors, v_dim, max_q, max_k, page_size, bits, causal, window, scale), out)
+    return out
+
+
+@_operator.register_fake
+def _(q: Tensor, *rest: object) -> Tensor:
+    return q.new_empty(*q.shape[:2], rest[7])  # type: ignore[call-overload]
