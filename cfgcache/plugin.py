@@ -194,4 +194,5 @@ def _integration_for(target: Any) -> Integration:
         # An object cannot come from a library that was never imported.
         if entry.name in sys.modules and (integration := entry.load()).accepts(target):
             return integration
-    raise TypeError(f"expected a diffusers pipeline or a transformers model, got {type(target).__name__}")
+    hint = "; enable its .model" if type(target).__module__.startswith("transformers.pipelines") else ""
+    raise TypeError(f"expected a diffusers pipeline or a transformers model, got {type(target).__name__}{hint}")

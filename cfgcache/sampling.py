@@ -72,13 +72,18 @@ def select_rows(
 
 
 def guide(conditional: Tensor, negative: Tensor, scale: float) -> Tensor:
-    """transformers' mix of two branches' [..., vocabulary] logits. Each is normalised in its own dtype, as there."""
+    """transformers' mix of two branches' [..., vocabulary] logits. Each is normalised in its own dtype, as there.
+
+    A token that both rule out stays at minus infinity.
+    """
     if conditional.shape != negative.shape:
         raise ValueError(
             f"the conditional logits are {list(conditional.shape)} but the negative {list(negative.shape)}"
         )
     conditional, negative = conditional.log_softmax(-1), negative.log_softmax(-1)
-    return scale * (conditional - negative) + negative
+    return (scale * (conditional - negative) + negative).masked_fill(
+        conditional.isneginf() & negative.isneginf(), -torch.inf
+    )
 
 
 def greedy(scores: Tensor, draft_lens: Ints | None = None) -> Picks:

@@ -85,6 +85,17 @@ def edit_count(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def quantises_its_input(module: nn.Module) -> bool:
+    """Such a layer may take one scale, or one set of outliers, from all the tokens that it is given together."""
+    kind = type(module)
+    if kind.__module__.startswith("torch.ao.") or kind.__name__ == "Linear8bitLt":
+        return True
+    weight = vars(module)["_parameters"].get("weight")
+    return type(weight).__module__.startswith("torchao.") and any(
+        getattr(weight, mark, None) is not None for mark in ("act_quant_kwargs", "input_quant_func")
+    )
+
+
 def is_library_code(function: Any, library: str) -> bool:
     """By where it was defined, which `functools.wraps` does not disguise."""
     return getattr(function, "__globals__", {}).get("__name__", "").startswith((f"{library}.", *_LAYER_LIBRARIES))

@@ -18,27 +18,31 @@ Hooks = Mapping[str, tuple[dict[int, Any], ...]]  # `hook_tables`, by the name o
 
 class _Thread(threading.local):
     watching = False
+    by_value = False
 
 
 _thread = _Thread()
 
 
 @contextmanager
-def watched(hooks: Hooks) -> Iterator[None]:
-    """Inside the block, a hook that edits this thread's tensors raises `Unsupported`."""
+def watched(hooks: Hooks, by_value: bool = False) -> Iterator[None]:
+    """Inside the block, a hook that edits this thread's tensors raises `Unsupported`.
+
+    `by_value` copies the tensors, and so also sees edits through `.data` and in inference mode.
+    """
     slots = [
         Slot(table, key, functools.partial(_watch, name))
         for name, tables in hooks.items()
         for table in tables
         for key in list(table)
     ]
-    outer = _thread.watching
+    outer = _thread.watching, _thread.by_value
     try:
-        _thread.watching = True
+        _thread.watching, _thread.by_value = True, by_value
         with overlaid(slots):
             yield
     finally:
-        _thread.watching = outer
+        _thread.watching, _thread.by_value = outer
 
 
 def tensors(value: Any) -> Iterator[Tensor]:
@@ -53,8 +57,15 @@ def _watch(name: str, hook: Any, module: nn.Module, /, *given: Any) -> Any:
     if not _thread.watching:
         return hook(module, *given)
     before = _marks(given)
-    result = hook(module, *given)
-    if _marks(given) != before or (result is not None and _marks(result) not in (before, _marks(given[-1]))):
+    copies = [(tensor, tensor.clone()) for tensor in tensors(given) if _thread.by_value]
+    try:
+        result = hook(module, *given)
+    except (IndexError, RuntimeError) as error:
+        if isinstance(error, IndexError) or "size" in str(error).partition("\n")[0]:
+            raise Unsupported(f"a hook on {name} expects stock's shapes") from error
+        raise
+    replaced = result is not None and _marks(result) not in (before, _marks(given[-1]))
+    if replaced or _marks(given) != before or not all(a.allclose(b, 0, 0, equal_nan=True) for a, b in copies):
         raise Unsupported(f"a hook on {name} edits its tensors")
     return result
 

@@ -34,7 +34,7 @@ def test_a_family_gives_stocks_scores_in_one_forward_a_token(name, device):
     with model.get_output_embeddings().register_forward_hook(lambda _, args, __: calls.append(args[0].shape[:2])):
         ours, report = enabled(model, given)
     assert_same(ours, stock)
-    assert calls == [(1, 6)] * 8
+    assert calls == [(1, 6)] + [(6, 1)] * 7
     assert (report.forwards, report.passes, report.attention_calls) == (8, 16, {"sdpa": 16})
     assert (report.condition_tokens, report.stock_condition_tokens) == (32, 42)
     other = generate(model, **given | {"negative_prompt_ids": given["negative_prompt_ids"].flip(1)})

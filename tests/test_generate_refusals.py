@@ -14,6 +14,7 @@ import torch
 from cfgcache.integrations.transformers.internals import CACHE
 from transformers import (
     AttentionInterface,
+    DynamicCache,
     GenerationConfig,
     JanusForConditionalGeneration,
     LogitsProcessorList,
@@ -21,6 +22,7 @@ from transformers import (
     UnbatchedClassifierFreeGuidanceLogitsProcessor,
 )
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.llama import modeling_llama
 
 import cfgcache
 from cfgcache import FallbackError, FallbackWarning
@@ -82,6 +84,8 @@ def own_guidance(model, _):
         ({"token_type_ids": torch.zeros(1, 7, dtype=torch.long)}, "token_type_ids"),
         ({"negative_prompt_attention_mask": torch.tensor([[1, 1, 0]])}, "negative prompt is masked other than"),
         ({"attention_mask": torch.tensor([[1, 1, 0, 1, 1, 1, 1]])}, "a prompt is masked other than"),
+        ({"is_causal": False}, "is_causal"),
+        (lambda *_: {CACHE: DynamicCache(config=build("MistralForCausalLM").config)}, "other sliding windows"),
         (started, "not empty"),
         (own_guidance, "processor of its own"),
     ],
@@ -116,6 +120,7 @@ def own_attention(model):
         (lambda model: setattr(model.model.layers[0], "mlp", Shift()), "layers.0.mlp has a forward from outside"),
         (lambda model: setattr(model.model.layers[0].mlp, "forward", Shift().forward), "has a replaced forward"),
         (lambda model: model.compile(backend="eager"), "the model is compiled"),
+        (lambda model: torch.ao.quantization.quantize_dynamic(model, inplace=True), "quantises its input"),
         (own_attention, "'halved'"),
     ],
 )
@@ -125,13 +130,44 @@ def test_a_model_that_was_changed(change, reason):
     assert_left_to_stock(model, arguments(max_new_tokens=1).copy, reason)
 
 
-def test_a_hook_that_edits_and_a_cache_that_disagrees_get_a_forward_for_each_branch():
-    steered, given = build(), arguments([7, 4], [3, 3])
-    steered.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output + output[:, -1:])
-    for model, reason in ((steered, "hook on model.layers.0.mlp"), (build(sliding_window=4), "attention of layer 0")):
-        stock = generate(model, **given)
-        with cfgcache.enable(model), pytest.warns(FallbackWarning, match=reason):
-            assert_same(generate(model, **given), stock)
+def test_a_patched_eager_attention(monkeypatch):
+    stock = modeling_llama.eager_attention_forward
+    monkeypatch.setattr(modeling_llama, "eager_attention_forward", lambda *a, **kw: (stock(*a, **kw)[0] / 2, None))
+    assert_left_to_stock(build(attn_implementation="eager"), arguments().copy, "'eager'")
+
+
+def test_router_logits_in_the_config():
+    model, given = build("MixtralForCausalLM", output_router_logits=True), arguments()
+    assert_same(enabled(model, given)[0], generate(model, **given))
+
+
+def edit(change):
+    return lambda _, __, output: (change(output), None)[1]
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        lambda _, __, output: output + output[:, -1:],
+        lambda _, __, output: output + 1 if output.shape[1] == 1 else None,
+        edit(lambda output: output.data[:, -1].add_(1)),
+        edit(lambda output: output[1, -1].add_(1)),
+    ],
+    ids=["returned", "decoding only", "through data", "one row"],
+)
+def test_a_hook_that_edits_gets_a_forward_for_each_branch(hook):
+    model, given = build(), arguments([7, 4], [3, 3])
+    model.model.layers[0].mlp.register_forward_hook(hook)
+    stock = generate(model, **given)
+    with cfgcache.enable(model), pytest.warns(FallbackWarning, match="hook on model.layers.0.mlp"):
+        assert_same(generate(model, **given), stock)
+
+
+def test_a_window_that_only_stocks_cache_applies():
+    model, given = build(sliding_window=4), arguments([7, 4], [3, 3])
+    stock = generate(model, **given)
+    with cfgcache.enable(model), pytest.warns(FallbackWarning, match="attention of layer 0"):
+        assert_same(generate(model, **given), stock)
 
 
 @pytest.mark.parametrize("failing", [0, 3])

@@ -37,6 +37,11 @@ def test_the_mix_is_stocks(dtype):
     assert torch.equal(guide(conditional, negative, 2.5), stock(None, conditional))
 
 
+def test_a_token_that_both_rule_out_is_never_picked():
+    logits = torch.tensor([[0, 1, -torch.inf]])
+    assert greedy(guide(logits, logits, 2.0)).bonus.tolist() == [1]
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

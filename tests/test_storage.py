@@ -213,7 +213,7 @@ def test_a_decode_step_compiles_once(window, device):
         return step.attend(1, q, k, v, window=window)
 
     cache = MAKERS["static"]()
-    for lengths in ([5, 2, 0, 1], [1, 1, 1, 6]):
+    for lengths in ([5, 2, 0, 1], [1, 1, 0, 5]):
         cache.reset()
         fill(cache, {cache.allocate(): length for length in lengths}, device=device)
         for _ in range(3):
@@ -223,3 +223,6 @@ def test_a_decode_step_compiles_once(window, device):
             expected, _ = reference_attention(q, k, v, [1] * 4, cache.lengths.values(), True, window)
             torch.testing.assert_close(out.cpu(), expected.float(), atol=1e-5, rtol=0)
     assert len(graphs) == 1
+    stale, _ = cache.decode(), cache.reset()
+    with pytest.raises(RuntimeError, match="has changed since"):
+        stale.attend(1, q, k[:4], v[:4])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..attention import KVSource, Layout, Placement, attend, check_backend, check_serves, compute_dtype, sdpa, triton
-from ..attention.layout import SPAN_FIELDS
+from ..attention.layout import SPAN_FIELDS, as_count
 from ..attention.quantised import dense
 from .pool import Pool
 
@@ -40,9 +40,12 @@ class Step:
 
     def write(self, layer: int, k: Tensor, v: Tensor) -> None:
         """Store a layer's [tokens, kv_heads, head_dim] keys and values."""
-        if self._revision != self._cache.revision:
-            raise RuntimeError("the cache has changed since this step was planned: call extend for each forward")
+        self.check_current()
         self._cache.pool.write(layer, self.rows(k.device), k, v)
+
+    def check_current(self) -> None:
+        if self._revision != self._cache.revision:
+            raise RuntimeError("the cache has changed since this step was planned: plan one for each forward")
 
     def attend(
         self,
@@ -85,7 +88,7 @@ class FixedStep:
     """One token for each sequence of a static cache, with every length in a tensor, so that it compiles once."""
 
     def __init__(self, step: Step, pool: Pool, capacities: Sequence[int], device: torch.device) -> None:
-        self.pool = pool
+        self.pool, self._step = pool, step
         self.rows = step.rows(device)
         self.spans = step.layout(device, None).spans
         self.batches = tuple((len(list(equals)), capacity) for capacity, equals in groupby(capacities))
@@ -104,6 +107,10 @@ class FixedStep:
         """As `Step.attend`, but on sdpa unless `backend` is "triton"."""
         check_backend(backend)
         _check_queries(q, k, self.pool)
+        if window is not None:
+            as_count(window, "window", 1)
+        if not torch.compiler.is_compiling():  # the count of changes would compile each step anew
+            self._step.check_current()
         self.pool.write(layer, self.rows.to(k.device), k, v)
         dtype, spans, source = compute_dtype(q), self.spans.to(q.device), KVSource(None, self.pool, layer)
         if backend == "triton":

@@ -41,13 +41,14 @@ def _look_up(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Callabl
 def _attend(stock: Callable[..., Any], /, *args: Any, cfgcache_packing: Packing | None = None, **kwargs: Any) -> Any:
     if cfgcache_packing is None:
         return stock(*args, **kwargs)
-    return _attend_packed(cfgcache_packing, *args, **kwargs)[None], None
+    return _attend_packed(cfgcache_packing, *args, **kwargs), None
 
 
 def _attend_packed(packing: Packing, module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **keywords: Any) -> Tensor:
-    dtype, layer = compute_dtype(q), module.layer_idx
-    q, k, v = (tensor[0].transpose(0, 1).to(dtype) for tensor in (q, k, v))  # from [1, heads, tokens, head_dim]
+    dtype, layer, rows = compute_dtype(q), module.layer_idx, len(q)
+    q, k, v = (x.transpose(1, 2).flatten(0, 1).to(dtype) for x in (q, k, v))  # from [rows, heads, tokens, head_dim]
     window, scale = keywords.get("sliding_window"), keywords.get("scaling")
     if packing.expected is not None and next(packing.expected, None) != (layer, window, k.shape[1:]):
         raise Unsupported(f"the attention of layer {layer} is not as the model's config describes it")
-    return packing.step.attend(layer, q, k, v, window=window, scale=scale, backend=packing.backend)
+    out = packing.step.attend(layer, q, k, v, window=window, scale=scale, backend=packing.backend)
+    return out.unflatten(0, (rows, -1))

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
@@ -72,10 +73,10 @@ def attention_slot(around: Callable[..., Any]) -> Slot:
     return attribute(ALL_ATTENTION_FUNCTIONS, "get_interface", around)
 
 
-def attention_choice(config: Any) -> tuple[str, Any]:
-    """The name of the attention implementation, and its function; None for the model's own eager one."""
+def attention_choice(model: Any, config: Any) -> tuple[str, Any]:
+    """The name of the attention implementation, and its function."""
     name = config._attn_implementation or "eager"
-    return name, ALL_ATTENTION_FUNCTIONS.get(name)
+    return name, ALL_ATTENTION_FUNCTIONS.get(name, sys.modules[type(model).__module__].eager_attention_forward)
 
 
 def negative_prompt(processor: Any) -> tuple[Tensor | None, Tensor | None]:

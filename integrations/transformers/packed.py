@@ -100,7 +100,9 @@ class Packed:
                 offsets = [0, *accumulate(step.counts)]
                 keep = sampling.row_indices(offsets, draft_lens=[window - 1] * len(sequences))
                 tokens, positions = map(torch.cat, zip(*(prompts[sequence] for sequence in sequences), strict=True))
-                parts.append(self._run(step, tokens, positions, torch.tensor(keep, device="cpu"), extras))
+                parts.append(
+                    self._run(step, tokens[None], positions[None], torch.tensor(keep, device="cpu"), extras)[0]
+                )
         cache.copy(dict(enumerate(originals)))
         if self._compiled:
             internals.pin(chain(*filter(None, cache.pool.layers)))
@@ -135,9 +137,10 @@ class Packed:
         lengths = list(cache.lengths.values())
         places = torch.tensor([range(length, length + window) for length in lengths[rows:]], device="cpu")
         positions = torch.cat([inputs["position_ids"].expand(rows, -1), places.to(ids.device, non_blocking=True)])
-        logits = self._run(self._extend(cache, window), torch.cat([ids, ids]).flatten(), positions.flatten(), 0, {})
+        # Every sequence has as many new tokens, so they make a plain batch, in the shape that a hook would expect.
+        logits = self._run(self._extend(cache, window), torch.cat([ids, ids]), positions, 0, {})
         self._call.report.passes_from_cache += 2
-        return logits.unflatten(0, (2 * rows, window))
+        return logits
 
     def _extend(self, cache: SlotCache, window: int) -> Step | FixedStep:
         while True:
@@ -156,14 +159,16 @@ class Packed:
     ) -> Tensor:
         report = self._call.report
         arguments = extras | {
-            "input_ids" if tokens.ndim == 1 else "inputs_embeds": tokens[None],
-            "position_ids": positions[None],
+            "input_ids" if tokens.ndim == 2 else "inputs_embeds": tokens,
+            "position_ids": positions,
             # A 4D mask is passed on as it is, so no mask gets built. Our attention does not read it.
             "attention_mask": torch.ones(1, 1, 1, 1, dtype=torch.bool, device=tokens.device),
             "logits_to_keep": keep,
             "use_cache": False,
             "return_dict": True,
         }
+        if getattr(self._model.config, "output_router_logits", False):
+            arguments["output_router_logits"] = False  # their loss would read the mask, and `generate` drops both
         if isinstance(step, FixedStep):
             assert self._compiled is not None
             backend = "triton" if self._call.options.backend == "triton" else "sdpa"
@@ -173,11 +178,11 @@ class Packed:
         else:
             step.tally, expected = report.attention_calls, iter(self._layers)
             packing = Packing(step, self._call.options.backend, expected)
-            with watched(self._hooks), linear.flipping() as flipped:
+            with watched(self._hooks, by_value=True), linear.flipping() as flipped:
                 logits = self._eager(**arguments, cfgcache_packing=packing).logits
             if missed := next(expected, None):
                 raise Unsupported(f"layer {missed[0]} does not use transformers' attention interface")
             if flipped:
                 self._call.note("a faster matmul for few rows")
         report.forwards += 1
-        return logits[0]
+        return logits

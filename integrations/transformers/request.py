@@ -51,6 +51,13 @@ def read_request(twin: Any, input_ids: Tensor, arguments: dict[str, Any], drafts
         raise Unsupported(f"the call asks for {'an offloaded' if cache.offloading else 'a'} {type(cache).__name__}")
     if cache.get_seq_length():
         raise Unsupported("the call continues from a cache that is not empty")
+    usual = DynamicCache(config=twin.config.get_text_config(decoder=True)).layers
+    if any(
+        own.is_sliding and own.get_max_length() != layer.get_max_length()
+        for own, layer in zip(cache.layers, usual, strict=False)
+        if internals.is_users(cache)
+    ):
+        raise Unsupported("the call's cache has other sliding windows than the model")
     if drafts and arguments.get("inputs_embeds") is not None:
         raise Unsupported("the call has both drafts and inputs_embeds")
 
@@ -71,7 +78,8 @@ def _check_settings(model: Any, config: Any, arguments: dict[str, Any]) -> None:
     for name, value in arguments.items():
         # Gemma 3's processor marks image tokens, which attend both ways. All zeros is plain text.
         is_mark = name == "token_type_ids" and model.config.model_type == "gemma3"
-        if not (name in _KNOWN_ARGUMENTS or value is None or value is False or (is_mark and not value.any())):
+        is_off = value is None or (value is False and name.startswith(("output_", "synced_gpus")))
+        if not (name in _KNOWN_ARGUMENTS or is_off or (is_mark and not value.any())):
             raise Unsupported(f"the call has {name}")
 
 

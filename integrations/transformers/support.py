@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import nn
 
 from .. import modules
@@ -48,8 +47,8 @@ def family(model: Any) -> str:
         raise Unsupported(f"{name} has {feature}")
     if name not in FAMILIES or not type(model).__module__.startswith("transformers.models."):
         raise Unsupported(f"{name} is not of a supported family")
-    choice, function = internals.attention_choice(config)
-    if choice.startswith("paged") or not (function is None or modules.is_library_code(function, "transformers")):
+    choice, function = internals.attention_choice(model, config)
+    if choice.startswith("paged") or not modules.is_library_code(function, "transformers"):
         raise Unsupported(f"the attention implementation {choice!r} is not one of transformers' plain ones")
     if choice == "eager" and getattr(config, "reorder_and_upcast_attn", False):
         raise Unsupported(f"{name} has an attention of its own, reorder_and_upcast_attn")
@@ -63,6 +62,8 @@ def hooks_to_watch(model: Any) -> Hooks:
         # peft adds its layers in training mode, with their dropout.
         if module.training and (module is model or getattr(module, "p", 0) or getattr(module, "attention_dropout", 0)):
             raise Unsupported(f"{name} is in training mode")
+        if modules.quantises_its_input(module):
+            raise Unsupported(f"{name} quantises its input, which would tie the branches together")
         if not (isinstance(module, nn.Linear) or modules.is_library_code(_unwrapped(module), "transformers")):
             raise Unsupported(f"{name} has a forward from outside transformers")
     tables = {"every module": modules.hook_tables(None)}
@@ -71,14 +72,11 @@ def hooks_to_watch(model: Any) -> Hooks:
         if what and not (module is model and internals.has_compiled_forward(model)):
             raise Unsupported(f"{name} {what}")
         tables[name] = modules.hook_tables(module)
-    hooks = {
+    return {
         name: pair
         for name, pair in tables.items()
         if not all(internals.is_capture_hook(hook) for table in pair for hook in list(table.values()))
     }
-    if hooks and torch.is_inference_mode_enabled():
-        raise Unsupported(f"inference mode would hide an edit by the hook on {next(iter(hooks))}")
-    return hooks
 
 
 def _unwrapped(module: nn.Module) -> Any:
