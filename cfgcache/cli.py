@@ -1,8 +1,9 @@
-"""The `cfgcache` program. Its commands come from entry points: modules with `configure` and `run`."""
+"""The `cfgcache` program. A command is a module with `configure` and `run`, named by an entry point."""
 
 import argparse
 import sys
 from collections.abc import Mapping, Sequence
+from importlib import import_module
 from importlib.metadata import entry_points
 
 import torch
@@ -25,18 +26,23 @@ def pick_device(name: str | None) -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     try:
         device = torch.device(name or accelerator or "cpu")
-        torch.ones(1, device=device).item()
+        probe = torch.ones(1, device=device)
+        probe.item()
     except Exception as error:  # each missing back end raises a type of its own
         raise CommandError(f"cannot use the device {name!r}: {first_line(error)}") from error
-    return device
+    return probe.device  # with its index
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="cfgcache", description="Cheaper classifier-free guidance.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for entry in entry_points(group="cfgcache.commands"):
-        command = entry.load()
-        subparser = commands.add_parser(entry.name, help=command.__doc__, description=command.__doc__)
+    argv = sys.argv[1:] if argv is None else argv
+    modules = {entry.name: entry.module for entry in entry_points(group="cfgcache.commands")}
+    modules["check"] = "cfgcache.check.command"  # works in a bare checkout too
+    # A command that is named is imported alone, since the others may need more than torch.
+    for name in argv[:1] if argv and argv[0] in modules else modules:
+        command = import_module(modules[name])
+        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         subparser.set_defaults(run=command.run)
         command.configure(subparser)
     arguments = parser.parse_args(argv)

@@ -126,10 +126,11 @@ def test_static_and_paged_caches_with_nan_in_spare_slots(page_size, bits, triton
         assert_right(out, q, k, v, counts, step.lengths, causal=True, window=window)
 
 
-def test_addresses_past_32_bits(triton_device):
-    memory = torch.empty(2**32 + 64, dtype=torch.float16, device=triton_device)  # a CPU never touches most of it
+@pytest.mark.parametrize("strides", [(2**30, 8), (8, 2**31)])
+def test_addresses_past_32_bits(strides, triton_device):
+    memory = torch.empty(2**31 + 128, dtype=torch.float16, device=triton_device)  # a CPU never touches most of it
     q, k, v = packed([2], [3], heads=(2, 2), head_dim=8, dtype=torch.float16, device=triton_device)
-    far = [memory.as_strided(x.shape, (2**30, 2**31 + 8, 1), 16 * i).copy_(x) for i, x in enumerate((q, k, v))]
+    far = [memory.as_strided(x.shape, (*strides, 1), 32 * i).copy_(x) for i, x in enumerate((q, k, v))]
     assert_right(varlen_attention(*far, [2], [3], backend="triton"), q, k, v, [2], [3])
 
 

@@ -74,20 +74,20 @@ def attend(
 
 
 def refusal(backend: str, q: Tensor, source: KVSource, key_bias: Tensor | None, masked: bool) -> str | None:
-    """Why a back end cannot serve a call, or None."""
+    """Why a back end does not serve such a call, or None."""
     if backend in ("auto", "sdpa"):
         return None
     if masked:
         return "it takes no masks"
     if backend == "triton":
         return triton.refusal(q, source, key_bias)
-    return fused.refusal(q, source.sample(), key_bias) or fused.fault(q.device)
+    return fused.refusal(q, source.sample(), key_bias)
 
 
 def check_serves(
     backend: str, q: Tensor, source: KVSource, key_bias: Tensor | None = None, masked: bool = False
 ) -> None:
-    if reason := refusal(backend, q, source, key_bias, masked):
+    if reason := refusal(backend, q, source, key_bias, masked) or (backend == "fused" and fused.fault(q.device)):
         raise ValueError(f"backend {backend!r} cannot serve this call: {reason}")
 
 

@@ -12,6 +12,9 @@ from .layout import Layout
 from .memory import aligned
 from .quantised import Rows
 
+_TOO_OLD = "it needs a GPU of compute capability 8.0 or newer"
+_NO_KERNEL = "torch has no varlen kernel"
+
 
 def refusal(q: Tensor, v: Rows, key_bias: Tensor | None) -> str | None:
     """Why the kernel cannot take these inputs, or None."""
@@ -22,9 +25,14 @@ def refusal(q: Tensor, v: Rows, key_bias: Tensor | None) -> str | None:
         return "it has no key_bias"
     if head_dim % 8 or head_dim > 256 or v.shape[2] != head_dim:
         return f"it needs one head dim, a multiple of 8 up to 256, got {head_dim} (values: {v.shape[2]})"
-    if q.is_cuda and _capability(q.device) < (8, 0):
-        return "it needs a GPU of compute capability 8.0 or newer"
-    return None
+    return _TOO_OLD if q.is_cuda and _capability(q.device) < (8, 0) else None
+
+
+def absence(device: torch.device) -> str | None:
+    """Why this device has no such kernel at all, right or wrong; or None."""
+    if device.type == "cuda" and _capability(device) < (8, 0):
+        return _TOO_OLD
+    return reason if (reason := fault(device) or "").startswith(_NO_KERNEL) else None
 
 
 def fault(device: torch.device) -> str | None:
@@ -32,7 +40,7 @@ def fault(device: torch.device) -> str | None:
     try:
         return _self_check(device)
     except NotImplementedError:
-        return f"torch has no varlen kernel for {device.type}"
+        return f"{_NO_KERNEL} for {device.type}"
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float | None) -> Tensor:

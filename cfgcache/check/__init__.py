@@ -1,0 +1,1 @@
+"""`cfgcache check`: the attention back ends on this device. It needs torch alone."""

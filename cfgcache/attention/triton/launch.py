@@ -78,7 +78,7 @@ def run(problem: Problem, out: Tensor) -> None:
 def fitting_tiles(problem: Problem, card: Card) -> Iterator[Tiles]:
     """The likely fastest first."""
     width = max(_block(problem.q.shape[2]), _block(problem.v_dim)) * problem.q.itemsize  # bytes
-    rows, keys = (128, 64) if width <= 256 and problem.q.itemsize == 2 else (64, 32) if width <= 512 else (32, 16)
+    rows, keys = (32, 16) if problem.q.dtype == torch.float32 else (128, 64) if width <= 256 else (64, 32)
     rows = min(rows, max(16, triton.next_power_of_2(problem.rows)))
     if problem.bits and rows > 16:
         keys = min(keys, 32)  # dequantising takes registers

@@ -1,0 +1,151 @@
+"""Check every attention back end on this device against float64, and time each on real shapes."""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..attention import attend, dispatch, fused, triton
+from ..cli import CommandError, first_line, pick_device
+from .baselines import in_float64, padded_sdpa
+from .cases import CHECKS, PLAIN, WORKLOADS, Case, Inputs
+
+# As a share of the largest value in a query's row, since an average over many keys is small.
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+BASELINE = "padded SDPA"
+CPU_SHRINK = 8  # a CPU would take minutes for one call at full length
+ROUNDS, ROUND_SECONDS = 5, 0.05
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="default: the accelerator, if there is one")
+    parser.add_argument("--no-timing", action="store_true", help="check the results alone")
+
+
+@torch.no_grad()
+def run(options: argparse.Namespace) -> None:
+    device = pick_device(options.device)
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)
+    print(f"{name}, torch {torch.__version__}")
+    absent = {"fused": fused.absence(device), "triton": triton.absence(device)}
+    for backend, reason in absent.items():
+        if reason:
+            print(f"{backend} is not available: {reason}")
+    backends = [backend for backend in ("sdpa", "fused", "triton", "auto") if not absent.get(backend)]
+    has_bfloat16 = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+    dtypes = [torch.bfloat16] * has_bfloat16 + [torch.float16, torch.float32]
+
+    faults = _check(backends, device, dtypes)
+    if not options.no_timing:
+        if "triton" in backends and triton.is_interpreted():
+            print("\ntriton is not timed, since it runs in its interpreter")
+            backends.remove("triton")
+        faults += _time(backends, device, torch.float32 if device.type == "cpu" else dtypes[0])
+    if faults:
+        print("", *faults, sep="\n")
+        raise CommandError(f"{len(faults)} of the calls gave a wrong result or failed")
+    print("\nEvery result is right.")
+
+
+def _check(backends: list[str], device: torch.device, dtypes: list[torch.dtype]) -> list[str]:
+    print("\nThe largest relative difference from float64; - where a back end does not serve the call")
+    _row("", backends)
+    faults: list[str] = []
+    for name, case in CHECKS.items():
+        for dtype in dtypes if name in PLAIN else dtypes[:1]:
+            inputs, label = Inputs(case, device, dtype), f"{name}, {str(dtype).removeprefix('torch.')}"
+            errors = _errors(label, _calls(backends, inputs), in_float64(inputs), TOLERANCE[dtype], faults)
+            _row(label, [errors.get(backend, "-") for backend in backends])
+    return faults
+
+
+def _time(backends: list[str], device: torch.device, dtype: torch.dtype) -> list[str]:
+    shrink = CPU_SHRINK if device.type == "cpu" else 1
+    print(f"\nOne layer's attention in {dtype}" + f", with 1/{shrink} of the tokens" * (shrink > 1))
+    faults: list[str] = []
+    for name, case in WORKLOADS.items():
+        try:
+            _time_workload(name, Inputs(case.shrunk(shrink), device, dtype), backends, faults)
+        except torch.OutOfMemoryError:
+            print(f"\n{name}: does not fit in memory")
+    return faults
+
+
+def _time_workload(name: str, inputs: Inputs, backends: list[str], faults: list[str]) -> None:
+    baseline, unpad = padded_sdpa(inputs)
+    calls = _calls(backends, inputs)
+    # Both sides round here. This is the warm-up too.
+    errors = _errors(name, calls, unpad(baseline()).float(), 2 * TOLERANCE[inputs.q.dtype], faults)
+    right = {backend: call for backend, call in calls.items() if errors[backend] not in ("WRONG", "FAILED")}
+    seconds = _seconds({BASELINE: baseline} | right, inputs.q.device)
+    flops, read = _work(inputs.case, inputs.q.itemsize)
+    print()
+    _row(name, ["ms", "TFLOP/s", "K/V GB/s", "speed-up"])
+    for backend, taken in seconds.items():
+        figures = [f"{1e3 * taken:.3f}", f"{flops / taken / 1e12:.3g}", f"{read / taken / 1e9:.1f}"]
+        _row(f"  {backend}", [*figures, f"{seconds[BASELINE] / taken:.2f}x"])
+    print("  fastest:", min((backend for backend in seconds if backend != "auto"), key=seconds.__getitem__))
+
+
+def _calls(backends: list[str], inputs: Inputs) -> dict[str, Callable[[], Tensor]]:
+    call = partial(attend, inputs.q, inputs.source, inputs.layout, key_bias=inputs.key_bias, masks=inputs.masks)
+    return {
+        backend: partial(call, backend=backend)
+        for backend in backends
+        if not dispatch.refusal(backend, inputs.q, inputs.source, inputs.key_bias, inputs.masks is not None)
+    }
+
+
+def _errors(
+    label: str, calls: dict[str, Callable[[], Tensor]], expected: Tensor, tolerance: float, faults: list[str]
+) -> dict[str, str]:
+    """A cell for each call. What is wrong goes into `faults`."""
+    cells, sizes = {}, expected.abs().amax(-1, keepdim=True).clamp(min=1e-4)
+    for backend, call in calls.items():
+        try:
+            error = ((call().to(expected.device) - expected).abs() / sizes).max().item()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as failure:  # a compiler or a driver may raise anything
+            cells[backend] = "FAILED"
+            faults.append(f"{backend}, {label}: {first_line(failure)}")
+            continue
+        cells[backend] = f"{error:.1e}" if error <= tolerance else "WRONG"
+        if not error <= tolerance:
+            faults.append(f"{backend}, {label}: differs by {error:.2g}, where {tolerance:g} is allowed")
+    return cells
+
+
+def _seconds(calls: dict[str, Callable[[], Tensor]], device: torch.device) -> dict[str, float]:
+    """The median over rounds in which the calls take turns."""
+
+    def timed(call: Callable[[], Tensor], repeats: int) -> float:
+        _wait(device)
+        start = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        _wait(device)
+        return (time.perf_counter() - start) / repeats
+
+    repeats = {name: max(1, int(ROUND_SECONDS / timed(call, 1))) for name, call in calls.items()}
+    rounds = [{name: timed(call, repeats[name]) for name, call in calls.items()} for _ in range(ROUNDS)]
+    return {name: statistics.median(times[name] for times in rounds) for name in calls}
+
+
+def _wait(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def _work(case: Case, itemsize: int) -> tuple[int, int]:
+    """The FLOPs and the bytes of keys and values, without padding."""
+    pairs = sum(q_len * k_len for q_len, k_len in zip(case.q_lens, case.key_counts, strict=True))
+    return 4 * pairs * case.heads * case.head_dim, 2 * sum(case.key_counts) * case.kv_heads * case.head_dim * itemsize
+
+
+def _row(label: str, cells: Sequence[str]) -> None:
+    print(f"{label:<38}" + "".join(f"{cell:>10}" for cell in cells), flush=True)
