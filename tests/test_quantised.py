@@ -38,6 +38,11 @@ def test_no_value_moves_by_more_than_half_a_step(bits, head_dim, spread, centre)
         assert ((new - old).abs() <= step / 2 + 1e-6 * old.abs().amax(-1, keepdim=True)).all()
 
 
+@each_width
+def test_float16s_largest_values_stay_finite(bits):
+    assert quantise(torch.tensor([[[-65504, 65504, 0, 1]]]).half(), bits).dequantise().isfinite().all()
+
+
 def test_a_nan_is_not_hidden():
     values = torch.randn(2, 1, 64)
     values[0, 0, 3] = torch.nan

@@ -162,7 +162,7 @@ def test_new_lengths_reach_the_kernel_through_the_same_tensor(triton_device):
 
 
 def test_a_gpus_first_result_is_compared_with_sdpa(triton_device, monkeypatch):
-    monkeypatch.setattr(dispatch, "_is_verifiable", lambda _: True)
+    monkeypatch.setattr(dispatch, "is_verifiable", lambda _: True)
     monkeypatch.setattr(dispatch, "_verified", set())
     q, k, v = packed([2], [3], device=triton_device)
     varlen_attention(q, k, v, [2], [3], backend="triton")
@@ -170,6 +170,36 @@ def test_a_gpus_first_result_is_compared_with_sdpa(triton_device, monkeypatch):
     varlen_attention(q, k, v, [2], [3], backend="triton")  # once is enough
     with pytest.raises(RuntimeError, match="disagrees with sdpa"):
         varlen_attention(q, k, v, [2], [3], causal=True, backend="triton")
+    cache = StaticCache(1, 2, 16, [4], dtype=q.dtype, device=q.device)
+    cache.allocate()
+    with pytest.raises(RuntimeError, match="disagrees with sdpa"):
+        cache.decode().attend(0, q[:1], k[:1], v[:1], backend="triton")
+
+
+def test_public_calls_under_graph_capture(triton_device, monkeypatch):
+    """A CPU takes the same route, but runs what a GPU would record."""
+    q, k, v = packed([1, 1], [3, 5], device=triton_device)
+    cache = StaticCache(1, 2, 16, [4, 4], dtype=q.dtype, device=q.device)
+    cache.allocate(), cache.allocate()
+
+    def both(step):
+        decoded = step.attend(0, q, k[:2], v[:2], backend="triton")
+        return varlen_attention(q, k, v, [1, 1], [3, 5], backend="triton"), decoded
+
+    both(step := cache.decode())
+    if triton_device == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            outputs = both(step)
+    k.normal_(), v.normal_()
+    later = cache.decode()
+    assert later.spans is step.spans and later.rows is step.rows
+    if triton_device == "cuda":
+        graph.replay()
+    else:
+        monkeypatch.setattr("cfgcache.attention.layout.is_capturing", lambda _: True)
+        outputs = both(later)
+    assert_right(outputs[0], q, k, v, [1, 1], [3, 5])
+    assert_right(outputs[1], q, *map(torch.cat, zip(cache.read(0, 0), cache.read(0, 1), strict=True)), [1, 1], [2, 2])
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .memory import is_capturing
 from .placement import Placement
 
 # The columns of `Layout.spans`. A prefix's start is a `Placement`'s, and the bias covers the prefix and the fresh keys.
@@ -135,6 +136,11 @@ class Layout:
                 [q[i], self.q_lens[i], k[i], self.k_lens[i], places[i], self.prefix_lens[i], prefix[i] + k[i]]
                 for i in range(len(self.q_lens))
             ]
+            if is_capturing(
+                self.device
+            ):  # a graph cannot hold a copy from the host, and its values come only on replay
+                values = [torch.full([], value, dtype=torch.int32, device=self.device) for row in rows for value in row]
+                return torch.stack(values).view(len(rows), len(SPAN_FIELDS))
             spans = torch.tensor(rows, dtype=torch.int32, device="cpu").view(len(rows), len(SPAN_FIELDS))
             self._spans = spans.to(self.device, non_blocking=True)
         return self._spans

@@ -1,7 +1,12 @@
-"""The memory layout that GPU attention kernels assume."""
+"""What GPU attention kernels assume of memory."""
 
 import torch
 from torch import Tensor
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being recorded."""
+    return device.type == "cuda" and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
 
 
 def aligned(tensor: Tensor) -> Tensor:

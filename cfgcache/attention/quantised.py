@@ -79,6 +79,8 @@ Rows = Tensor | Quantised
 def quantise(values: Tensor, bits: int) -> Quantised:
     """No value moves by more than half of its group's scale."""
     head_dim, wide = values.shape[-1], values.detach().float()
+    if values.dtype == torch.float16:  # rounding outwards must not pass 65,504
+        wide = torch.where(wide.isfinite(), wide.clamp(-64000, 64000), wide)
     whole = max(0, head_dim // GROUP - 1)
     parts = wide[..., : whole * GROUP].unflatten(-1, (whole, GROUP)), wide[..., None, whole * GROUP :]
     low, high = (torch.cat([end(part, -1) for part in parts], -1) for end in (torch.amin, torch.amax))

@@ -32,6 +32,7 @@ class StaticCache(SlotCache):
         kv_bits: int | None = None,
     ) -> None:
         self._lay_out(as_lengths(capacities, "capacities"))
+        self._indices: list[torch.Tensor] = []
         super().__init__(Pool(num_layers, kv_heads, head_dim, sum(self.capacities), dtype, device, kv_bits))
 
     @classmethod
@@ -64,7 +65,12 @@ class StaticCache(SlotCache):
                 "decode needs every layer allocated: prefill first, or make the cache with a dtype and device"
             )
         step = self.extend(dict.fromkeys(range(len(self.capacities)), 1))
-        return FixedStep(step, self.pool, self.capacities, held[0][0].device)
+        device = held[0][0].device
+        now = step.rows(device), step.layout(device, None).spans
+        with torch.inference_mode(False):  # the same two tensors at every step, which a CUDA graph can replay
+            self._indices = self._indices or [tensor.new_empty(tensor.shape) for tensor in now]
+        rows, spans = (kept.copy_(tensor) for kept, tensor in zip(self._indices, now, strict=True))
+        return FixedStep(step, self.pool, self.capacities, rows, spans)
 
     def grow(self, tokens: int) -> None:
         sequences, lengths = list(self._lengths), list(self._lengths.values())

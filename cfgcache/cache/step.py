@@ -7,7 +7,18 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ..attention import KVSource, Layout, Placement, attend, check_backend, check_serves, compute_dtype, sdpa, triton
+from ..attention import (
+    KVSource,
+    Layout,
+    Placement,
+    attend,
+    check_backend,
+    check_serves,
+    compute_dtype,
+    dispatch,
+    sdpa,
+    triton,
+)
 from ..attention.layout import SPAN_FIELDS, as_count
 from ..attention.quantised import dense
 from .pool import Pool
@@ -87,10 +98,9 @@ class Step:
 class FixedStep:
     """One token for each sequence of a static cache, with every length in a tensor, so that it compiles once."""
 
-    def __init__(self, step: Step, pool: Pool, capacities: Sequence[int], device: torch.device) -> None:
+    def __init__(self, step: Step, pool: Pool, capacities: Sequence[int], rows: Tensor, spans: Tensor) -> None:
         self.pool, self._step = pool, step
-        self.rows = step.rows(device)
-        self.spans = step.layout(device, None).spans
+        self.rows, self.spans = rows, spans
         self.batches = tuple((len(list(equals)), capacity) for capacity, equals in groupby(capacities))
 
     def attend(
@@ -116,7 +126,11 @@ class FixedStep:
         if backend == "triton":
             check_serves(backend, q, source)
             longest = max([capacity for _, capacity in self.batches])
-            return triton.attend_spans(q.to(dtype), source, spans, 1, longest, causal=True, window=window, scale=scale)
+            q = q.to(dtype)
+            out = triton.attend_spans(q, source, spans, 1, longest, causal=True, window=window, scale=scale)
+            if dispatch.is_verifiable(q):
+                dispatch.verify(out, q, source, self._step.layout(q.device, window), scale, None)
+            return out
         lengths, parts, first, slot = spans[:, SPAN_FIELDS.index("prefix_len")], [], 0, 0
         for size, capacity in self.batches:
             keys, values = (

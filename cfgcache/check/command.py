@@ -39,40 +39,40 @@ def run(options: argparse.Namespace) -> None:
     has_bfloat16 = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
     dtypes = [torch.bfloat16] * has_bfloat16 + [torch.float16, torch.float32]
 
-    faults = _check(backends, device, dtypes)
-    if not options.no_timing:
-        if "triton" in backends and triton.is_interpreted():
-            print("\ntriton is not timed, since it runs in its interpreter")
-            backends.remove("triton")
-        faults += _time(backends, device, torch.float32 if device.type == "cpu" else dtypes[0])
+    faults: list[str] = []
+    try:
+        _check(backends, device, dtypes, faults)
+        if not options.no_timing:
+            if "triton" in backends and triton.is_interpreted():
+                print("\ntriton is not timed, since it runs in its interpreter")
+                backends.remove("triton")
+            _time(backends, device, torch.float32 if device.type == "cpu" else dtypes[0], faults)
+    except RuntimeError as error:  # after an illegal access, a GPU fails every call
+        faults.append(f"the check could not go on: {first_line(error)}")
     if faults:
         print("", *faults, sep="\n")
         raise CommandError(f"{len(faults)} of the calls gave a wrong result or failed")
     print("\nEvery result is right.")
 
 
-def _check(backends: list[str], device: torch.device, dtypes: list[torch.dtype]) -> list[str]:
+def _check(backends: list[str], device: torch.device, dtypes: list[torch.dtype], faults: list[str]) -> None:
     print("\nThe largest relative difference from float64; - where a back end does not serve the call")
     _row("", backends)
-    faults: list[str] = []
     for name, case in CHECKS.items():
         for dtype in dtypes if name in PLAIN else dtypes[:1]:
             inputs, label = Inputs(case, device, dtype), f"{name}, {str(dtype).removeprefix('torch.')}"
             errors = _errors(label, _calls(backends, inputs), in_float64(inputs), TOLERANCE[dtype], faults)
             _row(label, [errors.get(backend, "-") for backend in backends])
-    return faults
 
 
-def _time(backends: list[str], device: torch.device, dtype: torch.dtype) -> list[str]:
+def _time(backends: list[str], device: torch.device, dtype: torch.dtype, faults: list[str]) -> None:
     shrink = CPU_SHRINK if device.type == "cpu" else 1
     print(f"\nOne layer's attention in {dtype}" + f", with 1/{shrink} of the tokens" * (shrink > 1))
-    faults: list[str] = []
     for name, case in WORKLOADS.items():
         try:
             _time_workload(name, Inputs(case.shrunk(shrink), device, dtype), backends, faults)
         except torch.OutOfMemoryError:
             print(f"\n{name}: does not fit in memory")
-    return faults
 
 
 def _time_workload(name: str, inputs: Inputs, backends: list[str], faults: list[str]) -> None:
@@ -93,8 +93,10 @@ def _time_workload(name: str, inputs: Inputs, backends: list[str], faults: list[
 
 def _calls(backends: list[str], inputs: Inputs) -> dict[str, Callable[[], Tensor]]:
     call = partial(attend, inputs.q, inputs.source, inputs.layout, key_bias=inputs.key_bias, masks=inputs.masks)
+    # Past its own comparison with sdpa, which would raise before the error could be measured.
+    bare = partial(triton.attend, inputs.q, inputs.source, inputs.layout, None, inputs.key_bias)
     return {
-        backend: partial(call, backend=backend)
+        backend: bare if backend == "triton" else partial(call, backend=backend)
         for backend in backends
         if not dispatch.refusal(backend, inputs.q, inputs.source, inputs.key_bias, inputs.masks is not None)
     }
@@ -112,12 +114,16 @@ def _errors(
             raise
         except Exception as failure:  # a compiler or a driver may raise anything
             cells[backend] = "FAILED"
-            faults.append(f"{backend}, {label}: {first_line(failure)}")
+            faults.append(f"{backend}, {label}: {first_line(_root(failure))}")
             continue
         cells[backend] = f"{error:.1e}" if error <= tolerance else "WRONG"
         if not error <= tolerance:
             faults.append(f"{backend}, {label}: differs by {error:.2g}, where {tolerance:g} is allowed")
     return cells
+
+
+def _root(error: BaseException) -> BaseException:
+    return _root(error.__cause__) if error.__cause__ else error
 
 
 def _seconds(calls: dict[str, Callable[[], Tensor]], device: torch.device) -> dict[str, float]:

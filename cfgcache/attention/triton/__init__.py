@@ -1,20 +1,24 @@
 """The Triton back end, as a `torch.library` operator. Triton itself is imported on first use."""
 
 import importlib.util
+import sys
 
 import torch
 from torch import Tensor
 
 from ..layout import Layout
+from ..memory import is_capturing
 from ..quantised import Quantised, Rows, raw
 from ..source import KVSource
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 MISSING = "Triton is not installed"
 
+_captured: list[Tensor | None] = []  # a CUDA graph reads these few ints at every replay, so they are never freed
+
 
 def is_installed() -> bool:
-    return importlib.util.find_spec("triton") is not None
+    return sys.modules.get("triton") is not None or importlib.util.find_spec("triton") is not None
 
 
 def is_interpreted() -> bool:
@@ -81,6 +85,8 @@ def attend_spans(
 ) -> Tensor:
     """`max_q` must bound the query lengths in `Layout.spans`. `max_k` only guides the split of long keys."""
     prefix = source.prefix()
+    if is_capturing(q.device):
+        _captured.extend((spans, table))
     return _operator(
         _readable(q),
         *(map(_readable, source.fresh) if source.fresh else (None, None)),
@@ -123,6 +129,8 @@ def _operator(
     window: int,
     scale: float,
 ) -> Tensor:
+    if reason := absence(q.device):  # which compiled code could not ask
+        raise ValueError(f"backend 'triton' cannot serve this call: {reason}")
     from . import launch
 
     out = q.new_empty(*q.shape[:2], v_dim)
