@@ -1,6 +1,7 @@
 """The `cfgcache` program. A command is a module with `configure` and `run`, named by an entry point."""
 
 import argparse
+import io
 import sys
 from collections.abc import Mapping, Sequence
 from importlib import import_module
@@ -13,7 +14,7 @@ class CommandError(Exception):
     """A failure that the user can mend, shown as one line with no traceback."""
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
@@ -36,6 +37,8 @@ def pick_device(name: str | None) -> torch.device:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="cfgcache", description="Cheaper classifier-free guidance.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack a prompt's or a path's script
     argv = sys.argv[1:] if argv is None else argv
     modules = {entry.name: entry.module for entry in entry_points(group="cfgcache.commands")}
     modules["check"] = "cfgcache.check.command"  # works in a bare checkout too

@@ -3,11 +3,13 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from cfgcache.integrations.diffusers import demo
+from cfgcache.integrations.diffusers.compare import command, sheet
 from cfgcache.integrations.diffusers.demo import scenes, train
 from PIL import Image
 from tokenizers import Tokenizer
@@ -65,9 +67,37 @@ def test_a_video_model_from_a_folder(capsys):
 
 def test_an_input_image(capsys):
     build("omnigen").pipe.save_pretrained("model")
-    Image.new("LA", (48, 32)).save("in put.png")
+    Image.new("LA", (51, 37)).save("in put.png")
     flags = ["--model", "model", "--image", "in put.png", "--size", "32", "--steps", "2"]
-    assert compare(capsys, "<img><|image_1|></img> w3", *flags)["report"]["passes_from_cache"] == 1
+    assert compare(capsys, "<img><|image_1|></img> дом 家 بيت", *flags)["report"]["passes_from_cache"] == 1
+
+
+def test_images_as_people_have_them():
+    def opened(image, name, **options):
+        image.save(name, **options)
+        result = command._open_image(Path(name))
+        assert result.mode == "RGB"
+        return result
+
+    rotation = Image.Exif()
+    rotation[0x0112] = 6
+    assert opened(Image.new("RGB", (7, 3)), "phone.jpg", exif=rotation).size == (3, 7)
+    palette = Image.new("P", (2, 2))
+    palette.putpalette([9, 8, 7])
+    for image, name, options, colour in (
+        (palette, "palette.png", {}, (9, 8, 7)),
+        (palette, "clear.png", {"transparency": 0}, (255, 255, 255)),
+        (Image.new("RGBA", (2, 2), (255, 0, 0, 51)), "alpha.png", {}, (255, 204, 204)),
+        (Image.new("L", (2, 2), 90), "grey.png", {}, (90, 90, 90)),
+        (Image.new("I;16", (2, 2), 90 * 257), "deep.png", {}, (90, 90, 90)),
+        (Image.new("CMYK", (2, 2), (0, 255, 255, 0)), "print.tif", {}, (255, 0, 0)),
+    ):
+        assert opened(image, name, **options).getpixel((0, 0)) == colour, name
+
+
+def test_letters_that_no_font_has_are_spelt_out(monkeypatch):
+    monkeypatch.setattr(sheet, "FONTS", ())
+    assert sheet._lettering("a 家", 16)[1] == "a \\u5bb6"
 
 
 @pytest.mark.parametrize(
@@ -75,6 +105,8 @@ def test_an_input_image(capsys):
     [
         (["a red giraffe"], "does not know 'giraffe'. It knows subjects: lighthouse,"),
         (["a star", "--negative-prompt", "blurry"], "does not know 'blurry'"),
+        (["a st\udce4r", "--model", "."], "not valid text"),
+        (["a star", "--model", ".", "--image", __file__], "cannot read the image"),
         (["a star", "--size", "512"], "only draws 128x128"),
         (["a star", "--model", "no/such/folder"], "cannot load no/such/folder"),
         (["a star", "--model", "."], "model_index.json"),

@@ -48,6 +48,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    for text in (options.prompt, options.negative_prompt or ""):
+        if any("\ud800" <= character <= "\udfff" for character in text):  # how Python keeps undecodable bytes
+            raise CommandError(f"the prompt {text!a} is not valid text in this terminal's encoding")
     sheet = options.out or Path("compare.png")
     _check_output(sheet)
     if options.model is None:
@@ -166,8 +169,11 @@ def _check_demo(options: argparse.Namespace) -> None:
 def _open_image(path: Path) -> Image.Image:
     try:
         with Image.open(path) as image:
-            upright = ImageOps.exif_transpose(image).convert("RGBA")
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
+            upright = ImageOps.exif_transpose(image)
+            if upright.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+                upright = upright.convert("I").point(lambda level: level / 257)
+            upright = upright.convert("RGBA")
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise CommandError(f"cannot read the image {path}: {error}") from error
     return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
 

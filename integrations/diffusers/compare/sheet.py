@@ -1,6 +1,9 @@
 """The labelled picture sheet."""
 
 import textwrap
+import unicodedata
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -10,6 +13,8 @@ from .trial import Take, Trial
 MIN_TILE = 256  # smaller pictures are enlarged by whole pixels
 MAX_FRAMES = 4
 GAIN = 10  # of the difference pictures
+# Wide-ranging fonts of Linux, macOS and Windows, for prompts that Pillow's own Latin one cannot draw.
+FONTS = ("DejaVuSans.ttf", "NotoSansCJK-Regular.ttc", "Arial Unicode.ttf", "arial.ttf", "msyh.ttc", "malgun.ttf")
 
 Section = list[tuple[str, np.ndarray]]  # a label and its frames for each column
 
@@ -25,12 +30,14 @@ def draw_sheet(prompt: str, trial: Trial) -> Image.Image:
     text_size = width // 16
     gap, line = text_size // 2 + 4, text_size * 3 // 2
     font = ImageFont.load_default(text_size)
-    title = textwrap.wrap(prompt, width=76, max_lines=3, placeholder=" ...")
+    title_font, text = _lettering(" ".join(prompt.split()), text_size)
+    has_wide_letters = any(unicodedata.east_asian_width(letter) in "WF" for letter in text)
+    title = textwrap.wrap(text, width=44 if has_wide_letters else 76, max_lines=3, placeholder=" ...")
     top, section_height = gap + line * len(title), line + len(picks) * (height + gap)
     sheet = Image.new("RGB", (gap + len(sections[0]) * (width + gap), top + len(sections) * section_height), "white")
     draw = ImageDraw.Draw(sheet)
     for index, text in enumerate(title):
-        draw.text((gap, gap + index * line), text, "black", font)
+        draw.text((gap, gap + index * line), text, "black", title_font)
     for section in sections:
         for column, (label, frames) in enumerate(section):
             left = gap + column * (width + gap)
@@ -39,6 +46,22 @@ def draw_sheet(prompt: str, trial: Trial) -> Image.Image:
                 sheet.paste(_tile(frame, width, height), (left, top + line + row * (height + gap)))
         top += section_height
     return sheet
+
+
+def _lettering(text: str, size: int) -> tuple[Any, str]:
+    """The font that has most of the text's letters, and the text with escapes for those that it lacks."""
+
+    def lacking(font: Any) -> set[str]:
+        blank = bytes(font.getmask("\U0010ffff"))
+        return {letter for letter in set(text) - {" "} if bytes(font.getmask(letter)) == blank}
+
+    fonts = [ImageFont.load_default(size)]
+    for name in FONTS if lacking(fonts[0]) else ():
+        with suppress(OSError):
+            fonts.append(ImageFont.truetype(name, size))
+    font = min(fonts, key=lambda font: len(lacking(font)))
+    missing = lacking(font)
+    return font, "".join(ascii(letter)[1:-1] if letter in missing else letter for letter in text)
 
 
 def _sections(trial: Trial, picks: np.ndarray) -> list[Section]:
