@@ -16,11 +16,6 @@ class Overlay:
 
     def __init__(self, stock: Any, around: Callable[..., Any], shadows_class: bool) -> None:
         self.__wrapped__ = stock
-        if not inspect.isroutine(stock):  # `torch.compile` cannot trace an object with this attribute
-            # diffusers picks a processor's arguments by `signature(processor.__call__)`, at every call. That finds
-            # this attribute, with stock's signature ready made; real calls go to the type.
-            vars(self)["__call__"] = signed = functools.partial(stock)
-            vars(signed)["__signature__"] = _call_signature(stock.__class__)
         self.around = around
         self.shadows_class = shadows_class
         self.users = 0
@@ -56,8 +51,14 @@ class _ClassTable:
 
 
 @functools.lru_cache
-def _call_signature(kind: Any) -> inspect.Signature:
-    return inspect.signature(functools.partial(kind.__call__, None))
+def _signed(kind: Any) -> type[Overlay]:
+    """For objects of that kind. diffusers picks a processor's arguments by `signature(processor.__call__)`."""
+
+    def call(self: Overlay, /, *args: Any, **kwargs: Any) -> Any:
+        return self.around(self.__wrapped__, *args, **kwargs)
+
+    vars(call)["__signature__"] = inspect.signature(kind.__call__)
+    return type("Overlay", (Overlay,), {"__call__": call})
 
 
 class Slot(NamedTuple):
@@ -87,7 +88,7 @@ def overlaid(slots: Iterable[Slot]) -> Iterator[None]:
         with _lock:
             for table, key, around, inherited in slots:
                 current = table.get(key, inherited)
-                kind = _MethodOverlay if isinstance(table, _ClassTable) else Overlay
+                kind = _MethodOverlay if isinstance(table, _ClassTable) else _signed(current.__class__)
                 overlay = current if isinstance(current, Overlay) else kind(current, around, key not in table)
                 overlay.users += 1
                 held.append((table, key, overlay))

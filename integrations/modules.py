@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -23,11 +23,29 @@ _HOOK_MODULES = {"accelerate.hooks", "diffusers.hooks.hooks"}
 
 
 def is_compiled(module: nn.Module) -> bool:
-    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+    return module._compiled_call_impl is not None or _own_forward(module)[1]
 
 
-def uncompiled(module: nn.Module) -> Any:
-    return module._modules.get("_orig_mod", module)
+def unwrapped(module: nn.Module) -> Any:
+    """The model inside what `torch.compile` or peft made of it."""
+    inner: Any = module._modules.get("_orig_mod", module)
+    return inner.get_base_model() if hasattr(type(inner), "get_base_model") else inner
+
+
+def _own_forward(module: nn.Module) -> tuple[Any, bool]:
+    """An instance's `forward` without what hooks and `torch.compile` put around it, and whether it is compiled."""
+    forward, compiled = beneath(vars(module).get("forward")), False
+    while True:
+        if isinstance(forward, functools.partial) and forward.func.__module__ in _HOOK_MODULES:
+            forward = beneath(vars(forward)["__wrapped__"])
+        elif not inspect.ismethod(forward) and _is_dynamos(forward):
+            forward, compiled = forward._torchdynamo_orig_callable, True
+        else:
+            return forward, compiled
+
+
+def _is_dynamos(function: Any) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable") and _home(function).startswith("torch._dynamo.")
 
 
 def entry_point(module: nn.Module) -> str:
@@ -58,12 +76,12 @@ def hook_tables(module: nn.Module | None) -> tuple[dict[int, Any], ...]:
     return module._forward_pre_hooks, module._forward_hooks
 
 
-def foreign_forward(module: nn.Module) -> str | None:
-    """What, other than offloading or casting, has taken over this instance's `forward`."""
-    if is_compiled(module):
-        return "is compiled"
+def foreign_forward(module: nn.Module, tolerated: Collection[str] = ()) -> str | None:
+    """What has taken over this instance's `forward`, other than offloading, casting, compiling and those hooks."""
+    if "_orig_mod" in module._modules:
+        return "is wrapped by torch.compile"
     for name, hook in diffusers_hooks(module).items():
-        if name not in _DIFFUSERS_HOOKS:
+        if name not in _DIFFUSERS_HOOKS and name not in tolerated:
             return f"has the diffusers hook {name!r}"
         # It prefetches in the order of the first pass, and counts on each layer to wait for the next one's weights.
         if name == "group_offloading" and hook.config.stream is not None and hook.config.offload_type == "leaf_level":
@@ -72,10 +90,8 @@ def foreign_forward(module: nn.Module) -> str | None:
     for part in getattr(hook, "hooks", [hook] if hook else []):
         if type(part).__module__ not in _HOOK_MODULES:
             return f"has the accelerate hook {type(part).__name__}"
-    forward: Any = beneath(module.forward)
-    while isinstance(forward, functools.partial) and forward.func.__module__ in _HOOK_MODULES:
-        forward = beneath(vars(forward)["__wrapped__"])
-    if not inspect.ismethod(forward) or forward.__func__ is not type(module).forward:
+    forward, _ = _own_forward(module)
+    if forward is not None and getattr(forward, "__func__", None) is not type(module).forward:
         return "has a replaced forward"
     return None
 
@@ -97,5 +113,9 @@ def quantises_its_input(module: nn.Module) -> bool:
 
 
 def is_library_code(function: Any, library: str) -> bool:
-    """By where it was defined, which `functools.wraps` does not disguise."""
-    return getattr(function, "__globals__", {}).get("__name__", "").startswith((f"{library}.", *_LAYER_LIBRARIES))
+    return _home(function).startswith((f"{library}.", *_LAYER_LIBRARIES))
+
+
+def _home(function: Any) -> str:
+    """The module that defined it, which `functools.wraps` does not disguise."""
+    return getattr(function, "__globals__", {}).get("__name__", "")

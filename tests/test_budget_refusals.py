@@ -13,13 +13,13 @@ from .probes import NOT_EXACT, budgeted, stock, wrapped
 pytestmark = pytest.mark.filterwarnings(NOT_EXACT)
 
 
-def assert_spends_all(case, reason, budget=0.5, predict="all", strict_reason=None, **changes):
+def assert_spends_all(case, reason, budget=0.5, predict="all", **changes):
     expected = stock(case, **changes)
     with pytest.warns(cfgcache.FallbackWarning, match=f"more than the budget: .*{reason}"):
         got, report = budgeted(case, budget, predict, **changes)
     assert worst_error(got, expected) < 1e-4 and report.spent >= 1 and reason in str(report)
     strict = cfgcache.enable(case.pipe, budget=budget, predict=predict, strict=True)
-    with strict, pytest.raises(cfgcache.FallbackError, match=strict_reason or reason):
+    with strict, pytest.raises(cfgcache.FallbackError, match=reason):
         stock(case, **changes)
 
 
@@ -55,7 +55,7 @@ def test_an_unknown_scheduler():
 def test_a_block_cache_keeps_every_pass():
     case = joint.flux()
     case.denoiser.enable_cache(FirstBlockCacheConfig(0.2))
-    assert_spends_all(case, "a cache of its own", strict_reason="has the diffusers hook")
+    assert_spends_all(case, "a cache of its own")
 
 
 def test_added_noise_with_a_negated_output():

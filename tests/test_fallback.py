@@ -5,7 +5,6 @@ import functools
 import diffusers
 import pytest
 import torch
-from diffusers.hooks import FirstBlockCacheConfig
 from diffusers.models.attention_processor import AttnProcessor, AttnProcessor2_0
 
 import cfgcache
@@ -186,34 +185,10 @@ def test_a_block_from_outside_diffusers():
     assert_falls_back(case, "transformer_blocks.0 has a forward from outside diffusers")
 
 
-def test_another_cache():
-    case = build("wan")
-    case.denoiser.enable_cache(FirstBlockCacheConfig(threshold=0.5))
-    assert_falls_back(case, "has the diffusers hook 'fbc")
-
-
-def test_a_chosen_attention_back_end():
-    case = build("wan")
-    case.denoiser.set_attention_backend("_native_math")
-    assert_falls_back(case, "attention backend '_native_math'")
-
-
-@pytest.mark.parametrize("how", ["wrapped", "in place", "blocks"])
-def test_a_compiled_denoiser(how):
-    case = build("ltx")
-    if how == "wrapped":
-        case.pipe.transformer = torch.compile(case.denoiser, backend="eager", fullgraph=True)
-    elif how == "in place":
-        case.denoiser.compile(backend="eager", fullgraph=True)
-    else:
-        case.denoiser.compile_repeated_blocks(backend="eager", fullgraph=True)
-    assert_falls_back(case, "is compiled")
-
-
 def test_active_dropout():
     case = build("sd", dropout=0.2)
     assert assert_exact(case).passes_from_cache
-    case.denoiser.train()
+    case.denoiser.mid_block.train()
     assert_falls_back(case, "training mode")
 
 

@@ -177,7 +177,7 @@ def test_weights_on_disk_are_read_once_a_step(tmp_path):
 def test_a_block_cache_keeps_its_branches_apart():
     case = build("flux")
     case.denoiser.enable_cache(FirstBlockCacheConfig(0.3))
-    assert assert_falls_back(case, "has the diffusers hook", num_inference_steps=6).passes_packed == 0
+    assert assert_falls_back(case, "a cache of its own", num_inference_steps=6).passes_packed == 0
 
 
 SKIP = diffusers.LayerSkipConfig([1], fqn="blocks", skip_attention=False, skip_ff=True)

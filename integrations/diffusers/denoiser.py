@@ -12,7 +12,9 @@ from .. import modules
 from ..refusals import Unsupported
 from . import internals
 from .families import FAMILIES
-from .family import Stage
+from .family import Arguments, Plan, Stage
+
+TRAINING = "the denoiser is in training mode; call its eval()"
 
 Chain = tuple[nn.Module, ...]
 
@@ -21,7 +23,8 @@ def find_denoisers(pipe: Any) -> list[nn.Module]:
     found = {
         id(model): model
         for name, model in vars(pipe).items()
-        if isinstance(model, nn.Module) and (type(model) in FAMILIES or re.search("unet|transformer", name))
+        if isinstance(model, nn.Module)
+        and (type(modules.unwrapped(model)) in FAMILIES or re.search("unet|transformer", name))
     }
     return list(found.values())
 
@@ -30,8 +33,7 @@ class Denoiser:
     """A model of a known family. Raises `Unsupported` for any other."""
 
     def __init__(self, model: nn.Module) -> None:
-        if modules.is_compiled(model):
-            raise Unsupported("the denoiser is compiled")
+        self._wrapper, model = model, modules.unwrapped(model)
         if type(model) not in FAMILIES:
             raise Unsupported(f"{type(model).__name__} is not of a supported family")
         self.model = model
@@ -39,7 +41,8 @@ class Denoiser:
         self._survey()
         self._check_modules()
         self.settled = False  # inspected, and has no hook that could change it
-        self.plain = False
+        # What in the whole model could treat a row or a call by its place, against what packing and sharing assume.
+        self.why_not_plain: str | None = None
 
     def inspect(self) -> bool:
         """Check everything again. Returns whether the weights behind the caches have changed."""
@@ -48,24 +51,44 @@ class Denoiser:
         stale = self._state != self._read_state()
         if stale:
             self._survey()
-        if any(dropout.training for dropout in self._dropouts):
-            raise Unsupported("dropout is active, since the denoiser is in training mode")
+        if self.model.training or any(dropout.training for dropout in self._dropouts):
+            raise Unsupported(TRAINING)
         for attn in self.layers:
             processor = beneath(attn.processor)
             if not self._has_known_processor(attn):
                 raise Unsupported(f"{type(processor).__name__} is not a known {self.family.name} attention processor")
-            if override := internals.attention_override(processor):
-                raise Unsupported(f"the denoiser uses {override}")
+            if internals.is_context_parallel(processor):
+                raise Unsupported("the denoiser uses context parallelism")
         self.settled = not self._check_modules()
-        # Whether nothing in the whole model could treat a row or a call by its place, as packing and sharing assume.
-        was_plain = self.plain
-        self.plain = self._all_known and not self._unwatched and all(map(self._has_known_processor, self._attentions))
-        return stale or was_plain > self.plain
+        obstacles = {
+            "the denoiser is compiled": self.compiled,
+            f"the denoiser has a cache of its own ({self.block_cache})": self.block_cache,
+            "a module or a hook is not one that cfgcache knows": self._unwatched or not self._all_known,
+            "a layer quantises its input": self._ties_rows,
+            "an attention processor is not one that cfgcache knows": not all(
+                map(self._has_known_processor, self._attentions)
+            ),
+        }
+        before, self.why_not_plain = self.why_not_plain, next((why for why in obstacles if obstacles[why]), None)
+        return stale or before != self.why_not_plain
+
+    def admit(self, plan: Plan, arguments: Arguments) -> None:
+        """Raises `Unsupported` if the way that the model is run rules out this plan."""
+        if self.block_cache and not plan.keeps_block_shapes:
+            raise Unsupported(f"the denoiser has a cache of its own ({self.block_cache}), which keeps stock's shapes")
+        if self.compiled and not plan.outputs:
+            raise Unsupported(f"the denoiser is compiled, and {self.family.name}'s savings here would undo its fusions")
+        # Compiled code scales its LoRA layers only within the graph, which our layers run outside of.
+        settings = (value or {} for name, value in arguments.items() if name.endswith("attention_kwargs"))
+        if self._compiled_whole and any(keywords.get("scale", 1) != 1 for keywords in settings):
+            raise Unsupported("the denoiser is compiled whole and given a LoRA scale; set it with set_adapters")
+        if self.compiled:
+            plan.hold_shapes()
 
     @property
-    def can_skip(self) -> bool:
-        """Under group offload a module's call loads and unloads its neighbours' weights too."""
-        return self.plain and not self._group_offloaded
+    def why_nothing_is_skipped(self) -> str | None:
+        offload = "under group offload a module's call moves its neighbours' weights" if self._group_offloaded else None
+        return self.why_not_plain or offload
 
     def _has_known_processor(self, attn: Any) -> bool:
         kind = type(beneath(attn.processor))
@@ -97,6 +120,7 @@ class Denoiser:
         self._chains: dict[tuple[Stage, ...], list[Chain]] = {}
         self._attentions = [module for module in self._modules.values() if hasattr(module, "processor")]
         self._all_known = all(map(self._is_known, self._modules.values()))
+        self._ties_rows = any(map(modules.quantises_its_input, self._modules.values()))
         self._group_offloaded = internals.is_group_offloaded(self.model)
         names = [name for name in self._modules if name and re.fullmatch(self.family.layers, name)]
         if self.family.layers and not names:
@@ -111,6 +135,8 @@ class Denoiser:
         for name, module in self._modules.items():
             if name in self._route and not self._is_known(module):
                 raise Unsupported(f"{name or 'the denoiser'} has a forward from outside diffusers")
+            if name in self._route and modules.quantises_its_input(module):
+                raise Unsupported(f"{name} quantises its input, by a scale that other tokens may share")
         self._state = self._read_state()
 
     def _read_state(self) -> list[Any]:
@@ -118,16 +144,24 @@ class Denoiser:
         roots = [module for module in sources if module is not None]
         roots += [] if self.model in roots else self.layers
         autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
-        return [*autocast, internals.child_ids(self._holders), *internals.weight_marks(roots)]
+        backends = [internals.chosen_backend(beneath(attn.processor)) for attn in self.layers]
+        return [*autocast, *backends, internals.child_ids(self._holders), *internals.weight_marks(roots)]
 
     def _check_modules(self) -> bool:
         """Notes the hooks that a pass must watch, and returns whether there are hooks of any kind."""
         customised = modules.customised(self._modules.items())
+        self.block_cache = internals.call_counting_cache(self.model, [module for _, module in customised])
         for name, module in customised:
-            if what := modules.foreign_forward(module):
-                raise Unsupported(f"{name or 'the denoiser'} {what}")
-        # The root's own hooks run outside our pass, and those off the route see what they would under stock.
+            if what := modules.foreign_forward(module, internals.BLOCK_CACHE_HOOKS):
+                cause = f" ({self.block_cache})" if self.block_cache and "replaced" in what else ""
+                raise Unsupported(f"{name or 'the denoiser'} {what}{cause}")
+        self._compiled_whole = modules.is_compiled(self._wrapper) or modules.is_compiled(self.model)
+        self.compiled = self._compiled_whole or any(modules.is_compiled(module) for _, module in customised)
+        # The root's own hooks run outside our pass, unless a wrapper or compiled code makes its call. Those off the
+        # route see what they would under stock.
         tables = {name: modules.hook_tables(module) for name, module in customised}
+        if "" in tables and (self._wrapper is not self.model or modules.entry_point(self.model) != "forward"):
+            tables["the denoiser"] = tables.pop("")
         tables["every module"] = modules.hook_tables(None)
         hooked = [name for name in tables if any(tables[name])]
         self.hooks = {
@@ -136,4 +170,9 @@ class Denoiser:
         self._unwatched = any(name and name not in self.hooks for name in hooked)
         if self.hooks and torch.is_inference_mode_enabled():
             raise Unsupported(f"inference mode would hide an edit by the hook on {next(iter(self.hooks))}")
+        if self.hooks and (self.compiled or self.block_cache):
+            # An edit cannot be seen in compiled code, and a block cache would count the pass that is run again.
+            raise Unsupported(
+                f"the hook on {next(iter(self.hooks))} cannot be watched beside compiling or a block cache"
+            )
         return bool(hooked)

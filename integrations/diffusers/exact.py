@@ -11,6 +11,7 @@ from torch import nn
 
 from cfgcache.plugin import Call
 
+from .. import modules
 from ..refusals import Unsupported, is_out_of_memory
 from .condition import Condition, same
 from .denoiser import Denoiser, find_denoisers
@@ -71,7 +72,7 @@ class Exact:
                 del self._denoisers[model]
                 self.release()
             except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
+                if not is_out_of_memory(error) or denoiser.block_cache:  # which would count the pass twice
                     raise
                 reason = "the cache does not fit in memory"
                 self._denoisers.clear()
@@ -91,7 +92,7 @@ class Exact:
             try:
                 denoiser = self._denoisers[model] = Denoiser(model)
             except Unsupported as refusal:
-                (self._call.fall_back if type(model) in FAMILIES else unknown)(str(refusal))
+                (self._call.fall_back if type(modules.unwrapped(model)) in FAMILIES else unknown)(str(refusal))
                 continue
             if denoiser.family.name not in self._call.report.families:
                 self._call.report.families.append(denoiser.family.name)
@@ -148,6 +149,7 @@ class Exact:
         first = entry is None
         if entry is None:
             plan = family.plan(denoiser.model, arguments, self._call, len(denoiser.layers))
+            denoiser.admit(plan, arguments)
             parts = [other.plan for branch in branches for other in own if other.condition.matches(branch)]
             first = not (len(parts) == len(branches) > 0 and plan.adopt(parts))
             # Keep only this step's branches, so that a callback that edits the prompt cannot pile caches up.

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor, nn
 
 from cfgcache.attention import KVSource, Layout, attend
@@ -32,6 +34,11 @@ class Plan:
     stock_tokens = 0  # condition tokens that stock computes in every pass
     tokens = 0  # those that the first pass computes here
     recurs = False  # later passes compute them again
+    text_stages: tuple[Stage, ...] = ()  # beyond the family's
+    # A layer's outputs, each shaped as its tensor argument at that place. 0: the plan cannot serve a compiled model.
+    outputs = 0
+    keeps_block_shapes = False  # every module that a block cache hooks returns what it would under stock
+    chosen: str | None = None  # diffusers' attention back end for the layer at hand, if the user set one
 
     def __init__(self, call: Call, num_layers: int) -> None:
         self.call = call
@@ -42,6 +49,9 @@ class Plan:
     def arguments(self, arguments: Arguments, first: bool) -> Arguments:
         """Those of the denoiser's arguments that change, with their new values."""
         return {}
+
+    def hold_shapes(self) -> None:
+        """Keep the arguments' shapes as steady as stock's, since a compiled model builds a graph for each."""
 
     def adopt(self, branches: list["Plan"]) -> bool:
         """Take over the caches of the branches that this plan packs, if that spares its first pass much."""
@@ -65,7 +75,22 @@ class Plan:
         if self.call.options.kv_bits and source.prefix():
             self.call.note_quantised()
         backend, tally = self.call.options.backend, self.call.report.attention_calls
-        return attend(q, source, layout, backend=backend, tally=tally, **options)
+        if self.chosen is None:
+            return attend(q, source, layout, backend=backend, tally=tally, **options)
+        tally[f"diffusers {self.chosen}"] = tally.get(f"diffusers {self.chosen}", 0) + 1
+        return _dispatch(self.chosen, q, source, layout, options.get("scale"))
+
+
+def _dispatch(backend: str, q: Tensor, source: KVSource, layout: Layout, scale: float | None) -> Tensor:
+    """diffusers' kernel on each dense batch. No plan is causal, and none has a bias under such a back end."""
+    k, v = source.packed(layout)
+    parts = []
+    for size, q_len, k_len, q_start, k_start, *_ in layout.groups:
+        spans = (q, q_start, q_len), (k, k_start, k_len), (v, k_start, k_len)
+        batch = [x[start : start + size * length].unflatten(0, (size, length)) for x, start, length in spans]
+        out = dispatch_attention_fn(*batch, scale=scale, enable_gqa=q.shape[1] != k.shape[1], backend=backend)
+        parts.append(out.flatten(0, 1))
+    return torch.cat(parts)
 
 
 def _plain_plan(model: Any, arguments: Arguments, call: Call, num_layers: int) -> Plan:

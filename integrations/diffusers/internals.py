@@ -1,20 +1,28 @@
 """The private names of diffusers, peft and cache-dit that a pipeline needs."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from diffusers.models.attention_dispatch import _AttentionBackendRegistry
-from torch import nn
+from torch import Tensor, nn
 
 from ..modules import diffusers_hooks, edit_count
 
+# These caches skip or forecast modules, and keep nothing but their outputs.
+BLOCK_CACHE_HOOKS = {
+    *("fbc_leader_block_hook", "fbc_block_hook", "mag_cache_leader_block_hook", "mag_cache_block_hook"),
+    *("pyramid_attention_broadcast", "taylorseer_cache"),
+}
 
-def call_counting_cache(model: nn.Module) -> str | None:
+
+def call_counting_cache(model: nn.Module, hooked: Iterable[nn.Module]) -> str | None:
     """The name of a block cache on the model. They keep state by call count and by batch shape."""
     for mark, name in (("_is_cached", "cache-dit"), ("enable_teacache", "TeaCache")):
         if getattr(model, mark, False):
             return name
-    hooks = (hook for module in model.modules() for hook in diffusers_hooks(module).values())
+    hooks = (hook for module in hooked for hook in diffusers_hooks(module).values())
     return next((type(hook).__name__ for hook in hooks if hook._is_stateful), None)
 
 
@@ -35,14 +43,22 @@ def has_slow_weights(model: nn.Module) -> bool:
     )
 
 
-def attention_override(processor: Any) -> str | None:
-    """A choice of the user's that our own attention would ignore."""
+def is_context_parallel(processor: Any) -> bool:
+    return getattr(processor, "_parallel_config", None) is not None
+
+
+def chosen_backend(processor: Any) -> str | None:
+    """The attention back end that the user set, if the processor heeds one."""
     if not hasattr(processor, "_attention_backend"):
         return None
-    if processor._parallel_config is not None:
-        return "context parallelism"
     backend = processor._attention_backend or _AttentionBackendRegistry.get_active_backend()[0]
-    return None if backend == "native" else f"the attention backend {getattr(backend, 'value', backend)!r}"
+    return None if backend == "native" else getattr(backend, "value", backend)
+
+
+def on_native_backend(processor: Any) -> Any:
+    twin = copy.copy(processor)
+    twin._attention_backend = "native"
+    return twin
 
 
 def is_sharded(cosmos3: Any) -> bool:
@@ -61,6 +77,7 @@ def child_ids(modules: Iterable[nn.Module]) -> list[int]:
 def weight_marks(roots: Iterable[nn.Module]) -> Iterator[Any]:
     """Values that change when weights under these modules are edited or replaced, or an adapter is switched."""
     pending = list(roots)
+    samples: dict[Any, list[Tensor]] = {}
     for module in pending:
         state = module.__dict__
         yield id(module)
@@ -72,3 +89,10 @@ def weight_marks(roots: Iterable[nn.Module]) -> Iterator[Any]:
             # Rounded, because diffusers scales and unscales LoRA layers in each pass.
             scales = [(name, f"{scale:.9g}") for name, scale in state.get("scaling", {}).items()]
             yield repr((scales, state["_active_adapter"], state.get("_disable_adapters"), state.get("merged_adapters")))
+            # A hot swap writes through `.data`, which no count shows.
+            for name in ("lora_A", "lora_B"):
+                for weight in state["_modules"][name].parameters() if name in state["_modules"] else ():
+                    if not weight.is_meta:
+                        samples.setdefault((weight.device, weight.dtype), []).append(weight.detach().flatten()[:4])
+    for parts in samples.values():
+        yield torch.cat(parts).tolist()

@@ -84,8 +84,8 @@ class Packer:
         rows, listed = len(latents), isinstance(latents, list)
         warn = self._call.options.pack is True
         try:
-            if not self._denoiser.plain:
-                raise Unsupported("an attention processor is not one that cfgcache knows")
+            if reason := self._denoiser.why_not_plain:
+                raise Unsupported(reason)
             assert self._family.pack
             branches = [branch.values for branch in self._last]
             self._merged = self._merged or self._family.pack(branches, rows)

@@ -52,10 +52,13 @@ class Stages:
         self._last = None
 
     def stand_ins(self, plan: Plan, arguments: Arguments) -> StandIns:
-        if not self._denoiser.can_skip:
+        stages = (*self._family.text_stages, *plan.text_stages)
+        if reason := self._denoiser.why_nothing_is_skipped:
+            if not plan.applied and (stages or self._family.image_inputs):  # nothing else is saved
+                self._call.leave(f"every stage runs, since {reason}")
             return {}
         found = self._image_stages(arguments)
-        for chain in self._denoiser.chains(self._family.text_stages):
+        for chain in self._denoiser.chains(stages):
             self._call.note("text stages computed once")
             if chain in plan.stages:
                 found |= {module: partial(self._reuse, plan.stages[chain], chain, module) for module in chain}

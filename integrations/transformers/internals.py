@@ -96,13 +96,6 @@ def would_compile(model: Any, arguments: dict[str, Any], generation_config: Any)
     return model._valid_auto_compile_criteria(arguments, generation_config)
 
 
-def has_compiled_forward(model: Any) -> bool:
-    """Whether `model.compile()` or `model.forward = torch.compile(model.forward)` is all that changed its call."""
-    forward = getattr(model.forward, "_torchdynamo_orig_callable", model.forward)
-    compiled = (forward is not model.forward and "forward" in vars(model)) or "_compiled_call_impl" in vars(model)
-    return compiled and getattr(forward, "__func__", None) is type(model).forward
-
-
 def pin(tensors: Iterable[Tensor]) -> None:
     """CUDA graphs may write only to tensors that are known to stay where they are."""
     for tensor in tensors:

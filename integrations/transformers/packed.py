@@ -13,6 +13,7 @@ from cfgcache.cache import CacheFullError, SlotCache, StaticCache
 from cfgcache.cache.step import FixedStep, Step
 from cfgcache.plugin import Call
 
+from ..modules import is_compiled
 from ..refusals import Unsupported
 from ..watch import Hooks, watched
 from . import internals, linear, storage
@@ -38,7 +39,7 @@ class Packed:
         self._model, self._call, self._request, self._hooks = model, call, request, hooks
         self._compiled, self._largest = compiled, largest
         # A forward that the user compiled is kept for the steps of one fixed shape.
-        self._eager = functools.partial(type(model).forward, model) if internals.has_compiled_forward(model) else model
+        self._eager = functools.partial(type(model).forward, model) if is_compiled(model) else model
         self._layers = storage.layers(model.config.get_text_config(decoder=True))
         self._cache: SlotCache | None = None  # once the prompts are in it
         self._room = 0

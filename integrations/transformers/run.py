@@ -9,6 +9,7 @@ from transformers import LogitsProcessorList
 from cfgcache.overlay import overlaid
 from cfgcache.plugin import Call
 
+from ..modules import is_compiled
 from ..refusals import Unsupported
 from . import attention, internals, linear, support
 from .branches import Branches
@@ -102,7 +103,7 @@ class Run:
     def _compiled_step(self, static: bool, arguments: dict[str, Any]) -> Callable[..., Any] | None:
         """The model, compiled where stock's decode step would be."""
         model, config = self._model, arguments["generation_config"]
-        by_user = internals.has_compiled_forward(model)
+        by_user = is_compiled(model)
         if by_user and not static:
             raise Unsupported('the model is compiled, and a packed step compiles with cache_implementation="static"')
         if not by_user and not internals.would_compile(model, arguments, config):

@@ -68,9 +68,10 @@ def hooks_to_watch(model: Any) -> Hooks:
             raise Unsupported(f"{name} has a forward from outside transformers")
     tables = {"every module": modules.hook_tables(None)}
     for name, module in modules.customised(named):
-        what = modules.foreign_forward(module)
-        if what and not (module is model and internals.has_compiled_forward(model)):
+        if what := modules.foreign_forward(module):
             raise Unsupported(f"{name} {what}")
+        if module is not model and modules.is_compiled(module):
+            raise Unsupported(f"{name} is compiled by itself")
         tables[name] = modules.hook_tables(module)
     return {
         name: pair

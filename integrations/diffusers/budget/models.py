@@ -11,14 +11,13 @@ from cfgcache.overlay import beneath
 from ... import modules
 from ...refusals import Unsupported
 from .. import internals
+from ..denoiser import TRAINING
 from ..families import FAMILIES
 from ..roles import TIME
 
 
 def parameter_names(model: nn.Module) -> list[str]:
-    inner = modules.uncompiled(model)
-    is_peft_wrapper = hasattr(type(inner), "get_base_model")
-    return _parameter_names((inner.get_base_model() if is_peft_wrapper else inner).__class__)
+    return _parameter_names(modules.unwrapped(model).__class__)
 
 
 @functools.lru_cache
@@ -37,7 +36,9 @@ def find_timed_models(pipe: Any) -> dict[nn.Module, bool]:
 
 
 def check_skippable(model: nn.Module) -> None:
-    if cache := internals.call_counting_cache(modules.uncompiled(model)):
+    if modules.unwrapped(model).training:
+        raise Unsupported(TRAINING)
+    if cache := internals.call_counting_cache(modules.unwrapped(model), model.modules()):
         raise Unsupported(f"the denoiser has a cache of its own ({cache}), which counts on every pass")
 
 

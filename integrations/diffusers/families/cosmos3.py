@@ -19,6 +19,8 @@ INDEXES = [f"{kind}_{use}_indexes" for kind in ("vision", "sound", "action") for
 
 
 class Cosmos3Plan(PrefixPlan):
+    outputs = 2
+
     def __init__(self, model: Any, arguments: Arguments, call: Call, num_layers: int) -> None:
         if internals.is_sharded(model):
             raise Unsupported("the denoiser uses context parallelism")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from diffusers.models.attention_processor import AttnProcessor2_0, FusedAttnProcessor2_0
+from diffusers.models.attention_processor import AttnProcessor2_0, FusedAttnProcessor2_0, IPAdapterAttnProcessor2_0
 from diffusers.models.unets.unet_2d_condition import UNet2DConditionModel
 
 from cfgcache.plugin import Call
@@ -11,13 +11,14 @@ from ...refusals import Unsupported
 from ..family import MASK, TEXT, Arguments, Family, Plan, Stage
 from ..processors.cross import CrossPlan
 
+LAYERS = r".*\.transformer_blocks\.\d+\.attn2"
 # With any other value, something besides plain cross-attention reads the text.
 KNOWN: dict[str, set[Any]] = {
     "down_block_types": {"DownBlock2D", "CrossAttnDownBlock2D"},
     "mid_block_type": {None, "UNetMidBlock2D", "UNetMidBlock2DCrossAttn"},
     "up_block_types": {"UpBlock2D", "CrossAttnUpBlock2D"},
     "addition_embed_type": {None, "text_time"},
-    "encoder_hid_dim_type": {None},
+    "encoder_hid_dim_type": {None, "ip_image_proj"},
     "only_cross_attention": {False},
     "dual_cross_attention": {False},
 }
@@ -28,6 +29,14 @@ def plan(model: Any, arguments: Arguments, call: Call, num_layers: int) -> Plan:
         value = model.config[name]
         if not known.issuperset(value if isinstance(value, (list, tuple)) else [value]):
             raise Unsupported(f"the UNet has {name}={value!r}, unlike Stable Diffusion's")
+    has_adapter = any(isinstance(module, IPAdapterAttnProcessor2_0) for module in model.modules())
+    if has_adapter != (model.config.encoder_hid_dim_type == "ip_image_proj"):
+        raise Unsupported("the UNet has only a part of an IP-Adapter")
+    if has_adapter:
+        # Its processors run as they are, with their scales and masks, and only the text's projections are kept.
+        kept = Plan(call, num_layers)
+        kept.text_stages = (rf"{LAYERS}\.to_[kv]",)
+        return kept
     return CrossPlan(model, arguments, call, num_layers)
 
 
@@ -41,8 +50,8 @@ def image_stages(model: Any, arguments: Arguments) -> tuple[Stage, ...] | None:
 FAMILY = Family(
     name="Stable Diffusion",
     model=UNet2DConditionModel,
-    layers=r".*\.transformer_blocks\.\d+\.attn2",
-    processors=(AttnProcessor2_0, FusedAttnProcessor2_0),
+    layers=LAYERS,
+    processors=(AttnProcessor2_0, FusedAttnProcessor2_0, IPAdapterAttnProcessor2_0),
     sources=(),
     condition=(TEXT, MASK, "cross_attention_kwargs"),
     plan=plan,

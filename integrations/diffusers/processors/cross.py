@@ -4,14 +4,17 @@ from itertools import groupby
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from diffusers.models.attention_processor import FusedAttnProcessor2_0
 from torch import Tensor
 
 from cfgcache.attention import KVSource, Layout, bias_is_cheap
 from cfgcache.cache import NaiveCache
+from cfgcache.overlay import beneath
 from cfgcache.plugin import Call
 
 from ...refusals import Unsupported
+from .. import internals
 from ..family import MASK, PACKING, TEXT, Arguments, Plan
 from .text_keys import TextKeys, select_keys
 
@@ -24,16 +27,23 @@ class CrossPlan(Plan):
     """
 
     answers_by_constant = True
+    outputs = 1
+    keeps_block_shapes = True
 
     def __init__(self, model: Any, arguments: Arguments, call: Call, num_layers: int) -> None:
         super().__init__(call, num_layers)
         text = arguments.get(TEXT)
         if not isinstance(text, Tensor) or text.ndim != 3 or not text.numel():
             raise Unsupported("the denoiser was not given [batch, tokens, width] text embeddings")
+        # A back end of the user's gets every row, and need not take a bias.
+        processors = (beneath(module.processor) for module in model.modules() if hasattr(module, "processor"))
+        self._has_own_kernel, self._slots = not any(map(internals.chosen_backend, processors)), text.shape[1]
         keys = self.select(text, arguments.get(MASK, arguments.get(PACKING)))
         self.text, self.lengths = keys.text, keys.lengths
         self.stock_tokens, self.tokens = text.shape[0] * text.shape[1], sum(keys.lengths)
-        self.attends = [length > 1 or not self.answers_by_constant for length in keys.lengths]
+        self.attends = [
+            length > 1 or not (self.answers_by_constant and self._has_own_kernel) for length in keys.lengths
+        ]
         self.cache.key_values_lens = [n * attends for n, attends in zip(keys.lengths, self.attends, strict=True)]
         self.bias = None if keys.bias is None else self._rows(keys.bias.split_with_sizes(keys.lengths), True)
         self.constants: dict[int, Tensor] = {}  # [one-key rows, 1, width]
@@ -49,10 +59,13 @@ class CrossPlan(Plan):
             self.applied.append("one-key branch answered by a constant")
 
     def select(self, text: Tensor, mask: Tensor | None) -> TextKeys:
-        return select_keys(text, mask, bias_is_cheap(self.call.options.backend, text))
+        return select_keys(text, mask, self._has_own_kernel and bias_is_cheap(self.call.options.backend, text))
 
     def arguments(self, arguments: Arguments, first: bool) -> Arguments:
         return {TEXT: self.text, MASK: None} if MASK in arguments else {TEXT: self.text}
+
+    def hold_shapes(self) -> None:
+        self.text = F.pad(self.text, (0, 0, 0, self._slots - self.text.shape[1]))
 
     def process(
         self,

@@ -15,6 +15,7 @@ from cfgcache.attention import KVSource, Layout
 from cfgcache.plugin import Call
 
 from ...refusals import Unsupported
+from .. import internals
 from ..family import Arguments, Plan, check_mask
 
 
@@ -48,6 +49,8 @@ class JointPlan(Plan):
         return self.changes
 
     def process(self, layer: int, stock: Any, attn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self.chosen:  # so that its call is caught here; `attend` then goes to the user's back end
+            stock = internals.on_native_backend(stock)
         with _Kernel(self._attend) as kernel:
             output = stock(attn, *args, **kwargs)
         if kernel.calls != 1:

@@ -15,6 +15,8 @@ from ..family import Plan
 class PrefixPlan(Plan):
     """The first pass is stock's own, and leaves the prefix's K/V behind. Later passes run the other tokens alone."""
 
+    outputs = 1
+
     def __init__(self, call: Call, num_layers: int, lengths: list[int], slots: int) -> None:
         super().__init__(call, num_layers)
         self.cache.key_values_lens = self.lengths = lengths
