@@ -5,16 +5,21 @@ import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib.metadata import EntryPoints, entry_points
 from numbers import Real
 from typing import Any, Protocol
 
+import torch.distributed as dist
+
 from .attention import check_backend, triton
 from .attention.layout import as_count
 from .attention.quantised import check_bits
+from .cache import NaiveCache, SlotCache
+from .guidance.ranks import check_group
 from .report import FallbackError, FallbackWarning, Report
 
 PREDICTIONS = ("all", "guidance")
@@ -29,12 +34,14 @@ class Options:
     pack: bool | str = "auto"
     page_size: int | None = None
     kv_bits: int | None = None
+    group: Any = None
 
     def __post_init__(self) -> None:
         check_backend(self.backend)
         if self.backend == "triton" and not triton.is_installed():
             raise ValueError(f"backend 'triton' cannot be used: {triton.MISSING}")
         check_bits(self.kv_bits)
+        check_group(self.group)
         if not isinstance(self.strict, bool):
             raise TypeError(f"strict must be True or False, got {self.strict!r}")
         if isinstance(self.budget, bool) or not isinstance(self.budget, Real):
@@ -60,6 +67,15 @@ class Call:
     def note(self, saving: str) -> None:
         if saving not in self.report.applied:
             self.report.applied.append(saving)
+
+    def note_cache(self, nbytes: int, caches: Iterable[NaiveCache | SlotCache]) -> None:
+        """A new peak, and the K/V caches that are part of it."""
+        by_device = Counter[str]()
+        for cache in caches:
+            for layer in cache.layers:
+                for rows in cache.stored(layer) or ():
+                    by_device[str(rows.device)] += rows.nbytes
+        self.report.cache_bytes, self.report.kv_bytes_by_device = nbytes, dict(by_device)
 
     def note_quantised(self) -> None:
         self.note(f"K/V stored in {self.options.kv_bits} bits")
@@ -137,7 +153,8 @@ class Handle:
 
     def _begin(self) -> Call:
         options = self._thread_options()
-        self._thread.report = Report(self._name, budget=float(options.budget))
+        rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else None
+        self._thread.report = Report(self._name, budget=float(options.budget), rank=rank)
         return Call(options, self._thread.report, self._warned)
 
 
@@ -154,6 +171,7 @@ def enable(
     pack: bool | str = "auto",
     page_size: int | None = None,
     kv_bits: int | None = None,
+    group: Any = None,
 ) -> Handle:
     """Make a diffusers pipeline's calls, or a transformers model's guided `generate`, cheaper.
 
@@ -163,10 +181,11 @@ def enable(
     `pack` runs branches that the pipeline calls one by one in a single forward: "auto" does so where it pays.
     `page_size` keeps `generate`'s keys and values in pages of that many tokens, which beams and repeated prompts share.
     `kv_bits`, 8 or 4, quantises the cached keys and values, which saves memory and changes the result a little.
+    `group`, a `torch.distributed` process group whose ranks all make the same calls, deals them the branches.
     `backend` picks the attention kernel: "auto", "sdpa", "fused" or "triton".
     `strict=True` raises `FallbackError` wherever cfgcache would otherwise warn and take the stock path.
     """
-    options = Options(backend, strict, budget, predict, pack, page_size, kv_bits)
+    options = Options(backend, strict, budget, predict, pack, page_size, kv_bits, group)
     integration = _integration_for(target)
     handle = Handle(target, integration, options)
     integration.attach(target, handle._begin)

@@ -35,6 +35,9 @@ class Report:
     restarts: dict[int, str] = field(default_factory=dict)
     forwards: int = 0
     exact: bool = True
+    rank: int | None = None
+    bytes_sent: int = 0
+    kv_bytes_by_device: dict[str, int] = field(default_factory=dict)
 
     def __str__(self) -> str:
         rows = {
@@ -70,6 +73,10 @@ class Report:
                 "attention calls": [f"{count:,} {name}" for name, count in self.attention_calls.items()],
                 "cache": [f"{self.cache_bytes:,} bytes at most, {self.caches_built} built"],
             }
+        if self.rank is not None or len(self.kv_bytes_by_device) > 1:
+            rows["K/V"] = [f"{count:,} bytes on {device}" for device, count in self.kv_bytes_by_device.items()]
+        if self.rank is not None:
+            rows["rank"] = [f"{self.rank}" + f", sent {self.bytes_sent:,} bytes" * bool(self.bytes_sent)]
         return "\n".join(
             f"{'' if index else label:<18}{line}" for label, lines in rows.items() for index, line in enumerate(lines)
         )

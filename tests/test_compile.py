@@ -1,9 +1,11 @@
 """A compiled denoiser keeps its savings, with no graph break and a bounded number of graphs."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
+from cfgcache.integrations.diffusers import opaque
 from peft import LoraConfig
 
 import cfgcache
@@ -124,6 +126,13 @@ def test_a_lora_scale(how):
         assert assert_exact(case, **scale).passes_from_cache == 2
     else:
         assert_falls_back(case, "given a LoRA scale", **scale)
+
+
+def test_a_graph_that_goes_past_cfgcache_is_noticed(monkeypatch):
+    case = build("ltx")
+    compiled(case, "blocks")
+    monkeypatch.setattr(opaque, "serving", lambda *_: nullcontext())
+    assert_falls_back(case, "does not call cfgcache's attention")
 
 
 def test_a_hook_that_compiling_would_hide():

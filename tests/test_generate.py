@@ -86,7 +86,8 @@ def test_where_stock_is_wrong_a_call_gives_the_references_scores(given, page_siz
 @each_storage
 @pytest.mark.parametrize("drafter", ["lookup", "another model", "itself"])
 def test_drafts_change_no_score(drafter, page_size):
-    model = build("Gemma3ForCausalLM", tie_word_embeddings=False)  # tied, it repeats one token
+    # transformers 5.17 cannot draft with sliding windows. With tied embeddings, the model repeats one token.
+    model = build("Gemma3ForCausalLM" if drafter == "lookup" else "LlamaForCausalLM", tie_word_embeddings=False)
     given = arguments([12], [3], guidance_scale=1.2, max_new_tokens=24)
     given["logits_processor"] = LogitsProcessorList([SuppressTokensLogitsProcessor(range(6, 64))])
     given["input_ids"] = given["input_ids"][:, :4].repeat(1, 3)

@@ -30,7 +30,8 @@ def check_backend(backend: str) -> None:
 def compute_dtype(tensor: Rows) -> torch.dtype:
     """The dtype in which attention takes this tensor: autocast's, if that is on."""
     kind = tensor.device.type
-    if tensor.dtype != torch.float64 and torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+    has_autocast = kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)  # torch 2.11 cannot trace that
+    if tensor.dtype != torch.float64 and has_autocast and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
     return tensor.dtype
 

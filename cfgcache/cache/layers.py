@@ -11,6 +11,22 @@ from ..attention.quantised import Quantised, Rows, dense, like, quantise, raw
 Entries = Mapping[int, Rows | None] | Iterable[Rows | None]
 
 
+def as_range(num_layers: int | range) -> range:
+    """The layers' numbers. A stage of a pipeline-parallel model gives its own range."""
+    if not isinstance(num_layers, range):
+        if num_layers < 0:
+            raise ValueError(f"num_layers must be greater than or equal to zero, got {num_layers}")
+        return range(num_layers)
+    if num_layers.step != 1 or num_layers.start < 0:
+        raise ValueError(f"a range of layers must count up by 1 from 0 or more, got {num_layers}")
+    return num_layers
+
+
+def no_such_layer(layer: int, layers: range) -> IndexError:
+    held = f"layers {layers.start} to {layers.stop - 1}" if layers.start else f"{len(layers)} layers"
+    return IndexError(f"no layer {layer} in a cache of {held}")
+
+
 class Layers(dict[int, Any]):
     """Tensors by layer number. A slice of a bigger tensor is copied on entry, so that the rest can be freed."""
 

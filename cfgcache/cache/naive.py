@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..attention import KVSource, Layout, attend, check_inputs, compute_dtype
 from ..attention.layout import as_lengths
 from ..attention.quantised import Rows, check_bits, dense, join, like, raw
-from .layers import Entries, Layers, read_foreign
+from .layers import Entries, Layers, as_range, no_such_layer, read_foreign
 
 
 class NaiveCache:
@@ -22,14 +23,13 @@ class NaiveCache:
     With `kv_bits`, entries are quantised as they come in, and `read` gives them back as tensors.
     """
 
-    def __init__(self, num_layers: int, *, kv_bits: int | None = None) -> None:
+    def __init__(self, num_layers: int | range, *, kv_bits: int | None = None) -> None:
         check_bits(kv_bits)
-        if num_layers < 0:
-            raise ValueError(f"num_layers must be greater than or equal to zero, got {num_layers}")
-        self._keys = Layers([None] * num_layers, kv_bits)
-        self._values = Layers([None] * num_layers, kv_bits)
+        empty = dict.fromkeys(as_range(num_layers))
+        self._keys = Layers(empty, kv_bits)
+        self._values = Layers(empty, kv_bits)
         self.key_values_lens: list[int] | None = None  # None: one branch
-        self._planned: tuple[tuple[Any, ...], Layout] | None = None
+        self._planned: dict[torch.device, tuple[tuple[Any, ...], Layout]] = {}  # the last layout on each device
 
     @property
     def key_cache(self) -> dict[int, Any]:
@@ -52,6 +52,10 @@ class NaiveCache:
         return self._keys.bits
 
     @property
+    def layers(self) -> range:
+        return range(first := min(self._keys, default=0), first + len(self._keys))
+
+    @property
     def num_layers(self) -> int:
         return len(self._keys)
 
@@ -65,7 +69,8 @@ class NaiveCache:
         return sum(tensor.nbytes for tensor in (*self._keys.values(), *self._values.values()) if tensor is not None)
 
     def __repr__(self) -> str:
-        return f"NaiveCache(num_layers={self.num_layers}, lengths={self._lengths(self.seq_lens)})"
+        layers = self.layers if self.layers.start else self.num_layers
+        return f"NaiveCache(num_layers={layers}, lengths={self._lengths(self.seq_lens)})"
 
     @classmethod
     def from_object(cls, obj: Any) -> "NaiveCache":
@@ -82,19 +87,21 @@ class NaiveCache:
             raise ValueError("merge needs at least one cache")
         # An unused transformers cache has no layers yet, and fits with any number.
         leader = next((index for index, branch in enumerate(branches) if branch.num_layers), 0)
-        layers, lengths = range(branches[leader].num_layers), []
+        layers, lengths = branches[leader].layers, []
         for index, branch in enumerate(branches):
             if branch.num_layers not in (0, len(layers)):
                 raise ValueError(f"branch {index} has {branch.num_layers} layers but branch {leader} has {len(layers)}")
+            if branch.num_layers and branch.layers != layers:
+                raise ValueError(f"branch {index} has the layers {branch.layers} but branch {leader} has {layers}")
             lengths += branch._checked_lengths(f"branch {index}")
         filled = {index: branch for index, branch in enumerate(branches) if branch.seq_lens}
-        keys = [_join({index: branch._keys[layer] for index, branch in filled.items()}, layer) for layer in layers]
-        values = [_join({index: branch._values[layer] for index, branch in filled.items()}, layer) for layer in layers]
+        keys = {n: _join({index: branch._keys[n] for index, branch in filled.items()}, n) for n in layers}
+        values = {n: _join({index: branch._values[n] for index, branch in filled.items()}, n) for n in layers}
         return cls._of(keys, values, lengths, next(iter(filled.values()), branches[leader]).kv_bits)
 
     def split(self) -> list["NaiveCache"]:
         """One cache per branch."""
-        lengths, empty = self._checked_lengths("the cache"), [None] * self.num_layers
+        lengths, empty = self._checked_lengths("the cache"), dict.fromkeys(self._keys)
         branches = [self._of(empty, empty, None, self.kv_bits) for _ in lengths]
         for layer in self._keys if self.seq_lens else ():
             keys, values = (
@@ -129,7 +136,7 @@ class NaiveCache:
 
     def stored(self, layer: int) -> tuple[Rows, Rows] | None:
         if layer not in self._keys:
-            raise IndexError(f"no layer {layer} in a cache of {self.num_layers} layers")
+            raise no_such_layer(layer, self.layers)
         keys, values = self._keys[layer], self._values[layer]
         if keys is None and values is None:
             return None
@@ -172,11 +179,11 @@ class NaiveCache:
         if sum(prefix_lens) != tokens:
             raise ValueError(f"layer {layer} has {tokens} tokens but key_values_lens is {prefix_lens}")
         fresh_lens = as_lengths(q_lens, "q_lens")
-        request = (fresh_lens, prefix_lens, q.device, causal, window)
-        planned = self._planned
+        request = (fresh_lens, prefix_lens, causal, window)
+        planned = self._planned.get(q.device)
         if planned is None or planned[0] != request:
             layout = Layout(fresh_lens, fresh_lens, q.device, prefix_lens=prefix_lens, causal=causal, window=window)
-            planned = self._planned = (request, layout)
+            planned = self._planned[q.device] = (request, layout)
         check_inputs(q, k, v, planned[1], backend)
         if held:
             _check_fresh(held, k, v, layer)

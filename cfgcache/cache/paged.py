@@ -21,7 +21,7 @@ class PagedCache(SlotCache):
 
     def __init__(
         self,
-        num_layers: int,
+        num_layers: int | range,
         kv_heads: int,
         head_dim: int,
         num_pages: int,
@@ -40,7 +40,7 @@ class PagedCache(SlotCache):
     @classmethod
     def bytes_needed(
         cls,
-        num_layers: int,
+        num_layers: int | range,
         kv_heads: int,
         head_dim: int,
         num_pages: int,

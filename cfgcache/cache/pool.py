@@ -1,5 +1,6 @@
 """The tensors under a static or paged cache: one row, or slot, for each token."""
 
+import functools
 from itertools import chain
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from ..attention.layout import as_count
 from ..attention.quantised import Quantised, Rows, check_bits, quantise, row_words
+from .layers import as_range, no_such_layer
 
 
 class Pool:
@@ -14,7 +16,7 @@ class Pool:
 
     def __init__(
         self,
-        num_layers: int,
+        num_layers: int | range,
         kv_heads: int,
         head_dim: int,
         slots: int,
@@ -27,7 +29,8 @@ class Pool:
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
         self.slots, self.dtype, self.device, self.bits = slots, dtype, device, bits
-        self.layers: list[tuple[Tensor, Tensor] | None] = [None] * as_count(num_layers, "num_layers")
+        self.numbers = as_range(num_layers)
+        self.layers: list[tuple[Tensor, Tensor] | None] = [None] * len(self.numbers)
         if dtype is not None and device is not None:
             self.layers = [self._allocate(dtype, device, slots) for _ in self.layers]
 
@@ -36,9 +39,9 @@ class Pool:
         return sum(tensor.nbytes for tensor in self._tensors())
 
     def stored(self, layer: int) -> tuple[Rows, Rows] | None:
-        if not 0 <= layer < len(self.layers):
-            raise IndexError(f"no layer {layer} in a cache of {len(self.layers)} layers")
-        held = self.layers[layer]
+        if not self.numbers.start <= layer < self.numbers.stop:
+            raise no_such_layer(layer, self.numbers)
+        held = self.layers[layer - self.numbers.start]
         if held is None or self.bits is None or self.dtype is None:
             return held
         keys, values = (Quantised(words, self.bits, self.shape[1], self.dtype) for words in held)
@@ -47,12 +50,12 @@ class Pool:
     def write(self, layer: int, rows: Tensor, k: Tensor, v: Tensor) -> None:
         if not k.shape == v.shape == (len(rows), *self.shape):
             raise ValueError(f"k and v must be {[len(rows), *self.shape]}, got {list(k.shape)} and {list(v.shape)}")
-        fresh = self.stored(layer) is None
-        held = self.layers[layer] or self._allocate(self.dtype or k.dtype, self.device or k.device, self.slots)
+        fresh, index = self.stored(layer) is None, layer - self.numbers.start
+        held = self.layers[index] or self._allocate(self.dtype or k.dtype, self.device or k.device, self.slots)
         if not k.device == v.device == held[0].device:
             raise ValueError(f"k and v are on {k.device} and {v.device}, but layer {layer} is on {held[0].device}")
         if fresh:
-            self.layers[layer] = held
+            self.layers[index] = held
             if self.bits and self.dtype is None:
                 self.dtype = k.dtype  # which the words do not tell
         for tensor, new in zip(held, (k, v), strict=True):
@@ -60,9 +63,10 @@ class Pool:
 
     def copy(self, sources: Tensor, targets: Tensor) -> None:
         """In every layer. All the sources are read before any target is written."""
+        upload = functools.cache(lambda device: [rows.to(device, non_blocking=True) for rows in (sources, targets)])
         for tensor in self._tensors() if len(sources) else ():
-            sources, targets = (rows.to(tensor.device, non_blocking=True) for rows in (sources, targets))
-            tensor[targets] = tensor[sources]
+            here, there = upload(tensor.device)
+            tensor[there] = tensor[here]
 
     def clear(self, start: int, stop: int) -> None:
         for tensor in self._tensors() if start < stop else ():

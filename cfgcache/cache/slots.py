@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..attention import Placement
 from ..attention.layout import as_count
-from ..attention.quantised import check_bits, dense, row_words
+from ..attention.quantised import Rows, check_bits, dense, row_words
+from .layers import as_range
 from .pool import Pool
 from .step import Step
 
@@ -32,17 +33,24 @@ class SlotCache(ABC):
 
     @staticmethod
     def bytes_per_token(
-        num_layers: int, kv_heads: int, head_dim: int, dtype: torch.dtype, kv_bits: int | None = None
+        num_layers: int | range, kv_heads: int, head_dim: int, dtype: torch.dtype, kv_bits: int | None = None
     ) -> int:
         check_bits(kv_bits)
         head_dim = as_count(head_dim, "head_dim")
         head_bytes = 4 * row_words(head_dim, kv_bits) if kv_bits else head_dim * dtype.itemsize
-        return 2 * as_count(num_layers, "num_layers") * as_count(kv_heads, "kv_heads") * head_bytes
+        return 2 * len(as_range(num_layers)) * as_count(kv_heads, "kv_heads") * head_bytes
 
     @property
     def lengths(self) -> dict[int, int]:
         """The tokens in each allocated sequence."""
         return dict(self._lengths)
+
+    @property
+    def layers(self) -> range:
+        return self.pool.numbers
+
+    def stored(self, layer: int) -> tuple[Rows, Rows] | None:
+        return self.pool.stored(layer)
 
     @property
     def nbytes(self) -> int:

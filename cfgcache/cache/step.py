@@ -31,7 +31,7 @@ class Step:
     """The tokens lie end to end, in the order of the sequences given to `extend`. Good until the cache next changes."""
 
     def __init__(self, cache: "SlotCache", placement: Placement, before: Sequence[int], counts: Sequence[int]) -> None:
-        self.counts = counts
+        self.pool, self.counts = cache.pool, counts
         self.lengths = [length + count for length, count in zip(before, counts, strict=True)]
         self.tally: dict[str, int] | None = None
         self._cache, self._revision, self._placement, self._before = cache, cache.revision, placement, before
@@ -52,7 +52,7 @@ class Step:
     def write(self, layer: int, k: Tensor, v: Tensor) -> None:
         """Store a layer's [tokens, kv_heads, head_dim] keys and values."""
         self.check_current()
-        self._cache.pool.write(layer, self.rows(k.device), k, v)
+        self.pool.write(layer, self.rows(k.device), k, v)
 
     def check_current(self) -> None:
         if self._revision != self._cache.revision:
@@ -71,12 +71,10 @@ class Step:
     ) -> Tensor:
         """`write`, then causal attention over each sequence so far. The keywords are `varlen_attention`'s."""
         check_backend(backend)
-        _check_queries(q, k, self._cache.pool)
+        _check_queries(q, k, self.pool)
         layout = self.layout(q.device, window)
         self.write(layer, k, v)
-        return attend(
-            q, KVSource(None, self._cache.pool, layer), layout, scale=scale, backend=backend, tally=self.tally
-        )
+        return attend(q, KVSource(None, self.pool, layer), layout, scale=scale, backend=backend, tally=self.tally)
 
     def layout(self, device: torch.device, window: int | None) -> Layout:
         if (device, window) in self._layouts:
@@ -98,8 +96,8 @@ class Step:
 class FixedStep:
     """One token for each sequence of a static cache, with every length in a tensor, so that it compiles once."""
 
-    def __init__(self, step: Step, pool: Pool, capacities: Sequence[int], rows: Tensor, spans: Tensor) -> None:
-        self.pool, self._step = pool, step
+    def __init__(self, step: Step, capacities: Sequence[int], rows: Tensor, spans: Tensor) -> None:
+        self.pool, self._step = step.pool, step
         self.rows, self.spans = rows, spans
         self.batches = tuple((len(list(equals)), capacity) for capacity, equals in groupby(capacities))
 

@@ -26,6 +26,10 @@ class Condition:
             if name in copies and isinstance(value, Tensor) and not value.is_inference()
         }
 
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return self.values | self._held
+
     def holds(self, arguments: Mapping[str, Any], undisturbed: bool) -> bool:
         return (undisturbed and self.is_untouched(arguments)) or self.matches(arguments)
 
@@ -35,7 +39,7 @@ class Condition:
     def changes(self, arguments: Mapping[str, Any]) -> Iterator[str]:
         if self._held_edits != self._count_held_edits():
             yield from self._held
-        yield from (name for name, kept in (self.values | self._held).items() if not same(kept, arguments.get(name)))
+        yield from (name for name, kept in self.arguments.items() if not same(kept, arguments.get(name)))
 
     def is_untouched(self, arguments: Mapping[str, Any]) -> bool:
         """Whether these are the very tensors that were copied, never written since. It does not wait for the device.

@@ -36,6 +36,7 @@ class Denoiser:
         self._wrapper, model = model, modules.unwrapped(model)
         if type(model) not in FAMILIES:
             raise Unsupported(f"{type(model).__name__} is not of a supported family")
+        internals.check_unsharded(model)
         self.model = model
         self.family = FAMILIES[type(model)]
         self._survey()
@@ -57,8 +58,6 @@ class Denoiser:
             processor = beneath(attn.processor)
             if not self._has_known_processor(attn):
                 raise Unsupported(f"{type(processor).__name__} is not a known {self.family.name} attention processor")
-            if internals.is_context_parallel(processor):
-                raise Unsupported("the denoiser uses context parallelism")
         self.settled = not self._check_modules()
         obstacles = {
             "the denoiser is compiled": self.compiled,
@@ -76,6 +75,8 @@ class Denoiser:
         """Raises `Unsupported` if the way that the model is run rules out this plan."""
         if self.block_cache and not plan.keeps_block_shapes:
             raise Unsupported(f"the denoiser has a cache of its own ({self.block_cache}), which keeps stock's shapes")
+        if self.compiled and self.block_cache:  # a skipped layer would look like one that the graph hid from us
+            raise Unsupported(f"the denoiser is compiled and has a cache of its own ({self.block_cache})")
         if self.compiled and not plan.outputs:
             raise Unsupported(f"the denoiser is compiled, and {self.family.name}'s savings here would undo its fusions")
         # Compiled code scales its LoRA layers only within the graph, which our layers run outside of.

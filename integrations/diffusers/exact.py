@@ -105,7 +105,8 @@ class Exact:
         output = self._packers[denoiser].forward(arguments, run, undisturbed)
         parts: list[Packer | Stages] = [*self._packers.values(), *self._stages.values()]
         held = sum(entry.nbytes for entry in self._entries) + sum(part.nbytes for part in parts)
-        self._call.report.cache_bytes = max(self._call.report.cache_bytes, held)
+        if held > self._call.report.cache_bytes:
+            self._call.note_cache(held, [cache for entry in self._entries for cache in entry.plan.caches])
         return output
 
     def _pass(

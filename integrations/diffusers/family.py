@@ -66,10 +66,12 @@ class Plan:
         return stock(attn, *args, **kwargs)
 
     @property
+    def caches(self) -> list[NaiveCache]:
+        return [part for part in vars(self).values() if isinstance(part, NaiveCache)]
+
+    @property
     def nbytes(self) -> int:
-        held = list(vars(self).values())
-        caches = [part for part in held if isinstance(part, NaiveCache)]
-        return sum(cache.nbytes for cache in caches) + sum(tensor.nbytes for tensor in tensors(held))
+        return sum(cache.nbytes for cache in self.caches) + sum(tensor.nbytes for tensor in tensors(vars(self)))
 
     def attend(self, q: Tensor, source: KVSource, layout: Layout, **options: Any) -> Tensor:
         if self.call.options.kv_bits and source.prefix():
@@ -119,5 +121,5 @@ class Family:
 
     # Joins sibling calls' arguments, other than latents and time, given the rows of one call.
     pack: Callable[[list[Arguments], int], Arguments] | None = None
-    # Some rows of the batched arguments that are neither stacked nor listed by row, for predict="guidance".
+    # Some rows of the batched arguments that are neither stacked nor listed by row, to run them alone.
     take_rows: Callable[[Arguments, slice], Arguments] | None = None

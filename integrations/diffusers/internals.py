@@ -9,6 +9,7 @@ from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 from torch import Tensor, nn
 
 from ..modules import diffusers_hooks, edit_count
+from ..refusals import Unsupported
 
 # These caches skip or forecast modules, and keep nothing but their outputs.
 BLOCK_CACHE_HOOKS = {
@@ -43,8 +44,11 @@ def has_slow_weights(model: nn.Module) -> bool:
     )
 
 
-def is_context_parallel(processor: Any) -> bool:
-    return getattr(processor, "_parallel_config", None) is not None
+def check_unsharded(model: nn.Module) -> None:
+    """Its layers wait for other ranks, and cut tokens or heads by stock's shapes."""
+    if config := getattr(model, "_parallel_config", None):
+        kind = "tensor" if getattr(config, "tensor_parallel_config", None) else "context"
+        raise Unsupported(f"the denoiser uses diffusers' {kind} parallelism")
 
 
 def chosen_backend(processor: Any) -> str | None:

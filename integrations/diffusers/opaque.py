@@ -21,8 +21,11 @@ Serve = Callable[[int, tuple[Any, ...], dict[str, Any]], Any]  # (layer, args, k
 
 
 class _Thread(threading.local):
-    outputs = 0  # of a layer; 0 outside a compiled pass. The graph is guarded on this, so other threads get stock's.
-    serve: Serve | None = None
+    def __init__(self) -> None:  # torch 2.11 would trace a class's default in place of the thread's value
+        self.outputs = (
+            0  # of a layer; 0 outside a compiled pass. Graphs are guarded on it, so other threads get stock's.
+        )
+        self.serve: Serve | None = None
 
 
 thread = _Thread()

@@ -9,14 +9,16 @@ from typing import Any
 
 from torch import nn
 
+from cfgcache.guidance.ranks import Team
 from cfgcache.overlay import Slot, attribute, method, overlaid
 from cfgcache.plugin import Call
 
 from .. import modules
 from .budget.loop import Budget
-from .budget.models import parameter_names
+from .budget.models import find_timed_models, parameter_names
 from .exact import Exact
 from .family import Arguments
+from .spread import Spread
 
 
 class _Thread(threading.local):
@@ -27,13 +29,18 @@ _thread = _Thread()
 
 
 class Run:
-    """A denoiser call goes to the budget, if there is one, from there to the exact mode, and from there to stock."""
+    """A denoiser call goes to the budget and the ranks, if there are any, then to the exact mode, then to stock."""
 
     def __init__(self, pipe: Any, call: Call, runs_user_code: bool, denoising_end: Any) -> None:
         self._pipe, self._report = pipe, call.report
         self._exact = Exact(pipe, call, runs_user_code)
         self._budget = Budget(pipe, call, runs_user_code, denoising_end) if call.options.budget < 1 else None
-        self._models = {*self._exact.models, *(self._budget.models if self._budget else ())}
+        self._team = None if call.options.group is None else Team(call.options.group)
+        self._spreads: dict[nn.Module, Spread] = {}
+        if self._team and self._team.size > 1:
+            denoisers = [model for model, is_controlnet in find_timed_models(pipe).items() if not is_controlnet]
+            self._spreads = {m: Spread(m, call, self._team, runs_user_code, self._exact.release) for m in denoisers}
+        self._models = {*self._exact.models, *self._spreads, *(self._budget.models if self._budget else ())}
         self._overlays = ExitStack()
         self._inside = False  # a model's forward
 
@@ -47,9 +54,15 @@ class Run:
                 yield
                 if self._budget:
                     self._budget.finish()
+                if self._team:
+                    self._team.finish()
+            except Exception as error:
+                if self._team:
+                    self._team.announce(error)
+                raise
             finally:
                 _thread.run = outer
-                self._exact.release()
+                self._release()
                 if self._budget:
                     self._budget.end_loop()
                     self._report.exact &= not (self._report.passes_predicted or self._report.passes_shrunk)
@@ -72,7 +85,8 @@ class Run:
         def compute(arguments: Arguments) -> Any:
             self._report.passes += not is_controlnet
             outermost = model.forward
-            output = self._exact.forward(model, call_stock, arguments)
+            here, spread = functools.partial(self._exact.forward, model, call_stock), self._spreads.get(model)
+            output = spread.forward(arguments, here) if spread else here(arguments)
             if model.forward is not outermost:  # streamed offload rewrites `forward` after its first pass
                 self._intercept(model)
             return output
@@ -94,14 +108,19 @@ class Run:
     def decode(self) -> None:
         """Decoding is often a call's memory peak, so no cache is held through it."""
         if not self._inside:
-            self._exact.release()
+            self._release()
+
+    def _release(self) -> None:
+        self._exact.release()
+        for spread in self._spreads.values():
+            spread.release()
 
     def _install(self) -> None:
         for model in self._models:
             self._intercept(model)
         parts = list(vars(self._pipe).values())
         decoders = [part for part in parts if isinstance(part, nn.Module) and hasattr(part, "decode")]
-        slots = [attribute(decoder, "decode", _decode) for decoder in decoders if self._exact.models]
+        slots = [attribute(decoder, "decode", _decode) for decoder in decoders if self._models]
         schedulers = [part for part in parts if hasattr(part, "step") and hasattr(part, "set_timesteps")]
         slots += [_step_slot(scheduler) for scheduler in schedulers if self._budget]
         self._overlays.enter_context(overlaid(slots))

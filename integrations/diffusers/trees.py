@@ -17,6 +17,12 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any
     return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
 
 
+def leaves(tree: Any) -> list[Any]:
+    if not isinstance(tree, (dict, list, tuple)):
+        return [tree]
+    return [leaf for item in (tree.values() if isinstance(tree, dict) else tree) for leaf in leaves(item)]
+
+
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, tree)
 

@@ -18,7 +18,7 @@ from cfgcache.overlay import Slot
 from ..refusals import Unsupported
 from . import internals
 
-Layer = tuple[int, int | None, tuple[int, ...]]  # its number, its window, and [kv_heads, head_dim]
+Layer = tuple[int, int | None]  # its number and its window
 
 
 @dataclass
@@ -27,6 +27,7 @@ class Packing:
 
     step: Step | FixedStep
     backend: str
+    sharded: bool = False  # this rank has only some of the heads
     expected: Iterator[Layer] | None = None  # the layers yet to come; a compiled step goes unchecked
 
 
@@ -48,7 +49,10 @@ def _attend_packed(packing: Packing, module: Any, q: Tensor, k: Tensor, v: Tenso
     dtype, layer, rows = compute_dtype(q), module.layer_idx, len(q)
     q, k, v = (x.transpose(1, 2).flatten(0, 1).to(dtype) for x in (q, k, v))  # from [rows, heads, tokens, head_dim]
     window, scale = keywords.get("sliding_window"), keywords.get("scaling")
-    if packing.expected is not None and next(packing.expected, None) != (layer, window, k.shape[1:]):
+    pool = packing.step.pool
+    if packing.sharded and not any(pool.layers):
+        pool.shape = k.shape[1], pool.shape[1]  # only the keys tell how many: that depends on the plan
+    if packing.expected is not None and (next(packing.expected, None), pool.shape) != ((layer, window), k.shape[1:]):
         raise Unsupported(f"the attention of layer {layer} is not as the model's config describes it")
     out = packing.step.attend(layer, q, k, v, window=window, scale=scale, backend=packing.backend)
     return out.unflatten(0, (rows, -1))

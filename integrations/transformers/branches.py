@@ -11,7 +11,7 @@ from cfgcache import sampling
 from cfgcache.plugin import Call
 
 from ..refusals import Unsupported, is_out_of_memory
-from .internals import CACHE
+from .internals import CACHE, is_tensor_parallel
 from .packed import Inputs, Packed
 from .request import Request
 
@@ -79,7 +79,7 @@ class Branches(Cache):
         except Unsupported as refusal:
             reason = str(refusal)
         except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
+            if not is_out_of_memory(error) or is_tensor_parallel(self._model):  # the other ranks are in mid-forward
                 raise
             reason = "the packed forward does not fit in memory"
         self._call.fall_back(reason)

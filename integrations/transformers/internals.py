@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
@@ -94,6 +95,20 @@ def is_capture_hook(hook: Any) -> bool:
 
 def would_compile(model: Any, arguments: dict[str, Any], generation_config: Any) -> bool:
     return model._valid_auto_compile_criteria(arguments, generation_config)
+
+
+def is_tensor_parallel(model: Any) -> bool:
+    return (getattr(model, "_tp_size", None) or 1) > 1
+
+
+def is_sharded_by_feature(module: Any) -> bool:
+    """Whether its forward is its own, inside a tensor-parallel wrapper that does not cut the tokens."""
+    forward = vars(module).get("forward")
+    if not inspect.isfunction(forward) or forward.__module__ != "transformers.distributed.tensor_parallel":
+        return False
+    held = inspect.getclosurevars(forward).nonlocals
+    is_own = getattr(held.get("original_forward"), "__func__", None) is type(module).forward
+    return is_own and "Sequence" not in type(held.get("self")).__name__
 
 
 def pin(tensors: Iterable[Tensor]) -> None:

@@ -40,7 +40,8 @@ class Packed:
         self._compiled, self._largest = compiled, largest
         # A forward that the user compiled is kept for the steps of one fixed shape.
         self._eager = functools.partial(type(model).forward, model) if is_compiled(model) else model
-        self._layers = storage.layers(model.config.get_text_config(decoder=True))
+        self._config = model.config.get_text_config(decoder=True)
+        self._layers = storage.layers(self._config)
         self._cache: SlotCache | None = None  # once the prompts are in it
         self._room = 0
 
@@ -87,9 +88,9 @@ class Packed:
         ]
         distinct = sorted(set(originals))
         lengths = [len(tokens) for tokens, _ in prompts]
-        shape, options = (len(self._layers), *self._layers[0][2]), self._call.options
+        options = self._call.options
         cache, self._room = storage.make(
-            self._request, shape, self._model.dtype, lengths, distinct, options, self._largest
+            self._request, self._config, self._model.dtype, lengths, distinct, options, self._largest
         )
         for _ in prompts:
             cache.allocate()
@@ -109,7 +110,8 @@ class Packed:
             internals.pin(chain(*filter(None, cache.pool.layers)))
         self._cache = cache
 
-        report.caches_built, report.cache_bytes = 1, cache.nbytes
+        report.caches_built = 1
+        self._call.note_cache(cache.nbytes, [cache])
         report.condition_tokens = sum(lengths[sequence] for sequence in distinct)
         report.stock_condition_tokens = sum(lengths) + sum(self._request.pads)
         self._call.note("both branches in one forward")
@@ -153,7 +155,7 @@ class Packed:
                 more = max(window, min(self._room, self._request.new_tokens - self._room))
                 cache.grow(more)
                 self._room += more
-                self._call.report.cache_bytes = cache.nbytes
+                self._call.note_cache(cache.nbytes, [cache])
 
     def _run(
         self, step: Step | FixedStep, tokens: Tensor, positions: Tensor, keep: Tensor | int, extras: Inputs
@@ -178,7 +180,7 @@ class Packed:
             self._call.note("compiled decode step")
         else:
             step.tally, expected = report.attention_calls, iter(self._layers)
-            packing = Packing(step, self._call.options.backend, expected)
+            packing = Packing(step, self._call.options.backend, internals.is_tensor_parallel(self._model), expected)
             with watched(self._hooks, by_value=True), linear.flipping() as flipped:
                 logits = self._eager(**arguments, cfgcache_packing=packing).logits
             if missed := next(expected, None):

@@ -49,6 +49,8 @@ def generate(
         return stock(*args, **kwargs)
     if call.options.budget < 1:
         call.overspend("generate has no passes to predict")
+    if call.options.group is not None:
+        call.fall_back("group spreads only a pipeline's branches", "running both branches on every rank")
     return run.generate(args, kwargs)
 
 
@@ -91,7 +93,9 @@ class Run:
         processors = LogitsProcessorList([branches.mix, *arguments["logits_processor"][1:]])
         keep = False
         try:
-            with overlaid([attention.slot(), *(() if compiled else linear.slots(model))]):
+            # Ranks that measured their matmuls differently could round their way to different tokens.
+            flips = () if compiled or internals.is_tensor_parallel(model) else linear.slots(model)
+            with overlaid([attention.slot(), *flips]):
                 output = stock(self._twin, input_ids, **arguments | {CACHE: branches, "logits_processor": processors})
             keep = bool(config.return_dict_in_generate or internals.is_users(cache))
         finally:

@@ -19,16 +19,13 @@ STATIC_STEP = 64  # a static capacity is a multiple of this, so that prompts of 
 
 def layers(config: Any) -> list[Layer]:
     """The attention layers, with the windows that stock's cache would keep."""
-    heads = config.num_attention_heads
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    shape = getattr(config, "num_key_value_heads", None) or heads, head_dim
     kept = DynamicCache(config=config).layers
-    return [(index, getattr(layer, "sliding_window", None), shape) for index, layer in enumerate(kept)]
+    return [(index, getattr(layer, "sliding_window", None)) for index, layer in enumerate(kept)]
 
 
 def make(
     request: Request,
-    shape: tuple[int, ...],
+    config: Any,
     dtype: torch.dtype,
     lengths: Sequence[int],
     distinct: Sequence[int],
@@ -36,7 +33,9 @@ def make(
     largest: list[int],
 ) -> tuple[SlotCache, int]:
     """A cache for prompts of these lengths, of which some repeat others, and its room for new tokens in each."""
-    depth, kv_heads, head_dim = shape
+    depth, heads = config.num_hidden_layers, config.num_attention_heads
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     room, page_size, bits = request.new_tokens, options.page_size, options.kv_bits
     if request.static:
         for branch, part in enumerate((lengths[: request.rows], lengths[request.rows :])):

@@ -68,7 +68,7 @@ def hooks_to_watch(model: Any) -> Hooks:
             raise Unsupported(f"{name} has a forward from outside transformers")
     tables = {"every module": modules.hook_tables(None)}
     for name, module in modules.customised(named):
-        if what := modules.foreign_forward(module):
+        if (what := modules.foreign_forward(module)) and not internals.is_sharded_by_feature(module):
             raise Unsupported(f"{name} {what}")
         if module is not model and modules.is_compiled(module):
             raise Unsupported(f"{name} is compiled by itself")

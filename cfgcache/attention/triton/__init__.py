@@ -44,12 +44,17 @@ def absence(device: torch.device) -> str | None:
     if not is_installed():
         return MISSING
     if is_interpreted():
-        return None
+        is_broken = _version("triton") < (3, 7) and _version("numpy") >= (2, 4)
+        return "Triton 3.6's interpreter needs numpy below 2.4" if is_broken else None
     if device.type != "cuda":
         return f"on {device.type} it needs TRITON_INTERPRET=1, set before Triton is imported"
     if torch.cuda.get_device_capability(device) < (8, 0):
         return "it needs a GPU of compute capability 8.0 or newer"
     return None
+
+
+def _version(name: str) -> tuple[int, ...]:
+    return tuple(map(int, sys.modules[name].__version__.split(".")[:2]))
 
 
 def attend(q: Tensor, source: KVSource, layout: Layout, scale: float | None, key_bias: Tensor | None) -> Tensor:

@@ -6,13 +6,11 @@ Each branch is predicted as for a whole skipped step. Then all move by what the 
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...refusals import Unsupported
-from ...watch import tensors
-from ..families import FAMILIES
 from ..family import Arguments
+from ..rows import check_alone, rows_of
 from ..trees import crop
 from .mix import Branch
 from .models import check_shrinkable
@@ -42,26 +40,10 @@ class Anchor:
         """The arguments of the anchor's call, for its rows only."""
         if self.rows == self.series.rows:
             return arguments
-        family = FAMILIES.get(type(self.series.model))
-        special = family.take_rows(arguments, self._conditional.rows) if family and family.take_rows else {}
-        return self._conditional.of(arguments) | special
+        return rows_of(self.series.model, arguments, self._conditional.rows)
 
     def prove(self, run_alone: Callable[[], Any]) -> None:
-        """Batched arguments are known only by their length, so compare once with the whole batch's output."""
-        refusal = Unsupported("the conditional branch cannot be run without the others")
-        try:
-            alone = list(tensors(run_alone()))
-        except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
-            raise refusal from error
-        expected = self.views(self.series.values)
-        if [tensor.shape for tensor in alone] != [tensor.shape for tensor in expected]:
-            raise refusal
-        half = torch.is_autocast_enabled(alone[0].device.type) or any(
-            weight.element_size() < 4 for weight in self.series.model.parameters()
-        )
-        tolerance = 5e-2 if half else 5e-3  # kernels, and so rounding, differ by batch size
-        if not all((a - b).norm() <= tolerance * b.norm() for a, b in zip(alone, expected, strict=True)):
-            raise refusal
+        check_alone(self.series.model, run_alone, self.views(self.series.values), "the conditional branch")
         self.unproven = False
 
     def views(self, values: list[Tensor]) -> list[Tensor]:

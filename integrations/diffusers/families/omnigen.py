@@ -76,6 +76,7 @@ def _take_images(arguments: Arguments, rows: slice) -> Arguments:
     chosen = range(rows.start, rows.stop)
     images = [image for image, row in zip(arguments["input_img_latents"], owners, strict=False) if row in chosen]
     return {
+        "position_ids": arguments["position_ids"],  # every row takes row 0's, and the rotary factors go by all
         "input_img_latents": images,
         "input_image_sizes": {row - rows.start: spans[row] for row in spans if row in chosen},
     }

@@ -48,6 +48,7 @@ class CrossPlan(Plan):
         self.bias = None if keys.bias is None else self._rows(keys.bias.split_with_sizes(keys.lengths), True)
         self.constants: dict[int, Tensor] = {}  # [one-key rows, 1, width]
         self.spans = [(attends, len(list(rows))) for attends, rows in groupby(self.attends)]
+        self._biases: dict[torch.device, Tensor] = {}
         self._layouts: dict[tuple[Any, ...], Layout] = {}
 
         self.applied.append("text K/V computed once")
@@ -129,7 +130,10 @@ class CrossPlan(Plan):
         if key not in self._layouts:
             lengths = [length for length in cache.key_values_lens or () if length]
             self._layouts[key] = Layout([tokens] * batch, [0] * batch, q.device, prefix_lens=lengths)
-        bias = None if bias is None else bias.to(q.device)
+        if bias is not None:
+            if q.device not in self._biases:
+                self._biases[q.device] = bias.to(q.device)
+            bias = self._biases[q.device]
         out = self.attend(
             q.reshape(batch * tokens, heads, -1), KVSource(None, cache, layer), self._layouts[key], key_bias=bias
         )
