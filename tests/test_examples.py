@@ -1,4 +1,5 @@
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -64,3 +65,11 @@ def test_one_merged_forward_equals_three_serial_ones():
     serial = torch.cat([model(latents, 0.5, cache) for cache in caches])
     torch.testing.assert_close(model(latents, 0.5, NaiveCache.merge(caches)), serial, atol=1e-5, rtol=1e-5)
     assert torch.pdist(serial.flatten(1)).min() > 0.1
+
+
+def test_two_ranks(tmp_path):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    command = [*launch, "--nproc-per-node", "2", EXAMPLES / "two_ranks.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert "branches spread over 2 ranks" in done.stdout, done.stderr
+    assert Image.open(tmp_path / "boat.png").size == (128, 128)

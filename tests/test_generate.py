@@ -88,7 +88,7 @@ def test_where_stock_is_wrong_a_call_gives_the_references_scores(given, page_siz
 def test_drafts_change_no_score(drafter, page_size):
     # transformers 5.17 cannot draft with sliding windows. With tied embeddings, the model repeats one token.
     model = build("Gemma3ForCausalLM" if drafter == "lookup" else "LlamaForCausalLM", tie_word_embeddings=False)
-    given = arguments([12], [3], guidance_scale=1.2, max_new_tokens=24)
+    given = arguments([12], [3], guidance_scale=1.2 if drafter == "lookup" else 4.0, max_new_tokens=24)
     given["logits_processor"] = LogitsProcessorList([SuppressTokensLogitsProcessor(range(6, 64))])
     given["input_ids"] = given["input_ids"][:, :4].repeat(1, 3)
     if drafter == "lookup":
