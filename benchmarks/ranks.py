@@ -2,6 +2,8 @@
 
 import argparse
 import copy
+import os
+import time
 from collections.abc import Callable
 from functools import partial
 from statistics import median
@@ -12,7 +14,7 @@ import torch.distributed as dist
 
 import cfgcache
 
-from .measure import STEPS, seconds
+from .measure import STEPS
 from .pipelines import Case
 from .speed import NARROW
 
@@ -22,34 +24,37 @@ def at_size(name: str, size: int) -> Callable[[], Case]:
     return partial(workload.func, size, *workload.args[1:], **workload.keywords)
 
 
-# With 1,024 image tokens these wait for arithmetic. With 256, Python's cost for each call does not halve with the batch.
+# With 1,024 image tokens these wait for arithmetic. With 256, the fixed cost of each operation counts most.
 WORKLOADS = {
     "Flux, 512 px": at_size("Flux", 512),
     "SD3, 512 px": at_size("SD3 without T5", 512),
-    "Flux, 256 px": NARROW["Flux"],
     "SDXL, 256 px": NARROW["SDXL"],
 }
 
 
-def measure(stock: Case, rounds: int) -> str:
-    """While rank 0 works alone, the others wait."""
-    alone, spread = (type(stock)(copy.copy(stock.pipe), stock.inputs) for _ in range(2))  # they share the weights
-    cfgcache.enable(alone.pipe, strict=True)
-    handle = cfgcache.enable(spread.pipe, strict=True, group=dist.group.WORLD)
-    cases = {"stock": stock, "alone": alone, "spread": spread}
+def measure(case: Case, rounds: int) -> str:
+    spread = type(case)(copy.copy(case.pipe), case.inputs)  # shares the weights
+    cfgcache.enable(case.pipe, strict=True)
+    cfgcache.enable(spread.pipe, strict=True, group=dist.group.WORLD)
+    # Each rank making a whole call of its own shows how much of a second core the machine really has.
+    runs = {"alone": None if dist.get_rank() else case, "spread": spread, "side by side": case}
 
     def timed(name: str, steps: int) -> float:
         dist.barrier()
-        call = partial(cases[name], num_inference_steps=steps, output_type="latent")
-        return seconds(call) if name == "spread" or not dist.get_rank() else 0.0
+        start = time.perf_counter()
+        if run := runs[name]:
+            run(num_inference_steps=steps, output_type="latent")
+        dist.barrier()
+        return time.perf_counter() - start
 
-    for name in cases:
+    for name in runs:
         timed(name, 2)
-    times = [{name: timed(name, STEPS) for name in list(cases)[:: -1 if n % 2 else 1]} for n in range(rounds)]
-    cells = [f"{median(taken[name] for taken in times):.2f}" for name in cases]
-    ratios = [taken["alone"] / taken["spread"] for taken in times]
-    cells += [f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"]
-    return " | ".join([*cells, f"{handle.report().bytes_sent / STEPS / 1e3:.0f}"])
+    times = [{name: timed(name, STEPS) for name in list(runs)[:: -1 if n % 2 else 1]} for n in range(rounds)]
+    cells = [f"{median(taken[name] for taken in times):.2f}" for name in ("alone", "spread")]
+    for name, calls in (("spread", 1), ("side by side", dist.get_world_size())):
+        ratios = [calls * taken["alone"] / taken[name] for taken in times]
+        cells.append(f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
+    return " | ".join(cells)
 
 
 def main() -> None:
@@ -58,8 +63,11 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
+    if hasattr(os, "sched_setaffinity"):  # or a rank that wakes from an exchange may land on the other's core
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {cores[dist.get_rank() % len(cores)]})
     show = partial(print, flush=True) if not dist.get_rank() else lambda _: None
-    show("| Workload | Stock s | 1 rank s | All ranks s | Speed-up over 1 rank | kB that rank 0 sends a step |")
+    show("| Workload | 1 rank s | All ranks s | Speed-up | The machine's limit |")
     for name, workload in WORKLOADS.items():
         torch.manual_seed(0)
         show(f"| {name} | {measure(workload(), options.rounds)} |")
