@@ -19,7 +19,7 @@ from .attention import check_backend, triton
 from .attention.layout import as_count
 from .attention.quantised import check_bits
 from .cache import NaiveCache, SlotCache
-from .guidance.ranks import check_group
+from .ranks import check_group
 from .report import FallbackError, FallbackWarning, Report
 
 PREDICTIONS = ("all", "guidance")

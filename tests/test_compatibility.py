@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from cfgcache.integrations.diffusers.exact import Exact
+from diffusers.hooks import TaylorSeerCacheConfig
 from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 
 import cfgcache
@@ -18,7 +19,7 @@ from benchmarks.measure import LiveBytes, count_flops
 from benchmarks.pipelines import Case, embeddings
 
 from . import language
-from .harness import assert_exact, build, predictions, worst_error
+from .harness import assert_exact, assert_falls_back, build, predictions, worst_error
 from .setups import SETUPS
 
 pytestmark = pytest.mark.filterwarnings("ignore::cfgcache.FallbackWarning")
@@ -78,6 +79,13 @@ def test_the_other_cache_does_skip(name):
     case = SETUPS[name][0]()
     alone = predictions(case, num_inference_steps=4, output_type="latent")
     assert worst_error(run(name, 4)[0], alone) > 1e-3
+
+
+@pytest.mark.parametrize("pattern", [r"condition_embedder\.text_embedder", r"blocks\.0\.attn2\.to_k"])
+def test_a_cache_on_the_texts_own_modules_is_left_to_stock(pattern):
+    case = build("wan")
+    case.denoiser.enable_cache(TaylorSeerCacheConfig(3, 2, cache_identifiers=[pattern]))
+    assert_falls_back(case, "has the diffusers hook 'taylorseer_cache'")
 
 
 def test_an_ip_adapter_saves_work():

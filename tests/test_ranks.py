@@ -14,7 +14,7 @@ import cfgcache
 from benchmarks import composed_pipelines as composed
 from benchmarks import joint_pipelines as joint
 from benchmarks.measure import count_flops
-from cfgcache.guidance.ranks import Fingerprint, deal
+from cfgcache.ranks import Fingerprint, deal
 
 from . import setups
 from .harness import CASES, build, predictions, worst_error

@@ -9,8 +9,9 @@ import torch
 
 import cfgcache
 from cfgcache import NaiveCache, PagedCache, StaticCache, varlen_attention
-from cfgcache.attention import KVSource, Layout, attend, dispatch, triton
+from cfgcache.attention import KVSource, Layout, attend, triton
 from cfgcache.attention.quantised import Quantised
+from cfgcache.attention.triton import first_use
 
 from . import language
 from .harness import build, predictions, worst_error
@@ -162,8 +163,8 @@ def test_new_lengths_reach_the_kernel_through_the_same_tensor(triton_device):
 
 
 def test_a_gpus_first_result_is_compared_with_sdpa(triton_device, monkeypatch):
-    monkeypatch.setattr(dispatch, "is_verifiable", lambda _: True)
-    monkeypatch.setattr(dispatch, "_verified", set())
+    monkeypatch.setattr(first_use, "is_verifiable", lambda _: True)
+    monkeypatch.setattr(first_use, "_verified", set())
     q, k, v = packed([2], [3], device=triton_device)
     varlen_attention(q, k, v, [2], [3], backend="triton")
     monkeypatch.setattr(launch, "run", lambda _, out: out.fill_(1))

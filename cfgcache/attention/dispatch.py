@@ -9,9 +9,9 @@ from torch import Tensor
 from ..report import FallbackWarning
 from . import fused, sdpa, triton
 from .layout import Layout
-from .memory import is_capturing
 from .quantised import Rows, raw
 from .source import KVSource
+from .triton import first_use
 
 BACKENDS = ("auto", "sdpa", "fused", "triton")
 FUSED_DEVICES = {"cuda"}  # where "auto" considers the fused kernel
@@ -19,7 +19,6 @@ FUSED_DEVICES = {"cuda"}  # where "auto" considers the fused kernel
 LONG_BRANCH = 2048
 
 _warned: set[str] = set()
-_verified: set[tuple[object, ...]] = set()  # the builds of the Triton kernel that have agreed with sdpa
 
 
 def check_backend(backend: str) -> None:
@@ -60,8 +59,8 @@ def attend(
         tally[name] = tally.get(name, 0) + 1
     if name == "triton":
         out = triton.attend(q, source, layout, scale, key_bias)
-        if is_verifiable(q):
-            verify(out, q, source, layout, scale, key_bias)
+        if first_use.is_verifiable(q):
+            first_use.verify(out, q, source, layout, scale, key_bias)
         return out
     sample = source.sample()
     # Reading in place would convert the spare slots too.
@@ -91,35 +90,6 @@ def check_serves(
 ) -> None:
     if reason := refusal(backend, q, source, key_bias, masked) or (backend == "fused" and fused.fault(q.device)):
         raise ValueError(f"backend {backend!r} cannot serve this call: {reason}")
-
-
-def is_verifiable(q: Tensor) -> bool:
-    return q.is_cuda and not torch.compiler.is_compiling() and not is_capturing(q.device)
-
-
-def verify(out: Tensor, q: Tensor, source: KVSource, layout: Layout, scale: float | None, bias: Tensor | None) -> None:
-    """The kernel is compiled on the user's machine, so its first result for each kind of call is compared with sdpa."""
-    prefix = source.prefix()
-    shapes = q.device, q.dtype, q.shape[1:], source.sample().shape[1:], prefix and raw(prefix[0]).shape[2]
-    features = layout.causal, *(part is None for part in (source.fresh, bias, layout.window, layout.table))
-    # Few queries and many keys each have builds of their own.
-    sizes = (
-        min(max(layout.q_lens, default=0), 128).bit_length(),
-        max(layout.prefix_lens + layout.k_lens, default=0) >= 512,
-    )
-    kind = *shapes, *features, *sizes, layout.placement and layout.placement.page_size
-    if kind in _verified or not len(q):
-        return
-    try:
-        expected = attend(q, source, layout, scale=scale, key_bias=bias, backend="sdpa").float()
-        if not expected.isfinite().all():
-            return  # no verdict
-        agrees = bool((out - expected).norm() <= 0.03 * expected.norm())
-    except torch.OutOfMemoryError:
-        agrees = True  # sdpa may need far more memory, and would need it again
-    if not agrees:
-        raise RuntimeError(f"backend 'triton' disagrees with sdpa on {q.device}; `cfgcache check` will show where")
-    _verified.add(kind)
 
 
 def _choose(backend: str, q: Tensor, source: KVSource, layout: Layout, key_bias: Tensor | None, masked: bool) -> str:

@@ -15,12 +15,12 @@ from ..attention import (
     check_backend,
     check_serves,
     compute_dtype,
-    dispatch,
     sdpa,
     triton,
 )
 from ..attention.layout import SPAN_FIELDS, as_count
 from ..attention.quantised import dense
+from ..attention.triton import first_use
 from .pool import Pool
 
 if TYPE_CHECKING:
@@ -126,8 +126,8 @@ class FixedStep:
             longest = max([capacity for _, capacity in self.batches])
             q = q.to(dtype)
             out = triton.attend_spans(q, source, spans, 1, longest, causal=True, window=window, scale=scale)
-            if dispatch.is_verifiable(q):
-                dispatch.verify(out, q, source, self._step.layout(q.device, window), scale, None)
+            if first_use.is_verifiable(q):
+                first_use.verify(out, q, source, self._step.layout(q.device, window), scale, None)
             return out
         lengths, parts, first, slot = spans[:, SPAN_FIELDS.index("prefix_len")], [], 0, 0
         for size, capacity in self.batches:

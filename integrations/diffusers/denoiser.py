@@ -123,7 +123,7 @@ class Denoiser:
         self._all_known = all(map(self._is_known, self._modules.values()))
         self._ties_rows = any(map(modules.quantises_its_input, self._modules.values()))
         self._group_offloaded = internals.is_group_offloaded(self.model)
-        names = [name for name in self._modules if name and re.fullmatch(self.family.layers, name)]
+        names = self._layer_names = [name for name in self._modules if name and re.fullmatch(self.family.layers, name)]
         if self.family.layers and not names:
             raise Unsupported(f"this {type(self.model).__name__} has no attention layer that reads the condition")
         self.layers: dict[Any, int] = {self._modules[name]: index for index, name in enumerate(names)}
@@ -140,6 +140,14 @@ class Denoiser:
                 raise Unsupported(f"{name} quantises its input, by a scale that other tokens may share")
         self._state = self._read_state()
 
+    def _returns_image_tokens(self, name: str) -> bool:
+        """Whether it is among the blocks, and is no part of a layer that a plan stands in for."""
+        if not self._layer_names:
+            return True  # no plan of this family can be admitted anyway
+        stack = name.partition(".")[0]
+        is_among_blocks = stack == "proj_out" or any(layer.startswith(f"{stack}.") for layer in self._layer_names)
+        return is_among_blocks and not any(name.startswith(f"{layer}.") for layer in self._layer_names)
+
     def _read_state(self) -> list[Any]:
         sources = [getattr(self.model, name, None) if name else self.model for name in self.family.sources]
         roots = [module for module in sources if module is not None]
@@ -153,7 +161,8 @@ class Denoiser:
         customised = modules.customised(self._modules.items())
         self.block_cache = internals.call_counting_cache(self.model, [module for _, module in customised])
         for name, module in customised:
-            if what := modules.foreign_forward(module, internals.BLOCK_CACHE_HOOKS):
+            tolerated = internals.BLOCK_CACHE_HOOKS if self._returns_image_tokens(name) else ()
+            if what := modules.foreign_forward(module, tolerated):
                 cause = f" ({self.block_cache})" if self.block_cache and "replaced" in what else ""
                 raise Unsupported(f"{name or 'the denoiser'} {what}{cause}")
         self._compiled_whole = modules.is_compiled(self._wrapper) or modules.is_compiled(self.model)

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import nn
 
-from cfgcache.guidance.ranks import Team
 from cfgcache.overlay import Slot, attribute, method, overlaid
 from cfgcache.plugin import Call
+from cfgcache.ranks import Team
 
 from .. import modules
 from .budget.loop import Budget

@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from cfgcache.guidance.ranks import Fingerprint, Team, deal
 from cfgcache.plugin import Call
+from cfgcache.ranks import Fingerprint, Team, deal
 
 from .. import modules
 from ..refusals import Unsupported
