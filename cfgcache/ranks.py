@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +43,8 @@ class Fingerprint(NamedTuple):
     def of(cls, tensor: Tensor) -> "Fingerprint":
         values = tensor.detach().flatten()[:: (tensor.numel() // SAMPLES) | 1]
         values = (torch.view_as_real(values).flatten() if values.is_complex() else values).float().nan_to_num(0, 0, 0)
+        size = values.abs().mean().clamp(min=1e-30)
+        values = (values / size).tanh() * size  # text encoders have outliers that would hide all the other values
         # Signs from integer arithmetic, which is the same on every device.
         places = torch.arange(1, len(values) + 1, device=values.device)
         bits = places * places % 65521 * 40503 + places * 9973
@@ -64,31 +67,42 @@ class _Message(NamedTuple):
 
 
 class Team:
-    """The ranks, during one call.
+    """The ranks, as a context around one call. `settings` are marks for its first exchange.
 
     Every exchange opens with the same collective, whatever a rank has to say. So ranks that have gone separate ways,
     or one that has failed, meet in it and raise, and the group is still fit for the next call.
     """
 
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: Any, settings: Mapping[str, Sequence[Any]]) -> None:
         self._group, self.rank, self.size = group, dist.get_rank(group), dist.get_world_size(group)
         self.bytes_sent = 0
         self._known: BaseException | None = None  # the last error that every rank has heard of
         self._lost = False
+        self._settings, self._device = settings, torch.device("cpu")
+
+    def __enter__(self) -> "Team":
+        return self
+
+    def __exit__(self, _: Any, error: BaseException | None, __: Any) -> None:
+        if error is None:
+            self.share({"the number of steps": ["no more"]}, None, [], self._device)
+        else:
+            self.announce(error)
 
     def share(
         self, marks: Mapping[str, Sequence[Any]], note: Any, tensors: Sequence[Tensor], device: torch.device
     ) -> list[tuple[Any, list[Tensor]]]:
         """Each rank's note and tensors. Raises `ValueError` unless all have the same plain values and fingerprints."""
+        marks, self._settings, self._device = {**self._settings, **marks}, {}, device
         messages = self._gather(_Message(None, marks, note, [(tensor.shape, tensor.dtype) for tensor in tensors]))
         self._check(messages)
-        shared = [
-            [tensor.to(device).contiguous() for tensor in tensors]
-            if rank == self.rank
-            else [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in message.forms]
-            for rank, message in enumerate(messages)
-        ]
         try:
+            shared = [
+                [tensor.to(device).contiguous() for tensor in tensors]
+                if rank == self.rank
+                else [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in message.forms]
+                for rank, message in enumerate(messages)
+            ]
             sends: list[Any] = [
                 dist.broadcast(tensor, group=self._group, group_src=rank, async_op=True)
                 for rank, own in enumerate(shared)
@@ -100,9 +114,6 @@ class Team:
             raise self._lose(error) from error
         self.bytes_sent += sum(tensor.nbytes for tensor in tensors)
         return [(message.note, own) for message, own in zip(messages, shared, strict=True)]
-
-    def finish(self) -> None:
-        self.share({"the number of steps": ["no more"]}, None, [], torch.device("cpu"))
 
     def announce(self, error: BaseException) -> None:
         """Tell the others that this rank has failed. It waits for their next exchange."""
@@ -118,14 +129,16 @@ class Team:
             raise RuntimeError(f"rank {self.rank} has lost contact with its group")
         messages: list[Any] = [None] * self.size
         try:
-            dist.all_gather_object(messages, message, self._group)
+            # NCCL sends objects from the thread's current device, which in a new thread is the first.
+            with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
+                dist.all_gather_object(messages, message, self._group)
         except RuntimeError as error:
             raise self._lose(error) from error
         return messages
 
     def _lose(self, error: RuntimeError) -> RuntimeError:
         self._lost = True
-        return RuntimeError(f"rank {self.rank} lost contact with another rank, which died or timed out: {error}")
+        return RuntimeError(f"rank {self.rank} lost contact with its group, where a rank may have died: {error}")
 
     def _check(self, messages: list[_Message]) -> None:
         for rank, message in enumerate(messages):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from cfgcache.overlay import Slot, overlaid
 
 from .modules import edit_count
-from .refusals import Unsupported
+from .refusals import Unsupported, is_shape_error
 
 Hooks = Mapping[str, tuple[dict[int, Any], ...]]  # `hook_tables`, by the name of their module
 
@@ -61,7 +61,7 @@ def _watch(name: str, hook: Any, module: nn.Module, /, *given: Any) -> Any:
     try:
         result = hook(module, *given)
     except (IndexError, RuntimeError) as error:
-        if isinstance(error, IndexError) or "size" in str(error).partition("\n")[0]:
+        if is_shape_error(error):
             raise Unsupported(f"a hook on {name} expects stock's shapes") from error
         raise
     replaced = result is not None and _marks(result) not in (before, _marks(given[-1]))

@@ -9,6 +9,7 @@ import diffusers
 import pytest
 import torch
 import torch.distributed as dist
+from diffusers.models.attention_processor import AttnProcessor2_0
 
 import cfgcache
 from benchmarks import composed_pipelines as composed
@@ -20,11 +21,18 @@ from . import setups
 from .harness import CASES, build, predictions, worst_error
 from .ranks import Ranks, pairs
 
+
+def with_inputs(case, **more):
+    case.inputs |= more
+    return case
+
+
 MORE = {
     "controlnet": composed.controlnet,
     "pix2pix": composed.instruct_pix2pix,
     "cogvideox": joint.cogvideox,  # of no family
     "skip-layers": setups.skip_layers,
+    "qwen-image-edit, two pictures": lambda: with_inputs(build("qwen-image-edit"), num_images_per_prompt=2),
     "two prompts": lambda: build("sana", prompt=(7, 2), negative=(1, 1)),
     "two prompts, one by one": lambda: build("wan", prompt=(7, 2), negative=(1, 3)),
 }
@@ -89,6 +97,31 @@ def test_a_rank_holds_only_its_branches_caches(name, three):
 def test_with_a_budget(name, predict, three):
     results = three.run(compare, name, 2, {"budget": 0.8, "predict": predict}, {"num_inference_steps": 20}, ranks=2)
     assert all(report.spent == results[0][2].spent < 1 for report in assert_spread(results, 1e-3))
+
+
+def unsplittable(name):
+    torch.manual_seed(0)
+    if name == "layer numbers":
+        case = joint.sd3(prompt=(7, 3), negative=(1, 1))
+        case.inputs |= {"skip_guidance_layers": [0, 1], "skip_layer_guidance_start": 0, "skip_layer_guidance_stop": 1}
+    elif name == "positions":
+        case = joint.flux(prompt=(2, 2), negative=(1, 1), slots=2)
+    else:
+        case = with_inputs(build("sd"), num_images_per_prompt=4)
+        case.denoiser.set_attn_processor(type("Frames", (AttnProcessor2_0,), {"__module__": "diffusers.pipelines.x"})())
+    expected = predictions(case)
+    with cfgcache.enable(case.pipe, group=pairs["first"]) as handle, warnings.catch_warnings():
+        warnings.simplefilter("ignore", cfgcache.FallbackWarning)
+        return worst_error(predictions(case), expected), str(handle.report())
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [("layer numbers", "its skip_layers may"), ("positions", "without the others"), ("processor", "every branch")],
+)
+def test_rows_that_cannot_be_told_apart_stay_together(name, reason, three):
+    for error, report in three.run(unsplittable, name, ranks=2):
+        assert error < 1e-4 and reason in report
 
 
 def work(name):
@@ -169,6 +202,7 @@ def go_wrong(name, fault):
         "prompt": {"prompt_embeds": case.inputs["prompt_embeds"].roll(1, 1)},
         "negative": {"negative_prompt_embeds": -case.inputs["negative_prompt_embeds"]},
         "unguided": {"guidance_scale": 1.0},
+        "scale": {"guidance_scale": 4.51},
         "arguments": {"height": 33},
     }
     if odd and fault in ("denoiser", "decoder"):
@@ -185,6 +219,7 @@ def go_wrong(name, fault):
         ("sana", "latents", "in hidden_states"),
         ("sana", "prompt", "in encoder_hidden_states"),
         ("sana", "unguided", "hidden_states"),
+        ("wan", "scale", "the call's guidance_scale"),
         ("wan", "negative", "in encoder_hidden_states"),
     ],
 )
@@ -248,6 +283,7 @@ def test_dealing_balances_tokens():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_fingerprint_ignores_rounding_but_not_one_word(dtype):
     text = torch.randn(2, 77, 768)
+    text[:, 0, 0] = 800
     rounded, reworded = text * (1 + torch.finfo(dtype).eps * torch.randn_like(text) / 2), text.clone()
     reworded[1, 5] = torch.randn(768)
     own, *others = (Fingerprint.of(tensor.to(dtype)) for tensor in (text, rounded, reworded))

@@ -83,8 +83,9 @@ class Exact:
         return stock(arguments)
 
     def _find(self, pipe: Any) -> None:
-        # Under a budget a model with no exact saving is the usual case, and no cause for a warning.
-        unknown = self._call.leave if self._call.options.budget < 1 else self._call.fall_back
+        # Under a budget or a group, a model with no exact saving is the usual case, and no cause for a warning.
+        options = self._call.options
+        unknown = self._call.leave if options.budget < 1 or options.group is not None else self._call.fall_back
         models = find_denoisers(pipe)
         if not models:
             unknown(f"{type(pipe).__name__} has no unet or transformer")

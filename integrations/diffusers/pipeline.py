@@ -7,13 +7,16 @@ so every other instance, is untouched.
 import functools
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from diffusers import DiffusionPipeline, ModularPipeline
 
 from cfgcache.plugin import Call
+from cfgcache.ranks import Team
 
 from .run import Run
+from .spread import settings_of
 
 _enabled: weakref.WeakKeyDictionary[Any, Callable[[], Call]] = weakref.WeakKeyDictionary()
 _stock_classes: dict[type, type] = {}
@@ -57,9 +60,12 @@ def _scoped_class(stock: Any) -> type:
         if begin is None:  # made by `type(pipe)(...)`, never enabled
             return stock.__call__(self, *args, **kwargs)
         runs_user_code = _runs_user_code(self, (*args, *kwargs.values()))
-        run = Run(self, begin(), runs_user_code, kwargs.get("denoising_end"))
-        with run.scope():
-            return stock.__call__(self, *args, **run.arguments(kwargs))
+        begun = begin()
+        group = begun.options.group
+        with nullcontext() if group is None else Team(group, settings_of(args, kwargs)) as team:
+            run = Run(self, begun, runs_user_code, kwargs.get("denoising_end"), team)
+            with run.scope():
+                return stock.__call__(self, *args, **run.arguments(kwargs))
 
     def reduce(self: Any, protocol: int) -> Any:
         """Copies and pickles are stock pipelines."""

@@ -20,6 +20,20 @@ def rows_of(model: nn.Module, arguments: Arguments, rows: slice) -> Arguments:
     return take_rows(arguments, len(latents), rows, isinstance(latents, list)) | special
 
 
+def ambiguous_argument(model: nn.Module, arguments: Arguments) -> str | None:
+    """One with a list as long as the batch, which may hold an entry for each row, or layer numbers."""
+    rows, family = len(latents_of(model, arguments)), FAMILIES.get(type(model))
+    known = family.take_rows(arguments, slice(0, 1)) if family and family.take_rows else {}
+
+    def is_ambiguous(value: Any) -> bool:
+        if isinstance(value, list) and len(value) == rows and not isinstance(value[0], Tensor):
+            return True
+        parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, (list, tuple)) else ()
+        return any(map(is_ambiguous, parts))
+
+    return next((name for name, value in arguments.items() if name not in known and is_ambiguous(value)), None)
+
+
 def join_rows(outputs: Sequence[Any], listed: bool) -> Any:
     """The inverse of `take_rows`, for outputs."""
     first = outputs[0]

@@ -31,15 +31,14 @@ _thread = _Thread()
 class Run:
     """A denoiser call goes to the budget and the ranks, if there are any, then to the exact mode, then to stock."""
 
-    def __init__(self, pipe: Any, call: Call, runs_user_code: bool, denoising_end: Any) -> None:
+    def __init__(self, pipe: Any, call: Call, runs_user_code: bool, denoising_end: Any, team: Team | None) -> None:
         self._pipe, self._report = pipe, call.report
         self._exact = Exact(pipe, call, runs_user_code)
         self._budget = Budget(pipe, call, runs_user_code, denoising_end) if call.options.budget < 1 else None
-        self._team = None if call.options.group is None else Team(call.options.group)
         self._spreads: dict[nn.Module, Spread] = {}
-        if self._team and self._team.size > 1:
+        if team and team.size > 1:
             denoisers = [model for model, is_controlnet in find_timed_models(pipe).items() if not is_controlnet]
-            self._spreads = {m: Spread(m, call, self._team, runs_user_code, self._exact.release) for m in denoisers}
+            self._spreads = {m: Spread(m, call, team, runs_user_code, self._exact.release) for m in denoisers}
         self._models = {*self._exact.models, *self._spreads, *(self._budget.models if self._budget else ())}
         self._overlays = ExitStack()
         self._inside = False  # a model's forward
@@ -54,12 +53,6 @@ class Run:
                 yield
                 if self._budget:
                     self._budget.finish()
-                if self._team:
-                    self._team.finish()
-            except Exception as error:
-                if self._team:
-                    self._team.announce(error)
-                raise
             finally:
                 _thread.run = outer
                 self._release()

@@ -6,7 +6,7 @@ one has several calls. All ranks see the same arguments, so each works out the s
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from cfgcache.plugin import Call
 from cfgcache.ranks import Fingerprint, Team, deal
 
 from .. import modules
-from ..refusals import Unsupported
+from ..refusals import Unsupported, is_shape_error
 from ..watch import Hooks, tensors, watched
 from . import internals
 from .budget.models import check_shrinkable, check_skippable, read_state
@@ -23,7 +23,7 @@ from .condition import Condition
 from .families import FAMILIES
 from .family import Arguments
 from .roles import image_tokens, latents_of, prompt_tokens
-from .rows import check_alone, join_rows, rows_of
+from .rows import ambiguous_argument, check_alone, join_rows, rows_of
 from .siblings import MAX_SIBLINGS, Siblings
 from .trees import fill, leaves, map_tensors, take_rows
 
@@ -46,7 +46,8 @@ class Spread:
         self._wrapper, self._model = wrapper, modules.unwrapped(wrapper)
         self._call, self._team, self._runs_user_code, self._drop_caches = call, team, runs_user_code, drop_caches
         self._family = FAMILIES.get(type(self._model))
-        self._rows_proven = self._family is not None and not self._family.checked
+        self._is_built_in = self._family is not None and not self._family.checked
+        self._proven: WeakSet[Condition] = WeakSet()  # other models' branches, whose rows have run alone
         self._active, self._undisturbed = True, False
         self._state: list[Any] = []
         self._hooks: Hooks = {}
@@ -78,7 +79,7 @@ class Spread:
             self._team.announce(error)
             raise
 
-        device = next(tensors(arguments), torch.empty(0)).device
+        device = next(tensors([latents_of(self._model, arguments), arguments]), torch.empty(0)).device
         forms = map_tensors(lambda tensor: tensor.to("meta"), outputs)
         shared = self._team.share(self._marks(arguments, branches), (reason, forms), list(tensors(outputs)), device)
         if reason := next(filter(None, (reason for (reason, _), _ in shared)), None):
@@ -136,8 +137,12 @@ class Spread:
             self._loads = [0.0] * self._team.size
         latents = latents_of(self._model, self._siblings.moving)
         rows, image = len(latents), image_tokens(latents) / len(latents)
-        options = []
-        for count in range(1, max(MAX_SIBLINGS, self._team.size) + 1):
+        options, most = [], max(MAX_SIBLINGS, self._team.size)
+        for branch in branches if rows > 1 else ():
+            if name := ambiguous_argument(self._model, branch.arguments | self._siblings.moving):
+                self._call.leave(f"a call's rows stay on one rank, since its {name} may or may not go by row")
+                most = 1
+        for count in range(1, most + 1):
             if not rows % count:
                 size = rows // count
                 blocks = [_Block(branch, start, start + size) for branch in branches for start in range(0, rows, size)]
@@ -160,13 +165,18 @@ class Spread:
         latents, rows = latents_of(self._model, whole), slice(block.start, block.stop)
         if block.stop - block.start == len(latents):
             output = compute(whole)
-        elif self._rows_proven:
-            output = compute(rows_of(self._model, whole, rows))
+        elif self._is_built_in or block.branch in self._proven:
+            try:
+                output = compute(rows_of(self._model, whole, rows))
+            except (RuntimeError, IndexError) as error:
+                if not is_shape_error(error):
+                    raise
+                raise Unsupported("a branch cannot be run without the others") from error
         else:
             own = rows_of(self._model, whole, rows)
             output = take_rows(compute(whole), len(latents), rows, isinstance(latents, list))
             check_alone(self._model, lambda: compute(own), list(tensors(output)), "a branch")
-            self._rows_proven = True
+            self._proven.add(block.branch)
         _check_plain(output, "returns")
         return output
 
@@ -195,6 +205,17 @@ def _check_plain(tree: Any, verb: str) -> None:
     for leaf in leaves(tree):
         if not isinstance(leaf, (Tensor, int, float, str, type(None))):
             raise Unsupported(f"the denoiser {verb} a {type(leaf).__name__}, which may hold state")
+
+
+def settings_of(args: tuple[Any, ...], kwargs: Arguments) -> Marks:
+    """The numbers and texts in a pipeline's call, which ranks must share. What each does with the result is its own."""
+    given = {f"argument {place + 1}": value for place, value in enumerate(args)} | kwargs
+    return {
+        f"the call's {name}": values
+        for name, value in given.items()
+        if not name.startswith(("output", "return_dict", "callback"))
+        and (values := [leaf for leaf in leaves(value) if isinstance(leaf, (int, float, str))])
+    }
 
 
 def _marks_of(arguments: Arguments) -> Marks:

@@ -49,7 +49,7 @@ def _processors(model: nn.Module) -> list[Any]:
 def check_shrinkable(model: nn.Module) -> None:
     """A processor that finds its branches by splitting the batch errs too little at high noise to be caught there."""
     for kind in map(type, _processors(model)):
-        if kind.__name__.startswith("PAG") or not kind.__module__.startswith("diffusers."):
+        if kind.__name__.startswith("PAG") or not kind.__module__.startswith("diffusers.models."):
             raise Unsupported(f"{kind.__name__} may count on having every branch in its batch")
 
 

@@ -26,6 +26,11 @@ def plan(model: Any, arguments: Arguments, call: Call, num_layers: int) -> Plan:
     return JointPlan(call, num_layers, {TEXT: text[:, :slots].clone(), MASK: None}, mask[:, :slots] != 0, text.shape[1])
 
 
+def _take_shapes(arguments: Arguments, rows: slice) -> Arguments:
+    shapes = arguments["img_shapes"]
+    return {"img_shapes": shapes[rows] if len(shapes) == len(arguments["hidden_states"]) else shapes}
+
+
 FAMILY = Family(
     name="Qwen-Image",
     model=QwenImageTransformer2DModel,
@@ -34,4 +39,5 @@ FAMILY = Family(
     condition=(TEXT, MASK),
     plan=plan,
     pack=partial(stack_text, batched=("img_shapes", "guidance", "additional_t_cond"), mask=MASK),
+    take_rows=_take_shapes,
 )
