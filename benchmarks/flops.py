@@ -15,10 +15,10 @@ from torch.utils._pytree import tree_map_only
 
 import cfgcache
 from cfgcache.attention import sdpa
+from tests.fixtures.pipelines import Case
 
 from . import joint_workloads, workloads
 from .measure import STEPS, flops_of_a_full_call
-from .pipelines import Case
 
 REAL = workloads.REAL | joint_workloads.REAL
 STAND_INS = ("vae", "audio_vae", "text_encoder")  # tiny, so they get values

@@ -14,9 +14,9 @@ from typing import Any
 import diffusers
 import torch
 
-from .joint_pipelines import flux, hunyuan_video15, ideogram4, ltx2, lumina2, qwen_image, z_image
-from .more_pipelines import auraflow, chroma, flux2, flux3, krea2, sana_video, sd3_without_t5
-from .pipelines import Case
+from tests.fixtures.joint_pipelines import flux, hunyuan_video15, ideogram4, ltx2, lumina2, qwen_image, z_image
+from tests.fixtures.more_pipelines import auraflow, chroma, flux2, flux3, krea2, sana_video, sd3_without_t5
+from tests.fixtures.pipelines import Case
 
 PROMPT = {"prompt": (30,), "negative": (1,)}
 TEMPLATED = {"prompt": (30,), "negative": (5,)}

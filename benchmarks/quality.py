@@ -13,10 +13,11 @@ import transformers
 from torch import Tensor
 
 import cfgcache
+from tests.fixtures.counting import count_flops
+from tests.fixtures.peers import PEERS
+from tests.fixtures.trained import MODELS, Trained, psnr
 
-from .measure import count_flops, interleaved
-from .peers import PEERS
-from .trained import MODELS, Trained, psnr
+from .measure import interleaved
 
 STEPS = 40
 BUDGETS = (0.75, 0.5, 0.33)

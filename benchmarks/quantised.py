@@ -7,9 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import cfgcache
+from tests.fixtures.trained import Trained, psnr
 
 from .quality import header, row
-from .trained import Trained, psnr
 
 PICTURES, STEPS, NEW_TOKENS = 16, 20, 48
 PROMPTS = (

@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 
 import cfgcache
+from tests.fixtures.pipelines import Case
 
 from .measure import STEPS
-from .pipelines import Case
 from .speed import NARROW
 
 

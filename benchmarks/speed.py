@@ -10,10 +10,11 @@ from functools import partial
 import torch
 
 import cfgcache
+from tests.fixtures.counting import peak_bytes
+from tests.fixtures.pipelines import Case
 
 from . import joint_workloads, workloads
-from .measure import STEPS, flops_of_a_full_call, gpu_peak_bytes, interleaved, peak_bytes
-from .pipelines import Case
+from .measure import STEPS, flops_of_a_full_call, gpu_peak_bytes, interleaved
 
 NARROW = workloads.NARROW | joint_workloads.NARROW
 REAL = workloads.REAL | joint_workloads.REAL

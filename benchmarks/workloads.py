@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from .pipelines import cosmos3, ltx, omnigen, pixart, sana, stable_diffusion, wan
+from tests.fixtures.pipelines import cosmos3, ltx, omnigen, pixart, sana, stable_diffusion, wan
 
 PROMPT = {"prompt": (30,), "negative": (1,)}
 SDXL_BLOCKS = {

@@ -1,11 +1,11 @@
 """A family for a model of your own. Usage: python examples/own_model.py"""
 
 import torch
-from cfgcache.integrations.diffusers import register_family
 from diffusers import DiffusionPipeline, FlowMatchEulerDiscreteScheduler, ModelMixin
 from torch import Tensor, nn
 
 import cfgcache
+from cfgcache.integrations.diffusers import register_family
 
 WIDTH = 32
 

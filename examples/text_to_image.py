@@ -6,10 +6,10 @@ With no argument it uses the bundled demo model, and needs no network.
 import sys
 
 import torch
-from cfgcache.integrations.diffusers import demo
 from diffusers import DiffusionPipeline
 
 import cfgcache
+from cfgcache.integrations.diffusers import demo
 
 
 def main(model: str | None = None) -> None:

@@ -7,9 +7,9 @@ import os
 
 import torch
 import torch.distributed as dist
-from cfgcache.integrations.diffusers import demo
 
 import cfgcache
+from cfgcache.integrations.diffusers import demo
 
 device = torch.device("cpu")
 if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):

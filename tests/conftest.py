@@ -5,8 +5,7 @@ import torch
 from hypothesis import settings
 
 from cfgcache.attention import dispatch, fused, triton
-
-from . import flash_stand_in
+from tests.fixtures import flash_stand_in
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported

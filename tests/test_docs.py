@@ -5,12 +5,10 @@ import re
 import textwrap
 from pathlib import Path
 
-from cfgcache.integrations.diffusers.families import FAMILIES
-
 from benchmarks.flops import REAL
+from cfgcache.integrations.diffusers.families import FAMILIES
 from cfgcache.report import Report
-
-from .harness import CASES, build
+from tests.fixtures.harness import CASES, build
 
 ROOT = Path(__file__).parents[1]
 

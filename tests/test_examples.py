@@ -7,10 +7,9 @@ import pytest
 import torch
 from PIL import Image
 
-from benchmarks.pipelines import picture
 from cfgcache import NaiveCache
-
-from .harness import build
+from tests.fixtures.harness import build
+from tests.fixtures.pipelines import picture
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

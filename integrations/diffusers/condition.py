@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..modules import edit_count
-from ..watch import tensors
+from ..common.hooks import tensors
+from ..common.modules import edit_count
 from .trees import map_tensors
 
 

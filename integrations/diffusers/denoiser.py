@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from cfgcache.overlay import beneath
+from cfgcache.patching import unpatched
 
-from .. import modules
-from ..refusals import Unsupported
+from ..common import modules
+from ..common.fallback import Unsupported
 from . import internals
 from .families import FAMILIES
 from .family import Arguments, Plan, Stage
@@ -55,7 +55,7 @@ class Denoiser:
         if self.model.training or any(dropout.training for dropout in self._dropouts):
             raise Unsupported(TRAINING)
         for attn in self.layers:
-            processor = beneath(attn.processor)
+            processor = unpatched(attn.processor)
             if not self._has_known_processor(attn):
                 raise Unsupported(f"{type(processor).__name__} is not a known {self.family.name} attention processor")
         self.settled = not self._check_modules()
@@ -92,7 +92,7 @@ class Denoiser:
         return self.why_not_plain or offload
 
     def _has_known_processor(self, attn: Any) -> bool:
-        kind = type(beneath(attn.processor))
+        kind = type(unpatched(attn.processor))
         return self.family.checked or (
             kind in self.family.processors and modules.is_library_code(kind.__call__, "diffusers")
         )
@@ -153,7 +153,7 @@ class Denoiser:
         roots = [module for module in sources if module is not None]
         roots += [] if self.model in roots else self.layers
         autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
-        backends = [internals.chosen_backend(beneath(attn.processor)) for attn in self.layers]
+        backends = [internals.chosen_backend(unpatched(attn.processor)) for attn in self.layers]
         return [*autocast, *backends, internals.child_ids(self._holders), *internals.weight_marks(roots)]
 
     def _check_modules(self) -> bool:

@@ -9,10 +9,10 @@ import torch
 from diffusers.utils.torch_utils import empty_device_cache
 from torch import nn
 
-from cfgcache.plugin import Call
+from cfgcache.context import Context
 
-from .. import modules
-from ..refusals import Unsupported, is_out_of_memory
+from ..common import modules
+from ..common.fallback import Unsupported, is_out_of_memory
 from .condition import Condition, same
 from .denoiser import Denoiser, find_denoisers
 from .families import FAMILIES
@@ -34,7 +34,7 @@ class _Entry:
 
 
 class Exact:
-    def __init__(self, pipe: Any, call: Call, runs_user_code: bool) -> None:
+    def __init__(self, pipe: Any, call: Context, runs_user_code: bool) -> None:
         self._runs_user_code = runs_user_code  # which can change a denoiser between its passes
         self._call = call
         self._denoisers: dict[nn.Module, Denoiser] = {}  # those still on the fast path
@@ -85,7 +85,7 @@ class Exact:
     def _find(self, pipe: Any) -> None:
         # Under a budget or a group, a model with no exact saving is the usual case, and no cause for a warning.
         options = self._call.options
-        unknown = self._call.leave if options.budget < 1 or options.group is not None else self._call.fall_back
+        unknown = self._call.note_fallback if options.budget < 1 or options.group is not None else self._call.fall_back
         models = find_denoisers(pipe)
         if not models:
             unknown(f"{type(pipe).__name__} has no unet or transformer")

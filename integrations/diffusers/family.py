@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from cfgcache.attention import KVSource, Layout, attend
 from cfgcache.cache import NaiveCache
-from cfgcache.plugin import Call
+from cfgcache.context import Context
 
-from ..refusals import Unsupported
-from ..watch import tensors
+from ..common.fallback import Unsupported
+from ..common.hooks import tensors
 
 Arguments = dict[str, Any]  # a denoiser call's arguments, by name
 # A pattern for module names, where each match is a stage and a ModuleList is a chain; or the names of one chain.
@@ -40,7 +40,7 @@ class Plan:
     keeps_block_shapes = False  # every module that a block cache hooks returns what it would under stock
     chosen: str | None = None  # diffusers' attention back end for the layer at hand, if the user set one
 
-    def __init__(self, call: Call, num_layers: int) -> None:
+    def __init__(self, call: Context, num_layers: int) -> None:
         self.call = call
         self.cache = NaiveCache(num_layers, kv_bits=call.options.kv_bits)
         self.applied: list[str] = []  # its savings, in the report's words
@@ -95,7 +95,7 @@ def _dispatch(backend: str, q: Tensor, source: KVSource, layout: Layout, scale: 
     return torch.cat(parts)
 
 
-def _plain_plan(model: Any, arguments: Arguments, call: Call, num_layers: int) -> Plan:
+def _plain_plan(model: Any, arguments: Arguments, call: Context, num_layers: int) -> Plan:
     return Plan(call, num_layers)
 
 
@@ -111,7 +111,7 @@ class Family:
     sources: tuple[str, ...] = ("",)  # modules outside those layers whose weights shape what is kept ("" is all)
     condition: tuple[str, ...] = ()  # arguments that the plan and text stages read; copied, and compared at each pass
     bulky: tuple[str, ...] = ()  # further such arguments, too large to copy, which no callback can reach
-    plan: Callable[[Any, Arguments, Call, int], Plan] = _plain_plan  # (model, arguments, call, layers)
+    plan: Callable[[Any, Arguments, Context, int], Plan] = _plain_plan  # (model, arguments, call, layers)
 
     text_stages: tuple[Stage, ...] = ()  # read nothing but `condition` and `bulky`
     # (model, arguments): the stages that read nothing but `image_inputs`, or None if no call like this has any.

@@ -8,8 +8,8 @@ import torch
 from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 from torch import Tensor, nn
 
-from ..modules import diffusers_hooks, edit_count
-from ..refusals import Unsupported
+from ..common.fallback import Unsupported
+from ..common.modules import diffusers_hooks, edit_count
 
 # These caches skip or forecast modules, and keep nothing but their outputs.
 BLOCK_CACHE_HOOKS = {

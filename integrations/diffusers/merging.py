@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..refusals import Unsupported
+from ..common.fallback import Unsupported
 from .condition import same
 from .family import PACKING, TEXT, Arguments, check_mask
 

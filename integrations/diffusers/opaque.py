@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..refusals import Unsupported
+from ..common.fallback import Unsupported
 from .trees import map_leaves
 
 Serve = Callable[[int, tuple[Any, ...], dict[str, Any]], Any]  # (layer, args, kwargs)

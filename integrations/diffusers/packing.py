@@ -7,10 +7,10 @@ import torch
 from diffusers.utils.torch_utils import empty_device_cache
 from torch import Tensor
 
-from cfgcache.plugin import Call
+from cfgcache.context import Context
 
-from ..refusals import Unsupported, is_out_of_memory
-from ..watch import tensors
+from ..common.fallback import Unsupported, is_out_of_memory
+from ..common.hooks import tensors
 from . import internals
 from .condition import Condition, copied
 from .denoiser import Denoiser
@@ -30,7 +30,7 @@ class Pass(Protocol):
 
 
 class Packer:
-    def __init__(self, denoiser: Denoiser, call: Call) -> None:
+    def __init__(self, denoiser: Denoiser, call: Context) -> None:
         self._denoiser, self._family, self._call = denoiser, denoiser.family, call
         options = call.options
         # With predict="guidance" most steps run one branch, and the first call cannot know whether others will.
@@ -89,7 +89,7 @@ class Packer:
         reason = f"the branches cannot be packed, since {reason}"
         if warn:
             self._call.fall_back(reason, "running branches one by one")
-        self._call.leave(reason)
+        self._call.note_fallback(reason)
         return False
 
 

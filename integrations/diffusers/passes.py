@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from cfgcache.overlay import attribute, overlaid
+from cfgcache.patching import attribute, patched
 
-from ..refusals import Unsupported
-from ..watch import watched
+from ..common.fallback import Unsupported
+from ..common.hooks import watched
 from . import internals, opaque
 from .denoiser import Denoiser
 from .family import Plan
@@ -41,7 +41,7 @@ def planned(plan: Plan, denoiser: Denoiser, stand_ins: StandIns) -> Iterator[Non
     outer, serve = _thread.current, functools.partial(_serve, list(layers))
     try:
         _thread.current = current = _Pass(plan, layers, stand_ins, set())
-        with overlaid(slots), watched(denoiser.hooks), opaque.serving(serve, plan.outputs * denoiser.compiled):
+        with patched(slots), watched(denoiser.hooks), opaque.serving(serve, plan.outputs * denoiser.compiled):
             yield
     finally:
         _thread.current = outer

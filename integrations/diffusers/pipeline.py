@@ -12,13 +12,13 @@ from typing import Any
 
 from diffusers import DiffusionPipeline, ModularPipeline
 
-from cfgcache.plugin import Call
-from cfgcache.ranks import Team
+from cfgcache.context import Context
+from cfgcache.distributed import Group
 
 from .run import Run
 from .spread import settings_of
 
-_enabled: weakref.WeakKeyDictionary[Any, Callable[[], Call]] = weakref.WeakKeyDictionary()
+_enabled: weakref.WeakKeyDictionary[Any, Callable[[], Context]] = weakref.WeakKeyDictionary()
 _stock_classes: dict[type, type] = {}
 
 
@@ -26,7 +26,7 @@ def accepts(target: Any) -> bool:
     return isinstance(target, (DiffusionPipeline, ModularPipeline))
 
 
-def attach(pipe: Any, begin: Callable[[], Call]) -> None:
+def attach(pipe: Any, begin: Callable[[], Context]) -> None:
     pipe.__class__ = _scoped_class(_stock_class(pipe))
     _enabled[pipe] = begin
 
@@ -62,7 +62,7 @@ def _scoped_class(stock: Any) -> type:
         runs_user_code = _runs_user_code(self, (*args, *kwargs.values()))
         begun = begin()
         group = begun.options.group
-        with nullcontext() if group is None else Team(group, settings_of(args, kwargs)) as team:
+        with nullcontext() if group is None else Group(group, settings_of(args, kwargs)) as team:
             run = Run(self, begun, runs_user_code, kwargs.get("denoising_end"), team)
             with run.scope():
                 return stock.__call__(self, *args, **run.arguments(kwargs))

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..refusals import Unsupported
-from ..watch import tensors
+from ..common.fallback import Unsupported
+from ..common.hooks import tensors
 from .families import FAMILIES
 from .family import Arguments
 from .roles import latents_of

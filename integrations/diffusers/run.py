@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import nn
 
-from cfgcache.overlay import Slot, attribute, method, overlaid
-from cfgcache.plugin import Call
-from cfgcache.ranks import Team
+from cfgcache.context import Context
+from cfgcache.distributed import Group
+from cfgcache.patching import Slot, attribute, method, patched
 
-from .. import modules
+from ..common import modules
 from .budget.loop import Budget
 from .budget.models import find_timed_models, parameter_names
 from .exact import Exact
@@ -31,7 +31,7 @@ _thread = _Thread()
 class Run:
     """A denoiser call goes to the budget and the ranks, if there are any, then to the exact mode, then to stock."""
 
-    def __init__(self, pipe: Any, call: Call, runs_user_code: bool, denoising_end: Any, team: Team | None) -> None:
+    def __init__(self, pipe: Any, call: Context, runs_user_code: bool, denoising_end: Any, team: Group | None) -> None:
         self._pipe, self._report = pipe, call.report
         self._exact = Exact(pipe, call, runs_user_code)
         self._budget = Budget(pipe, call, runs_user_code, denoising_end) if call.options.budget < 1 else None
@@ -116,11 +116,11 @@ class Run:
         slots = [attribute(decoder, "decode", _decode) for decoder in decoders if self._models]
         schedulers = [part for part in parts if hasattr(part, "step") and hasattr(part, "set_timesteps")]
         slots += [_step_slot(scheduler) for scheduler in schedulers if self._budget]
-        self._overlays.enter_context(overlaid(slots))
+        self._overlays.enter_context(patched(slots))
 
     def _intercept(self, model: nn.Module) -> None:
         slot = attribute(model, modules.entry_point(model), functools.partial(_forward, model))
-        self._overlays.enter_context(overlaid([slot]))
+        self._overlays.enter_context(patched([slot]))
 
 
 @functools.lru_cache
@@ -133,12 +133,10 @@ def _forward(model: nn.Module, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _step_slot(scheduler: Any) -> Slot:
-    def patched(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def around(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _step(lambda _, /, *args, **kwargs: stock(*args, **kwargs), scheduler, *args, **kwargs)
 
-    return (
-        attribute(scheduler, "step", patched) if "step" in vars(scheduler) else method(type(scheduler), "step", _step)
-    )
+    return attribute(scheduler, "step", around) if "step" in vars(scheduler) else method(type(scheduler), "step", _step)
 
 
 def _step(stock: Any, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from ..watch import tensors
+from ..common.hooks import tensors
 from .condition import Condition, copied, same
 from .family import Arguments
 from .roles import moves

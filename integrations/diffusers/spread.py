@@ -11,12 +11,12 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import Tensor, nn
 
-from cfgcache.plugin import Call
-from cfgcache.ranks import Fingerprint, Team, deal
+from cfgcache.context import Context
+from cfgcache.distributed import Fingerprint, Group, deal
 
-from .. import modules
-from ..refusals import Unsupported, is_shape_error
-from ..watch import Hooks, tensors, watched
+from ..common import modules
+from ..common.fallback import Unsupported, is_shape_error
+from ..common.hooks import Hooks, tensors, watched
 from . import internals
 from .budget.models import check_shrinkable, check_skippable, read_state
 from .condition import Condition
@@ -41,7 +41,7 @@ class Spread:
     """For one denoiser. `drop_caches` frees this rank's caches."""
 
     def __init__(
-        self, wrapper: nn.Module, call: Call, team: Team, runs_user_code: bool, drop_caches: Callable[[], None]
+        self, wrapper: nn.Module, call: Context, team: Group, runs_user_code: bool, drop_caches: Callable[[], None]
     ) -> None:
         self._wrapper, self._model = wrapper, modules.unwrapped(wrapper)
         self._call, self._team, self._runs_user_code, self._drop_caches = call, team, runs_user_code, drop_caches
@@ -140,7 +140,7 @@ class Spread:
         options, most = [], max(MAX_SIBLINGS, self._team.size)
         for branch in branches if rows > 1 else ():
             if name := ambiguous_argument(self._model, branch.arguments | self._siblings.moving):
-                self._call.leave(f"a call's rows stay on one rank, since its {name} may or may not go by row")
+                self._call.note_fallback(f"a call's rows stay on one rank, since its {name} may or may not go by row")
                 most = 1
         for count in range(1, most + 1):
             if not rows % count:

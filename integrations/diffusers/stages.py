@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from cfgcache.plugin import Call
+from cfgcache.context import Context
 
-from ..refusals import Unsupported
-from ..watch import tensors
+from ..common.fallback import Unsupported
+from ..common.hooks import tensors
 from .condition import copied, same
 from .denoiser import Chain, Denoiser
 from .family import Arguments, Plan
@@ -39,7 +39,7 @@ class _Pass:
 
 
 class Stages:
-    def __init__(self, denoiser: Denoiser, call: Call) -> None:
+    def __init__(self, denoiser: Denoiser, call: Context) -> None:
         self._denoiser, self._family, self._call = denoiser, denoiser.family, call
         self._wanted: set[Chain] = set()  # those that a later call has been seen to need
         self._last: _Pass | None = None
@@ -55,7 +55,7 @@ class Stages:
         stages = (*self._family.text_stages, *plan.text_stages)
         if reason := self._denoiser.why_nothing_is_skipped:
             if not plan.applied and (stages or self._family.image_inputs):  # nothing else is saved
-                self._call.leave(f"every stage runs, since {reason}")
+                self._call.note_fallback(f"every stage runs, since {reason}")
             return {}
         found = self._image_stages(arguments)
         for chain in self._denoiser.chains(stages):

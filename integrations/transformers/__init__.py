@@ -5,11 +5,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from cfgcache.overlay import Overlay
-from cfgcache.plugin import Call
+from cfgcache.context import Context
+from cfgcache.patching import Patch
 
 # How a call begins, and the largest static capacities so far, at which a compiled step has been built.
-_enabled: weakref.WeakKeyDictionary[Any, tuple[Callable[[], Call], list[int]]] = weakref.WeakKeyDictionary()
+_enabled: weakref.WeakKeyDictionary[Any, tuple[Callable[[], Context], list[int]]] = weakref.WeakKeyDictionary()
 
 
 def accepts(target: Any) -> bool:
@@ -18,11 +18,11 @@ def accepts(target: Any) -> bool:
     return isinstance(target, PreTrainedModel)
 
 
-def attach(model: Any, begin: Callable[[], Call]) -> None:
+def attach(model: Any, begin: Callable[[], Context]) -> None:
     if not hasattr(model, "generate"):
         return begin().fall_back(f"{type(model).__name__} is a transformers model with no generate")
     if not _is_wrapped(model):
-        vars(model)["generate"] = Overlay(
+        vars(model)["generate"] = Patch(
             model.generate, functools.partial(_generate, model), shadows_class="generate" not in vars(model)
         )
     _enabled[model] = begin, [0, 0]
@@ -31,13 +31,13 @@ def attach(model: Any, begin: Callable[[], Call]) -> None:
 def detach(model: Any) -> None:
     _enabled.pop(model, None)
     if _is_wrapped(model):
-        overlay = vars(model).pop("generate")
-        if not overlay.shadows_class:
-            vars(model)["generate"] = overlay.__wrapped__
+        patch = vars(model).pop("generate")
+        if not patch.shadows_class:
+            vars(model)["generate"] = patch.__wrapped__
 
 
 def _is_wrapped(model: Any) -> bool:
-    return isinstance(vars(model).get("generate"), Overlay)
+    return isinstance(vars(model).get("generate"), Patch)
 
 
 def _generate(model: Any, stock: Any, /, *args: Any, **kwargs: Any) -> Any:

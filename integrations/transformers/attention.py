@@ -13,9 +13,9 @@ from torch import Tensor
 
 from cfgcache.attention import compute_dtype
 from cfgcache.cache.step import FixedStep, Step
-from cfgcache.overlay import Slot
+from cfgcache.patching import Slot
 
-from ..refusals import Unsupported
+from ..common.fallback import Unsupported
 from . import internals
 
 Layer = tuple[int, int | None]  # its number and its window

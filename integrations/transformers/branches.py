@@ -8,9 +8,9 @@ from transformers import Cache, DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from cfgcache import sampling
-from cfgcache.plugin import Call
+from cfgcache.context import Context
 
-from ..refusals import Unsupported, is_out_of_memory
+from ..common.fallback import Unsupported, is_out_of_memory
 from .internals import CACHE, is_tensor_parallel
 from .packed import Inputs, Packed
 from .request import Request
@@ -19,9 +19,9 @@ from .request import Request
 class Branches(Cache):
     """Runs packed. If that fails, it moves what it holds to stock's caches and goes on with a forward for each."""
 
-    def __init__(self, model: Any, call: Call, request: Request, packed: Packed, stock_cache: Any) -> None:
+    def __init__(self, model: Any, context: Context, request: Request, packed: Packed, stock_cache: Any) -> None:
         super().__init__(layers=[])
-        self._model, self._call, self._request = model, call, request
+        self._model, self._context, self._request = model, context, request
         self._packed: Packed | None = packed
         self._stock = [stock_cache, DynamicCache(config=model.config.get_text_config(decoder=True))]
         self._negatives: list[Tensor] = []  # the last forward's logits, by place in the window
@@ -33,7 +33,7 @@ class Branches(Cache):
         conditional, negative = self._together(inputs, window) or self._apart(inputs, window)
         self._negatives = list(negative.unbind(1))
         self._width += inputs["position_ids"].shape[1]
-        self._call.report.passes += 2
+        self._context.report.passes += 2
         return CausalLMOutputWithPast(logits=conditional, **{CACHE: self})
 
     def mix(self, input_ids: Tensor, scores: Tensor) -> Tensor:
@@ -76,13 +76,13 @@ class Branches(Cache):
             return None
         try:
             return self._packed.forward(inputs, window).chunk(2)
-        except Unsupported as refusal:
-            reason = str(refusal)
+        except Unsupported as error:
+            reason = str(error)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error) or is_tensor_parallel(self._model):  # the other ranks are in mid-forward
                 raise
             reason = "the packed forward does not fit in memory"
-        self._call.fall_back(reason)
+        self._context.fall_back(reason)
         self._leave_packed(self._stock)  # out here the failed forward's activations are gone
         return None
 
@@ -109,5 +109,5 @@ class Branches(Cache):
             return_dict=True,
             **{CACHE: self._stock[1]},
         )
-        self._call.report.forwards += 2
+        self._context.report.forwards += 2
         return conditional, output.logits

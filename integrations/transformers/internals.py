@@ -13,7 +13,7 @@ from transformers import GenerationMixin, LogitsProcessorList
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from cfgcache.overlay import Slot, attribute, beneath
+from cfgcache.patching import Slot, attribute, unpatched
 
 # The name of the cache among a forward's arguments and outputs.
 CACHE = "cache" if hasattr(CausalLMOutputWithPast, "cache") else "past_key_values"
@@ -63,7 +63,7 @@ def _twin_class(stock: Any) -> Any:
 def replaced_method(model: Any) -> str | None:
     """A part of `generate` that is not transformers' own."""
     for name in ("generate", "prepare_inputs_for_generation", *_LOOPS):
-        method = beneath(getattr(model, name))
+        method = unpatched(getattr(model, name))
         if getattr(method, "__self__", None) is not model or method.__func__ is not getattr(type(model), name):
             return name
     return None if type(model).generate is GenerationMixin.generate else "generate"
@@ -90,7 +90,7 @@ def is_users(cache: Any) -> bool:
 
 def is_capture_hook(hook: Any) -> bool:
     """transformers leaves these on a model that was once asked for hidden states. They do nothing otherwise."""
-    return getattr(beneath(hook), "__module__", None) == "transformers.utils.output_capturing"
+    return getattr(unpatched(hook), "__module__", None) == "transformers.utils.output_capturing"
 
 
 def would_compile(model: Any, arguments: dict[str, Any], generation_config: Any) -> bool:

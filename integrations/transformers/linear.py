@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cfgcache.overlay import Slot, attribute, beneath
+from cfgcache.patching import Slot, attribute, unpatched
 
 MOST_ROWS = 63
 LEAST_WEIGHTS = 2**16  # under this the call costs more than the product
@@ -32,7 +32,7 @@ _thread = _Thread()
 def slots(model: nn.Module) -> list[Slot]:
     alike: dict[tuple[Any, ...], list[nn.Linear]] = {}
     for module in model.modules():
-        if type(module) is nn.Linear and not isinstance(beneath(vars(module).get("forward")), functools.partial):
+        if type(module) is nn.Linear and not isinstance(unpatched(vars(module).get("forward")), functools.partial):
             weight = module.weight
             if type(weight) is nn.Parameter and weight.is_cpu and weight.numel() >= LEAST_WEIGHTS:
                 alike.setdefault((weight.shape, weight.stride(), weight.dtype), []).append(module)

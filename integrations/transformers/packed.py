@@ -11,11 +11,11 @@ from torch import Tensor
 from cfgcache import sampling
 from cfgcache.cache import CacheFullError, SlotCache, StaticCache
 from cfgcache.cache.step import FixedStep, Step
-from cfgcache.plugin import Call
+from cfgcache.context import Context
 
-from ..modules import is_compiled
-from ..refusals import Unsupported
-from ..watch import Hooks, watched
+from ..common.fallback import Unsupported
+from ..common.hooks import Hooks, watched
+from ..common.modules import is_compiled
 from . import internals, linear, storage
 from .attention import Packing
 from .request import IMAGE_INPUTS, Request
@@ -30,13 +30,13 @@ class Packed:
     def __init__(
         self,
         model: Any,
-        call: Call,
+        context: Context,
         request: Request,
         hooks: Hooks,
         compiled: Callable[..., Any] | None,
         largest: list[int],
     ) -> None:
-        self._model, self._call, self._request, self._hooks = model, call, request, hooks
+        self._model, self._context, self._request, self._hooks = model, context, request, hooks
         self._compiled, self._largest = compiled, largest
         # A forward that the user compiled is kept for the steps of one fixed shape.
         self._eager = functools.partial(type(model).forward, model) if is_compiled(model) else model
@@ -75,7 +75,7 @@ class Packed:
         return cache is not None
 
     def _prefill(self, inputs: Inputs, window: int) -> Tensor:
-        rows, report = self._request.rows, self._call.report
+        rows, report = self._request.rows, self._context.report
         prompts = self._prompts(inputs, window)
         images = {name: inputs[name] for name in IMAGE_INPUTS if inputs.get(name) is not None}
         has_images = "pixel_values" in images or bool(images.get("mm_encoder_outputs"))
@@ -88,7 +88,7 @@ class Packed:
         ]
         distinct = sorted(set(originals))
         lengths = [len(tokens) for tokens, _ in prompts]
-        options = self._call.options
+        options = self._context.options
         cache, self._room = storage.make(
             self._request, self._config, self._model.dtype, lengths, distinct, options, self._largest
         )
@@ -111,15 +111,15 @@ class Packed:
         self._cache = cache
 
         report.caches_built = 1
-        self._call.note_cache(cache.nbytes, [cache])
+        self._context.note_cache(cache.nbytes, [cache])
         report.condition_tokens = sum(lengths[sequence] for sequence in distinct)
         report.stock_condition_tokens = sum(lengths) + sum(self._request.pads)
-        self._call.note("both branches in one forward")
-        self._call.note("static cache" if isinstance(cache, StaticCache) else "paged cache")
+        self._context.note("both branches in one forward")
+        self._context.note("static cache" if isinstance(cache, StaticCache) else "paged cache")
         if options.kv_bits:
-            self._call.note_quantised()
+            self._context.note_quantised()
         if len(distinct) < len(prompts):
-            self._call.note("repeated prompts computed once")
+            self._context.note("repeated prompts computed once")
         logits = torch.cat(parts).unflatten(0, (len(distinct), window))
         return sampling.select_rows(logits, indices=[distinct.index(original) for original in originals])
 
@@ -142,7 +142,7 @@ class Packed:
         positions = torch.cat([inputs["position_ids"].expand(rows, -1), places.to(ids.device, non_blocking=True)])
         # Every sequence has as many new tokens, so they make a plain batch, in the shape that a hook would expect.
         logits = self._run(self._extend(cache, window), torch.cat([ids, ids]), positions, 0, {})
-        self._call.report.passes_from_cache += 2
+        self._context.report.passes_from_cache += 2
         return logits
 
     def _extend(self, cache: SlotCache, window: int) -> Step | FixedStep:
@@ -155,12 +155,12 @@ class Packed:
                 more = max(window, min(self._room, self._request.new_tokens - self._room))
                 cache.grow(more)
                 self._room += more
-                self._call.note_cache(cache.nbytes, [cache])
+                self._context.note_cache(cache.nbytes, [cache])
 
     def _run(
         self, step: Step | FixedStep, tokens: Tensor, positions: Tensor, keep: Tensor | int, extras: Inputs
     ) -> Tensor:
-        report = self._call.report
+        report = self._context.report
         arguments = extras | {
             "input_ids" if tokens.ndim == 2 else "inputs_embeds": tokens,
             "position_ids": positions,
@@ -174,18 +174,18 @@ class Packed:
             arguments["output_router_logits"] = False  # their loss would read the mask, and `generate` drops both
         if isinstance(step, FixedStep):
             assert self._compiled is not None
-            backend = "triton" if self._call.options.backend == "triton" else "sdpa"
+            backend = "triton" if self._context.options.backend == "triton" else "sdpa"
             logits = self._compiled(**arguments, cfgcache_packing=Packing(step, backend)).logits
             report.attention_calls[backend] = report.attention_calls.get(backend, 0) + len(self._layers)
-            self._call.note("compiled decode step")
+            self._context.note("compiled decode step")
         else:
             step.tally, expected = report.attention_calls, iter(self._layers)
-            packing = Packing(step, self._call.options.backend, internals.is_tensor_parallel(self._model), expected)
+            packing = Packing(step, self._context.options.backend, internals.is_tensor_parallel(self._model), expected)
             with watched(self._hooks, by_value=True), linear.flipping() as flipped:
                 logits = self._eager(**arguments, cfgcache_packing=packing).logits
             if missed := next(expected, None):
                 raise Unsupported(f"layer {missed[0]} does not use transformers' attention interface")
             if flipped:
-                self._call.note("a faster matmul for few rows")
+                self._context.note("a faster matmul for few rows")
         report.forwards += 1
         return logits

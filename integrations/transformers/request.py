@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, StaticCache, UnbatchedClassifierFreeGuidanceLogitsProcessor
 
-from ..refusals import Unsupported
+from ..common.fallback import Unsupported
 from . import internals
 
 IMAGE_INPUTS = ("pixel_values", "image_sizes", "mm_encoder_outputs")

@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor
 from transformers import LogitsProcessorList
 
-from cfgcache.overlay import overlaid
-from cfgcache.plugin import Call
+from cfgcache.context import Context
+from cfgcache.patching import patched
 
-from ..modules import is_compiled
-from ..refusals import Unsupported
+from ..common.fallback import Unsupported
+from ..common.modules import is_compiled
 from . import attention, internals, linear, support
 from .branches import Branches
 from .internals import CACHE
@@ -21,7 +21,7 @@ from .request import read_request
 def generate(
     model: Any,
     stock: Callable[..., Any],
-    begin: Callable[[], Call],
+    begin: Callable[[], Context],
     largest: list[int],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
@@ -33,43 +33,43 @@ def generate(
 
     if setting("is_assistant"):  # a draft for another call, whose report this must not replace
         return stock(*args, **kwargs)
-    call, run = begin(), None
+    context, run = begin(), None
     if setting("guidance_scale") in (None, 1):
-        call.leave("the call has no guidance_scale other than 1")
-    elif call.options.pack is False:
-        call.leave("pack is False")
+        context.note_fallback("the call has no guidance_scale other than 1")
+    elif context.options.pack is False:
+        context.note_fallback("pack is False")
     else:
         try:
             if kwargs.get("custom_generate") is not None or setting("cache_implementation") == "paged":
                 raise Unsupported("the call has a decoding loop of its own")
-            run = Run(model, call, largest)
-        except Unsupported as refusal:
-            call.fall_back(str(refusal))
+            run = Run(model, context, largest)
+        except Unsupported as error:
+            context.fall_back(str(error))
     if run is None:
         return stock(*args, **kwargs)
-    if call.options.budget < 1:
-        call.overspend("generate has no passes to predict")
-    if call.options.group is not None:
-        call.fall_back("group spreads only a pipeline's branches", "running both branches on every rank")
+    if context.options.budget < 1:
+        context.overspend("generate has no passes to predict")
+    if context.options.group is not None:
+        context.fall_back("group spreads only a pipeline's branches", "running both branches on every rank")
     return run.generate(args, kwargs)
 
 
 class Run:
-    def __init__(self, model: Any, call: Call, largest: list[int]) -> None:
-        self._model, self._call, self._largest = model, call, largest
+    def __init__(self, model: Any, context: Context, largest: list[int]) -> None:
+        self._model, self._context, self._largest = model, context, largest
         self._family = support.family(model)
         self._hooks = support.hooks_to_watch(model)
         self._twin: Any = None
 
     def generate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._call.report.families.append(self._family)
+        self._context.report.families.append(self._family)
         try:
             self._twin = internals.twin(self._model, self)
             output = type(self._model).generate(self._twin, *args, **kwargs)
         finally:
             self._twin = None  # a cycle would keep the model alive
-        if not self._call.report.passes and not self._call.report.fallbacks:
-            self._call.fall_back("the call has a decoding loop of its own")
+        if not self._context.report.passes and not self._context.report.fallbacks:
+            self._context.fall_back("the call has a decoding loop of its own")
         return output
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -77,25 +77,25 @@ class Run:
         return cache.forward(kwargs) if isinstance(cache, Branches) else self._model(*args, **kwargs)
 
     def loop(self, stock: Callable[..., Any], drafts: bool, input_ids: Tensor, arguments: dict[str, Any]) -> Any:
-        model, call, config = self._model, self._call, arguments["generation_config"]
+        model, context, config = self._model, self._context, arguments["generation_config"]
         try:
             request = read_request(self._twin, input_ids, arguments, drafts)
             compiled = self._compiled_step(request.static, arguments)
-        except Unsupported as refusal:
-            call.fall_back(str(refusal))
+        except Unsupported as error:
+            context.fall_back(str(error))
             request = None
         if request is None:
             return stock(model, input_ids, **arguments)
 
         cache = arguments[CACHE]
-        packed = Packed(model, call, request, self._hooks, compiled, self._largest)
-        branches = Branches(model, call, request, packed, cache)
+        packed = Packed(model, context, request, self._hooks, compiled, self._largest)
+        branches = Branches(model, context, request, packed, cache)
         processors = LogitsProcessorList([branches.mix, *arguments["logits_processor"][1:]])
         keep = False
         try:
             # Ranks that measured their matmuls differently could round their way to different tokens.
             flips = () if compiled or internals.is_tensor_parallel(model) else linear.slots(model)
-            with overlaid([attention.slot(), *flips]):
+            with patched([attention.slot(), *flips]):
                 output = stock(self._twin, input_ids, **arguments | {CACHE: branches, "logits_processor": processors})
             keep = bool(config.return_dict_in_generate or internals.is_users(cache))
         finally:

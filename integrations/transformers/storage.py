@@ -7,7 +7,7 @@ import torch
 from transformers import DynamicCache
 
 from cfgcache.cache import PagedCache, SlotCache, StaticCache
-from cfgcache.plugin import Options
+from cfgcache.context import Options
 
 from .attention import Layer
 from .request import Request

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import nn
 
-from .. import modules
-from ..refusals import Unsupported
-from ..watch import Hooks
+from ..common import modules
+from ..common.fallback import Unsupported
+from ..common.hooks import Hooks
 from . import internals
 
 # In these, tokens meet in causal attention and nowhere else, and a token's place comes from `position_ids` alone.

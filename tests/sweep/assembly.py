@@ -13,7 +13,7 @@ from unittest import mock
 import diffusers
 import torch
 
-from benchmarks.pipelines import Case, picture, words
+from tests.fixtures.pipelines import Case, picture, words
 
 from . import parts
 from .discovery import pipeline_class

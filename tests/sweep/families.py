@@ -9,10 +9,10 @@ from diffusers.pipelines.ltx2.pipeline_ltx2_condition import LTX2VideoCondition
 from diffusers.pipelines.ltx2.pipeline_ltx2_hdr_lora import LTX2HDRReferenceCondition
 from diffusers.pipelines.ltx2.pipeline_ltx2_ic_lora import LTX2ReferenceCondition
 
-from benchmarks import joint_pipelines as joint
-from benchmarks import more_pipelines as more
-from benchmarks import pipelines
-from benchmarks.pipelines import picture, words
+from tests.fixtures import joint_pipelines as joint
+from tests.fixtures import more_pipelines as more
+from tests.fixtures import pipelines
+from tests.fixtures.pipelines import picture, words
 
 from .assembly import Recipe, each, frames, prompts
 from .outcomes import (

@@ -5,7 +5,7 @@ from functools import partial
 import diffusers
 import torch
 
-from benchmarks import composed_pipelines as composed
+from tests.fixtures import composed_pipelines as composed
 
 from . import parts
 from .assembly import Recipe, each, frames, prompts

@@ -6,9 +6,8 @@ from unittest import mock
 
 from PIL import Image, ImageChops
 
-from benchmarks.pipelines import words
-
-from ..harness import worst_error
+from tests.fixtures.harness import worst_error
+from tests.fixtures.pipelines import words
 
 _INPUTS = ("prompt", "prompt_embeds", "image", "video", "control_image")
 

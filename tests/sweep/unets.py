@@ -7,7 +7,7 @@ import torch
 import transformers
 from diffusers.pipelines.kandinsky.text_encoder import MCLIPConfig, MultilingualCLIP
 
-from benchmarks.pipelines import picture, stable_diffusion, words
+from tests.fixtures.pipelines import picture, stable_diffusion, words
 
 from . import parts
 from .assembly import Recipe, each, expand, frames, prompts

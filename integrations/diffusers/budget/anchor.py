@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...refusals import Unsupported
+from ...common.fallback import Unsupported
 from ..family import Arguments
 from ..rows import check_alone, rows_of
 from ..trees import crop

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cfgcache.report import Report
 
-from ...watch import tensors
+from ...common.hooks import tensors
 from ..family import Arguments
 from ..trees import blank
 from .series import Series

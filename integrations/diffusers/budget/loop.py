@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from cfgcache.guidance import MIN_REAL_STEPS, real_steps
-from cfgcache.plugin import Call
+from cfgcache.budget import MIN_REAL_STEPS, real_steps
+from cfgcache.context import Context
 
-from ...refusals import Unsupported
-from ...watch import tensors
+from ...common.fallback import Unsupported
+from ...common.hooks import tensors
 from ..family import Arguments
 from ..roles import latents_of
 from .anchor import Anchor
@@ -36,7 +36,7 @@ Compute = Callable[[Arguments], Any]
 
 
 class Budget:
-    def __init__(self, pipe: Any, call: Call, runs_user_code: bool, denoising_end: Any) -> None:
+    def __init__(self, pipe: Any, call: Context, runs_user_code: bool, denoising_end: Any) -> None:
         self._pipe, self._call, self._report = pipe, call, call.report
         self._runs_user_code = runs_user_code
         self._denoising_end = denoising_end

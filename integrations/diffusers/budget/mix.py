@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...refusals import Unsupported
-from ...watch import tensors
+from ...common.fallback import Unsupported
+from ...common.hooks import tensors
 from ..trees import crop, fill, take_rows
 from .series import Series
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from cfgcache.overlay import beneath
+from cfgcache.patching import unpatched
 
-from ... import modules
-from ...refusals import Unsupported
+from ...common import modules
+from ...common.fallback import Unsupported
 from .. import internals
 from ..denoiser import TRAINING
 from ..families import FAMILIES
@@ -43,7 +43,7 @@ def check_skippable(model: nn.Module) -> None:
 
 
 def _processors(model: nn.Module) -> list[Any]:
-    return [beneath(module.processor) for module in model.modules() if hasattr(module, "processor")]
+    return [unpatched(module.processor) for module in model.modules() if hasattr(module, "processor")]
 
 
 def check_shrinkable(model: nn.Module) -> None:

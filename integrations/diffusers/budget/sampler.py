@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from cfgcache.guidance import Step, steps_between
+from cfgcache.budget import Step, steps_between
 
-from ...refusals import Unsupported
+from ...common.fallback import Unsupported
 from ..family import Arguments
 
 OFF_SCHEDULE = "the loop does not follow the scheduler's timesteps"

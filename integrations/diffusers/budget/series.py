@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from cfgcache.guidance import Step, Track
+from cfgcache.budget import History, Step
 
-from ...refusals import Unsupported
-from ...watch import tensors
+from ...common.fallback import Unsupported
+from ...common.hooks import tensors
 from ..condition import Condition
 from ..families import FAMILIES
 from ..family import Arguments
@@ -38,7 +38,7 @@ class Series:
         self.listed = isinstance(latents, list)  # Z-Image takes and returns a list with a tensor for each row
         self.rows = len(latents) if latents is not None else 1
 
-        self.track = Track()
+        self.track = History()
         self.form: Any = None  # the output, blank
         self.values: list[Tensor] = []  # this step's output, if it is real
         self.latents: Tensor | None = None  # and its input, if that may be needed

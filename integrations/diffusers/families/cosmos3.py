@@ -6,13 +6,13 @@ import torch
 from diffusers.models.transformers.transformer_cosmos3 import Cosmos3AttnProcessor, Cosmos3OmniTransformer
 from torch import Tensor
 
-from cfgcache.plugin import Call
+from cfgcache.context import Context
 
-from ...refusals import Unsupported
+from ...common.fallback import Unsupported
 from .. import internals
 from ..family import PACKING, Arguments, Family
 from ..merging import stack
-from ..processors.prefix import PrefixPlan, rotate
+from ..plans.prefix import PrefixPlan, rotate
 
 # Places in the joint sequence, which move when the prompt is taken out.
 INDEXES = [f"{kind}_{use}_indexes" for kind in ("vision", "sound", "action") for use in ("sequence", "mse_loss")]
@@ -21,7 +21,7 @@ INDEXES = [f"{kind}_{use}_indexes" for kind in ("vision", "sound", "action") for
 class Cosmos3Plan(PrefixPlan):
     outputs = 2
 
-    def __init__(self, model: Any, arguments: Arguments, call: Call, num_layers: int) -> None:
+    def __init__(self, model: Any, arguments: Arguments, call: Context, num_layers: int) -> None:
         if internals.is_sharded(model):
             raise Unsupported("the denoiser uses context parallelism")
         length, text = arguments["und_len"], arguments["text_indexes"]

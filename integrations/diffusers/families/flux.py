@@ -12,17 +12,17 @@ from diffusers.models.transformers.transformer_flux2 import (
     Flux2Transformer2DModel,
 )
 
-from cfgcache.plugin import Call
+from cfgcache.context import Context
 
-from ...refusals import Unsupported
+from ...common.fallback import Unsupported
 from ..family import PACKING, TEXT, Arguments, Family, Plan
 from ..merging import stack, stack_text, with_longest
-from ..processors.joint import JointPlan
+from ..plans.joint import JointPlan
 
 LAYERS = r"(single_)?transformer_blocks\.\d+\.attn"
 
 
-def plan(model: Any, arguments: Arguments, call: Call, num_layers: int) -> Plan:
+def plan(model: Any, arguments: Arguments, call: Context, num_layers: int) -> Plan:
     keep = arguments.get(PACKING)
     return Plan(call, num_layers) if keep is None else JointPlan(call, num_layers, {}, keep, keep.shape[1])
 

@@ -7,16 +7,16 @@ from diffusers.models import attention_processor as stock
 from diffusers.models.transformers.auraflow_transformer_2d import AuraFlowTransformer2DModel
 from diffusers.models.transformers.transformer_sd3 import SD3Transformer2DModel
 
-from cfgcache.plugin import Call
+from cfgcache.context import Context
 
 from .. import internals
 from ..family import TEXT, Arguments, Family, Plan
-from ..processors.joint import JointPlan, fold
+from ..plans.joint import JointPlan, fold
 
 MIN_FOLDED = 0.25  # of the text slots; an estimate of where folding repays gathering the keys
 
 
-def plan(model: Any, arguments: Arguments, call: Call, num_layers: int) -> Plan:
+def plan(model: Any, arguments: Arguments, call: Context, num_layers: int) -> Plan:
     slots, (text, counts) = arguments[TEXT].shape[1], fold(arguments[TEXT])
     if text.shape[1] > (1 - MIN_FOLDED) * slots or internals.chunks_tokens(model):
         return Plan(call, num_layers)

@@ -8,10 +8,10 @@ from diffusers.models.transformers.transformer_hunyuan_video15 import (
     HunyuanVideo15Transformer3DModel,
 )
 
-from cfgcache.plugin import Call
+from cfgcache.context import Context
 
 from ..family import MASK, TEXT, Arguments, Family
-from ..processors.joint import JointPlan, compact
+from ..plans.joint import JointPlan, compact
 
 TEXTS = {TEXT: MASK, f"{TEXT}_2": f"{MASK}_2"}
 
@@ -19,7 +19,7 @@ TEXTS = {TEXT: MASK, f"{TEXT}_2": f"{MASK}_2"}
 class HunyuanVideo15Plan(JointPlan):
     text_first = False
 
-    def __init__(self, model: Any, arguments: Arguments, call: Call, num_layers: int) -> None:
+    def __init__(self, model: Any, arguments: Arguments, call: Context, num_layers: int) -> None:
         image = arguments["image_embeds"]
         changes = {"image_embeds": (image if image.any() else image[:, :0]).clone()}  # zeros mean no image
         slots = lengths = changes["image_embeds"].shape[1]

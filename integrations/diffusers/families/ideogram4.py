@@ -9,18 +9,18 @@ from diffusers.models.transformers.transformer_ideogram4 import (
     Ideogram4Transformer2DModel,
 )
 
-from cfgcache.plugin import Call
+from cfgcache.context import Context
 
-from ...refusals import Unsupported
+from ...common.fallback import Unsupported
 from ..family import TEXT, Arguments, Family
-from ..processors.joint import JointPlan
+from ..plans.joint import JointPlan
 from ..trees import map_tensors
 
 BY_TOKEN = ("position_ids", "segment_ids", "indicator")
 
 
 class Ideogram4Plan(JointPlan):
-    def __init__(self, model: Any, arguments: Arguments, call: Call, num_layers: int) -> None:
+    def __init__(self, model: Any, arguments: Arguments, call: Context, num_layers: int) -> None:
         segments, is_image = arguments["segment_ids"], arguments["indicator"] == OUTPUT_IMAGE_INDICATOR
         keep = segments == segments[:, -1:]
         slots = int((~is_image[0]).sum())

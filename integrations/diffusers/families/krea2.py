@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from diffusers.models.transformers.transformer_krea2 import Krea2AttnProcessor, Krea2Transformer2DModel
 
-from cfgcache.plugin import Call
+from cfgcache.context import Context
 
-from ...refusals import Unsupported
+from ...common.fallback import Unsupported
 from ..family import MASK, TEXT, Arguments, Family, Plan
 from ..merging import stack_text
-from ..processors.joint import JointPlan, compact
+from ..plans.joint import JointPlan, compact
 
 
 def _with_slots(arguments: Arguments, slots: int) -> Arguments:
@@ -20,7 +20,7 @@ def _with_slots(arguments: Arguments, slots: int) -> Arguments:
     return {"position_ids": torch.cat([text[:1].expand(slots, -1), image])}
 
 
-def plan(model: Any, arguments: Arguments, call: Call, num_layers: int) -> Plan:
+def plan(model: Any, arguments: Arguments, call: Context, num_layers: int) -> Plan:
     mask = arguments.get(MASK)
     if mask is None:
         return Plan(call, num_layers)

@@ -1,7 +1,7 @@
 from diffusers.models.transformers.transformer_ltx import LTXVideoAttnProcessor, LTXVideoTransformer3DModel
 
 from ..family import MASK, TEXT, Family
-from ..processors.cross import CrossPlan
+from ..plans.cross import CrossPlan
 
 FAMILY = Family(
     name="LTX",

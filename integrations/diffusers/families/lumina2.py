@@ -6,17 +6,17 @@ from typing import Any
 import torch
 from diffusers.models.transformers.transformer_lumina2 import Lumina2AttnProcessor2_0, Lumina2Transformer2DModel
 
-from cfgcache.plugin import Call
+from cfgcache.context import Context
 
 from ..family import MASK, TEXT, Arguments, Family
 from ..merging import stack_text
-from ..processors.joint import JointPlan, used_slots
+from ..plans.joint import JointPlan, used_slots
 
 
 class Lumina2Plan(JointPlan):
     text_first = False
 
-    def __init__(self, model: Any, arguments: Arguments, call: Call, num_layers: int) -> None:
+    def __init__(self, model: Any, arguments: Arguments, call: Context, num_layers: int) -> None:
         mask = arguments[MASK]
         slots, lengths = used_slots(mask), mask.sum(1, keepdim=True).cpu()
         changes = {name: arguments[name][:, :slots].clone() for name in (TEXT, MASK)}

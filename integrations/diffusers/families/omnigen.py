@@ -6,15 +6,15 @@ import torch
 from diffusers.models.transformers.transformer_omnigen import OmniGenAttnProcessor2_0, OmniGenTransformer2DModel
 from torch import Tensor
 
-from cfgcache.plugin import Call
+from cfgcache.context import Context
 
-from ...refusals import Unsupported
+from ...common.fallback import Unsupported
 from ..family import Arguments, Family
-from ..processors.prefix import PrefixPlan, rotate
+from ..plans.prefix import PrefixPlan, rotate
 
 
 class OmniGenPlan(PrefixPlan):
-    def __init__(self, model: Any, arguments: Arguments, call: Call, num_layers: int) -> None:
+    def __init__(self, model: Any, arguments: Arguments, call: Context, num_layers: int) -> None:
         ids, mask = arguments["input_ids"], arguments["attention_mask"]
         if ids is None or mask is None or mask.ndim != 3 or len(mask) != len(ids) or mask.dtype == torch.bool:
             raise Unsupported("OmniGen was not given a prompt with a [batch, tokens, tokens] mask")

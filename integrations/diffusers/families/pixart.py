@@ -2,7 +2,7 @@ from diffusers.models.attention_processor import AttnProcessor2_0, FusedAttnProc
 from diffusers.models.transformers.pixart_transformer_2d import PixArtTransformer2DModel
 
 from ..family import MASK, TEXT, Family
-from ..processors.cross import CrossPlan
+from ..plans.cross import CrossPlan
 
 FAMILY = Family(
     name="PixArt",

@@ -8,16 +8,16 @@ from diffusers.models.transformers.transformer_qwenimage import (
     QwenImageTransformer2DModel,
 )
 
-from cfgcache.plugin import Call
+from cfgcache.context import Context
 
 from ..family import TEXT, Arguments, Family, Plan, check_mask
 from ..merging import stack_text
-from ..processors.joint import JointPlan, used_slots
+from ..plans.joint import JointPlan, used_slots
 
 MASK = "encoder_hidden_states_mask"
 
 
-def plan(model: Any, arguments: Arguments, call: Call, num_layers: int) -> Plan:
+def plan(model: Any, arguments: Arguments, call: Context, num_layers: int) -> Plan:
     text, mask = arguments[TEXT], arguments.get(MASK)
     if mask is None:
         return Plan(call, num_layers)

@@ -3,7 +3,7 @@ from dataclasses import replace
 from diffusers.models.transformers import sana_transformer, transformer_sana_video
 
 from ..family import MASK, TEXT, Family
-from ..processors.cross import CrossPlan
+from ..plans.cross import CrossPlan
 
 IMAGE = Family(
     name="Sana",

@@ -5,11 +5,11 @@ from typing import Any
 from diffusers.models.attention_processor import AttnProcessor2_0, FusedAttnProcessor2_0, IPAdapterAttnProcessor2_0
 from diffusers.models.unets.unet_2d_condition import UNet2DConditionModel
 
-from cfgcache.plugin import Call
+from cfgcache.context import Context
 
-from ...refusals import Unsupported
+from ...common.fallback import Unsupported
 from ..family import MASK, TEXT, Arguments, Family, Plan, Stage
-from ..processors.cross import CrossPlan
+from ..plans.cross import CrossPlan
 
 LAYERS = r".*\.transformer_blocks\.\d+\.attn2"
 # With any other value, something besides plain cross-attention reads the text.
@@ -24,7 +24,7 @@ KNOWN: dict[str, set[Any]] = {
 }
 
 
-def plan(model: Any, arguments: Arguments, call: Call, num_layers: int) -> Plan:
+def plan(model: Any, arguments: Arguments, call: Context, num_layers: int) -> Plan:
     for name, known in KNOWN.items():
         value = model.config[name]
         if not known.issuperset(value if isinstance(value, (list, tuple)) else [value]):

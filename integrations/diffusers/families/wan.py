@@ -6,13 +6,13 @@ from diffusers.models.transformers.transformer_wan import WanAttnProcessor, WanT
 from torch import Tensor
 
 from cfgcache.cache import NaiveCache
-from cfgcache.plugin import Call
+from cfgcache.context import Context
 
-from ...refusals import Unsupported
+from ...common.fallback import Unsupported
 from ..family import TEXT, Arguments, Family, Plan
 from ..merging import stack, stack_text
-from ..processors.cross import CrossPlan
-from ..processors.text_keys import TextKeys
+from ..plans.cross import CrossPlan
+from ..plans.text_keys import TextKeys
 
 IMAGE = "encoder_hidden_states_image"
 TEXT_SLOTS = 512  # image-to-video takes this many slots from the end of its context as the text
@@ -28,7 +28,7 @@ class WanImagePlan(WanPlan):
 
     answers_by_constant = False
 
-    def __init__(self, model: Any, arguments: Arguments, call: Call, num_layers: int) -> None:
+    def __init__(self, model: Any, arguments: Arguments, call: Context, num_layers: int) -> None:
         super().__init__(model, arguments, call, num_layers)
         self.image_cache = NaiveCache(num_layers, kv_bits=call.options.kv_bits)
         self.applied.append("image K/V computed once")
@@ -63,7 +63,7 @@ class WanImagePlan(WanPlan):
         return out + self.attend_over(self.image_cache, layer, q, attn.heads, None)
 
 
-def plan(model: Any, arguments: Arguments, call: Call, num_layers: int) -> Plan:
+def plan(model: Any, arguments: Arguments, call: Context, num_layers: int) -> Plan:
     if model.config.added_kv_proj_dim is not None:
         return WanImagePlan(model, arguments, call, num_layers)
     if arguments.get(IMAGE) is not None:

@@ -9,7 +9,7 @@ from diffusers.models.transformers.transformer_z_image import (
     ZSingleStreamAttnProcessor,
 )
 
-from ...refusals import Unsupported
+from ...common.fallback import Unsupported
 from ..family import Arguments, Family, Stage
 
 

@@ -1,0 +1,1 @@
+"""What both libraries need: module inspection, hook watching and the fallback to stock."""

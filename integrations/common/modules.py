@@ -1,0 +1,121 @@
+"""What has been done to a torch module, read from the private names of torch and of the libraries that hook it."""
+
+import functools
+import inspect
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from cfgcache.patching import unpatched
+
+# The adapters and quantisers whose layers treat each token on its own.
+_LAYER_LIBRARIES = ("torch.", "peft.", "bitsandbytes.", "optimum.quanto.", "torchao.")
+# Hooks that only move or cast weights and arguments.
+_DIFFUSERS_HOOKS = {
+    "group_offloading",
+    "layer_execution_tracker",
+    "lazy_prefetch_group_offloading",
+    "layerwise_casting",
+    "peft_autocast_disable",
+}
+_HOOK_MODULES = {"accelerate.hooks", "diffusers.hooks.hooks"}
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None or _own_forward(module)[1]
+
+
+def unwrapped(module: nn.Module) -> Any:
+    """The model inside what `torch.compile` or peft made of it."""
+    inner: Any = module._modules.get("_orig_mod", module)
+    return inner.get_base_model() if hasattr(type(inner), "get_base_model") else inner
+
+
+def _own_forward(module: nn.Module) -> tuple[Any, bool]:
+    """An instance's `forward` without what hooks and `torch.compile` put around it, and whether it is compiled."""
+    forward, compiled = unpatched(vars(module).get("forward")), False
+    while True:
+        if isinstance(forward, functools.partial) and forward.func.__module__ in _HOOK_MODULES:
+            forward = unpatched(vars(forward)["__wrapped__"])
+        elif not inspect.ismethod(forward) and _is_dynamos(forward):
+            forward, compiled = forward._torchdynamo_orig_callable, True
+        else:
+            return forward, compiled
+
+
+def _is_dynamos(function: Any) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable") and _home(function).startswith("torch._dynamo.")
+
+
+def entry_point(module: nn.Module) -> str:
+    """The attribute to wrap, so that the wrapper runs outside any compiled code."""
+    return "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
+
+
+def diffusers_hooks(module: nn.Module) -> dict[str, Any]:
+    return getattr(vars(module).get("_diffusers_hook"), "hooks", {})
+
+
+def customised(modules: Iterable[tuple[str, nn.Module]]) -> list[tuple[str, nn.Module]]:
+    """The modules whose call is more than their class's `forward`. It can run at every pass, so it is kept tight."""
+    return [
+        (name, module)
+        for name, module in modules
+        if "forward" in (state := module.__dict__)
+        or state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or "_compiled_call_impl" in state
+    ]
+
+
+def hook_tables(module: nn.Module | None) -> tuple[dict[int, Any], ...]:
+    """A module's forward hooks, or for None those that torch runs on every module."""
+    if module is None:
+        return nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def foreign_forward(module: nn.Module, tolerated: Collection[str] = ()) -> str | None:
+    """What has taken over this instance's `forward`, other than offloading, casting, compiling and those hooks."""
+    if "_orig_mod" in module._modules:
+        return "is wrapped by torch.compile"
+    for name, hook in diffusers_hooks(module).items():
+        if name not in _DIFFUSERS_HOOKS and name not in tolerated:
+            return f"has the diffusers hook {name!r}"
+        # It prefetches in the order of the first pass, and counts on each layer to wait for the next one's weights.
+        if name == "group_offloading" and hook.config.stream is not None and hook.config.offload_type == "leaf_level":
+            return "is under streamed leaf-level offload"
+    hook = vars(module).get("_hf_hook")
+    for part in getattr(hook, "hooks", [hook] if hook else []):
+        if type(part).__module__ not in _HOOK_MODULES:
+            return f"has the accelerate hook {type(part).__name__}"
+    forward, _ = _own_forward(module)
+    if forward is not None and getattr(forward, "__func__", None) is not type(module).forward:
+        return "has a replaced forward"
+    return None
+
+
+def edit_count(tensor: Tensor) -> int:
+    """How often the tensor was written in place. Tensors made in inference mode keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def quantises_its_input(module: nn.Module) -> bool:
+    """Such a layer may take one scale, or one set of outliers, from all the tokens that it is given together."""
+    kind = type(module)
+    if kind.__module__.startswith("torch.ao.") or kind.__name__ == "Linear8bitLt":
+        return True
+    weight = vars(module)["_parameters"].get("weight")
+    return type(weight).__module__.startswith("torchao.") and any(
+        getattr(weight, mark, None) is not None for mark in ("act_quant_kwargs", "input_quant_func")
+    )
+
+
+def is_library_code(function: Any, library: str) -> bool:
+    return _home(function).startswith((f"{library}.", *_LAYER_LIBRARIES))
+
+
+def _home(function: Any) -> str:
+    """The module that defined it, which `functools.wraps` does not disguise."""
+    return getattr(function, "__globals__", {}).get("__name__", "")

@@ -1,0 +1,5 @@
+"""The bundled demo pipeline."""
+
+from ..tools.demo import FOLDER, SETTINGS, load
+
+__all__ = ["FOLDER", "SETTINGS", "load"]

@@ -1,0 +1,151 @@
+"""Cross-attention whose keys depend on the prompt alone."""
+
+from itertools import groupby
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers.models.attention_processor import FusedAttnProcessor2_0
+from torch import Tensor
+
+from cfgcache.attention import KVSource, Layout, bias_is_cheap
+from cfgcache.cache import NaiveCache
+from cfgcache.context import Context
+from cfgcache.patching import unpatched
+
+from ...common.fallback import Unsupported
+from .. import internals
+from ..family import MASK, PACKING, TEXT, Arguments, Plan
+from .text_keys import TextKeys, select_keys
+
+
+class CrossPlan(Plan):
+    """The model is handed only the tokens that matter, and each layer projects them once.
+
+    A row with one key gives the same output for every query. It has length 0 in the cache, and is answered by
+    `constants[layer]`, which skips its query and output projections as well as attention.
+    """
+
+    answers_by_constant = True
+    outputs = 1
+    keeps_block_shapes = True
+
+    def __init__(self, model: Any, arguments: Arguments, call: Context, num_layers: int) -> None:
+        super().__init__(call, num_layers)
+        text = arguments.get(TEXT)
+        if not isinstance(text, Tensor) or text.ndim != 3 or not text.numel():
+            raise Unsupported("the denoiser was not given [batch, tokens, width] text embeddings")
+        # A back end of the user's gets every row, and need not take a bias.
+        processors = (unpatched(module.processor) for module in model.modules() if hasattr(module, "processor"))
+        self._has_own_kernel, self._slots = not any(map(internals.chosen_backend, processors)), text.shape[1]
+        keys = self.select(text, arguments.get(MASK, arguments.get(PACKING)))
+        self.text, self.lengths = keys.text, keys.lengths
+        self.stock_tokens, self.tokens = text.shape[0] * text.shape[1], sum(keys.lengths)
+        self.attends = [
+            length > 1 or not (self.answers_by_constant and self._has_own_kernel) for length in keys.lengths
+        ]
+        self.cache.key_values_lens = [n * attends for n, attends in zip(keys.lengths, self.attends, strict=True)]
+        self.bias = None if keys.bias is None else self._rows(keys.bias.split_with_sizes(keys.lengths), True)
+        self.constants: dict[int, Tensor] = {}  # [one-key rows, 1, width]
+        self.spans = [(attends, len(list(rows))) for attends, rows in groupby(self.attends)]
+        self._biases: dict[torch.device, Tensor] = {}
+        self._layouts: dict[tuple[Any, ...], Layout] = {}
+
+        self.applied.append("text K/V computed once")
+        if keys.masked:
+            self.applied.append("masked keys dropped")
+        if keys.folded:
+            self.applied.append("identical keys folded")
+        if not all(self.attends):
+            self.applied.append("one-key branch answered by a constant")
+
+    def select(self, text: Tensor, mask: Tensor | None) -> TextKeys:
+        return select_keys(text, mask, self._has_own_kernel and bias_is_cheap(self.call.options.backend, text))
+
+    def arguments(self, arguments: Arguments, first: bool) -> Arguments:
+        return {TEXT: self.text, MASK: None} if MASK in arguments else {TEXT: self.text}
+
+    def hold_shapes(self) -> None:
+        self.text = F.pad(self.text, (0, 0, 0, self._slots - self.text.shape[1]))
+
+    def process(
+        self,
+        layer: int,
+        stock: Any,
+        attn: Any,
+        /,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor,
+        *_: Any,
+        **__: Any,
+    ) -> Tensor:
+        batch, tokens = hidden_states.shape[:2]
+        if batch != len(self.lengths):
+            raise Unsupported(f"the denoiser got {batch} latents but {len(self.lengths)} prompts")
+        if self.cache.key_cache[layer] is None and layer not in self.constants:
+            self.fill(layer, stock, attn, encoder_hidden_states)
+        if not self.constants:
+            return _project_out(attn, self.mix(layer, attn, hidden_states))
+
+        parts = hidden_states.split_with_sizes([size for _, size in self.spans])
+        asking = [part for part, (attends, _) in zip(parts, self.spans, strict=True) if attends]
+        outputs = {False: self.constants[layer].expand(-1, tokens, -1)}
+        if asking:
+            outputs[True] = _project_out(attn, self.mix(layer, attn, _cat(asking)))
+        taken, ordered = {False: 0, True: 0}, []
+        for attends, size in self.spans:
+            ordered.append(outputs[attends].narrow(0, taken[attends], size))
+            taken[attends] += size
+        return torch.cat(ordered)
+
+    def fill(self, layer: int, stock: Any, attn: Any, context: Tensor) -> None:
+        context = torch.cat([row[:length] for row, length in zip(context, self.lengths, strict=True)])[None]
+        if self.uses_fused_weights(stock, attn):
+            k, v = attn.to_kv(context).chunk(2, dim=-1)
+        else:
+            k, v = attn.to_k(context), attn.to_v(context)
+        if attn.norm_k is not None:
+            k = attn.norm_k(k)
+        keys, values = k[0].split_with_sizes(self.lengths), v[0].split_with_sizes(self.lengths)
+        if any(self.attends):
+            self.cache.key_cache[layer] = self._rows(keys, True).unflatten(1, (attn.heads, -1))
+            self.cache.value_cache[layer] = self._rows(values, True).unflatten(1, (attn.heads, -1))
+        if not all(self.attends):
+            self.constants[layer] = _project_out(attn, self._rows(values, False)[:, None])
+
+    def uses_fused_weights(self, stock: Any, attn: Any) -> bool:
+        return type(stock) is FusedAttnProcessor2_0
+
+    def mix(self, layer: int, attn: Any, hidden_states: Tensor) -> Tensor:
+        """Attention up to the output projection, for the rows that attend."""
+        q = attn.to_q(hidden_states)
+        return self.look_up(layer, attn, q if attn.norm_q is None else attn.norm_q(q))
+
+    def look_up(self, layer: int, attn: Any, q: Tensor) -> Tensor:
+        return self.attend_over(self.cache, layer, q, attn.heads, self.bias)
+
+    def attend_over(self, cache: NaiveCache, layer: int, q: Tensor, heads: int, bias: Tensor | None) -> Tensor:
+        batch, tokens, _ = q.shape
+        key = (id(cache), tokens, q.device)  # a UNet has one query length per resolution
+        if key not in self._layouts:
+            lengths = [length for length in cache.key_values_lens or () if length]
+            self._layouts[key] = Layout([tokens] * batch, [0] * batch, q.device, prefix_lens=lengths)
+        if bias is not None:
+            if q.device not in self._biases:
+                self._biases[q.device] = bias.to(q.device)
+            bias = self._biases[q.device]
+        out = self.attend(
+            q.reshape(batch * tokens, heads, -1), KVSource(None, cache, layer), self._layouts[key], key_bias=bias
+        )
+        return out.reshape(batch, tokens, -1)
+
+    def _rows(self, by_row: Any, attends: bool) -> Tensor:
+        return _cat([row for row, flag in zip(by_row, self.attends, strict=True) if flag == attends])
+
+
+def _project_out(attn: Any, mixed: Tensor) -> Tensor:
+    return attn.to_out[1](attn.to_out[0](mixed))
+
+
+def _cat(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -1,0 +1,121 @@
+"""Self-attention over text and image together, with no padding and no mask.
+
+The text changes in every layer, so it has no K/V to keep. The saving is in the slots that never enter the model.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from cfgcache.attention import KVSource, Layout
+from cfgcache.context import Context
+
+from ...common.fallback import Unsupported
+from .. import internals
+from ..family import Arguments, Plan, check_mask
+
+
+class _Packing(NamedTuple):
+    queries: Tensor | None  # rows of the flattened batch; None for all of them, once each
+    keys: Tensor | None
+    layout: Layout
+
+
+class JointPlan(Plan):
+    """Stock's processor does its own norms and rotations, and only its call of the kernel is replaced.
+
+    `counts` is [batch, text slots] after `changes`: how many of stock's tokens each slot stands for. Padding has 0.
+    A folded run has its length, and its key is repeated that often, which needs no bias and so suits any kernel.
+    """
+
+    text_first = True
+    recurs = True
+
+    def __init__(self, call: Context, num_layers: int, changes: Arguments, counts: Tensor, stock_slots: int) -> None:
+        super().__init__(call, num_layers)
+        self.changes, self.counts = changes, counts.cpu().long()
+        self.stock_tokens, self.tokens = len(counts) * stock_slots, counts.numel()
+        self._packings: dict[tuple[int, int, torch.device], _Packing] = {}
+        if self.counts.sum() < self.stock_tokens:
+            self.applied.append("padding dropped")
+        if (self.counts > 1).any():
+            self.applied.append("identical tokens folded")
+
+    def arguments(self, arguments: Arguments, first: bool) -> Arguments:
+        return self.changes
+
+    def process(self, layer: int, stock: Any, attn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self.chosen:  # so that its call is caught here; `attend` then goes to the user's back end
+            stock = internals.on_native_backend(stock)
+        with _Kernel(self._attend) as kernel:
+            output = stock(attn, *args, **kwargs)
+        if kernel.calls != 1:
+            raise Unsupported(f"{type(stock).__name__} does not call scaled_dot_product_attention once")
+        return output
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None = None, **_: Any) -> Tensor:
+        batch, _heads, tokens, _width = query.shape
+        shape = batch, tokens, query.device
+        if shape not in self._packings:
+            self._packings[shape] = self._pack(*shape)
+        queries, keys, layout = self._packings[shape]
+        q, k, v = (_rows(*pair) for pair in ((query, queries), (key, keys), (value, keys)))
+        out = self.attend(q, KVSource((k, v)), layout, scale=scale)
+        if queries is not None:
+            out = out.new_zeros(batch * tokens, *out.shape[1:]).index_copy_(0, queries, out)
+        return out.unflatten(0, (batch, tokens)).transpose(1, 2)
+
+    def _pack(self, batch: int, tokens: int, device: torch.device) -> _Packing:
+        if len(self.counts) not in (1, batch):  # one prompt may be broadcast
+            raise Unsupported(f"the denoiser got {batch} latents but {len(self.counts)} prompts")
+        rest = tokens - self.counts.shape[1]
+        counts = F.pad(self.counts.expand(batch, -1), (0, rest) if self.text_first else (rest, 0), value=1)
+        queries = None if counts.all() else counts.flatten().nonzero()[:, 0].to(device)
+        keys = None if (counts == 1).all() else torch.repeat_interleave(counts.flatten()).to(device)
+        return _Packing(queries, keys, Layout((counts > 0).sum(1), counts.sum(1), device))
+
+
+class _Kernel(TorchFunctionMode):
+    """Replaces SDPA for this thread. The mask that the processor passes is ignored."""
+
+    def __init__(self, attend: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self._attend, self.calls = attend, 0
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not F.scaled_dot_product_attention:
+            return function(*args, **kwargs or {})
+        self.calls += 1
+        return self._attend(*args, **kwargs or {})
+
+
+def _rows(heads_first: Tensor, rows: Tensor | None) -> Tensor:
+    flat = heads_first.transpose(1, 2).flatten(0, 1)
+    return flat if rows is None else flat.index_select(0, rows)
+
+
+def compact(keep: Tensor, *tensors: Tensor) -> list[Tensor]:
+    """Each [batch, slots, ...] tensor with every row's kept slots first, cut to the longest row, or to one slot."""
+    for tensor in tensors:
+        check_mask(keep, tensor)
+    order = (~keep).byte().argsort(stable=True)[:, : max(1, int(keep.sum(1).max()))]
+    rows = torch.arange(len(keep), device=order.device)[:, None]
+    return [tensor[rows.to(tensor.device), order.to(tensor.device)] for tensor in tensors]
+
+
+def used_slots(mask: Tensor) -> int:
+    """The slots up to the last that any row uses, for models that number their text by its place."""
+    return max([1, *(mask.any(0).nonzero()[-1:, 0] + 1).tolist()])
+
+
+def fold(text: Tensor) -> tuple[Tensor, Tensor]:
+    """One token for each run of identical ones, and the runs' lengths. Valid only for text with no positions."""
+    starts = F.pad((text[:, 1:] != text[:, :-1]).any(2), (1, 0), value=True)
+    counts = torch.zeros_like(starts, dtype=torch.long)
+    counts.scatter_add_(1, starts.cumsum(1) - 1, torch.ones_like(counts))
+    (folded,) = compact(starts, text)
+    return folded, counts[:, : folded.shape[1]]

@@ -1,0 +1,1 @@
+"""The commands that serve both libraries, and the demo model."""

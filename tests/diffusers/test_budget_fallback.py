@@ -1,0 +1,82 @@
+"""Where a budget spends more than it was given, and says so."""
+
+import diffusers
+import pytest
+from diffusers.hooks import FirstBlockCacheConfig
+
+import cfgcache
+from tests.fixtures import joint_pipelines as joint
+from tests.fixtures.harness import build, worst_error
+from tests.fixtures.probes import NOT_EXACT, budgeted, stock, wrapped
+
+pytestmark = pytest.mark.filterwarnings(NOT_EXACT)
+
+
+def assert_spends_all(case, reason, budget=0.5, predict="all", **changes):
+    expected = stock(case, **changes)
+    with pytest.warns(cfgcache.FallbackWarning, match=f"more than the budget: .*{reason}"):
+        got, report = budgeted(case, budget, predict, **changes)
+    assert worst_error(got, expected) < 1e-4 and report.spent >= 1 and reason in str(report)
+    strict = cfgcache.enable(case.pipe, budget=budget, predict=predict, strict=True)
+    with strict, pytest.raises(cfgcache.FallbackError, match=reason):
+        stock(case, **changes)
+
+
+def test_a_prompt_that_changes_at_every_step_is_never_predicted():
+    changes = {
+        "callback_on_step_end": lambda pipe, step, time, tensors: {"prompt_embeds": -tensors["prompt_embeds"]},
+        "callback_on_step_end_tensor_inputs": ["prompt_embeds"],
+    }
+    assert_spends_all(build("sd"), "encoder_hidden_states changed", **changes)
+
+
+@pytest.mark.parametrize("steps", [1, 4, 10])
+def test_a_short_run_is_exact(steps):
+    assert_spends_all(joint.flux(), f"a run of {steps} step", num_inference_steps=steps)
+
+
+def test_too_low_a_budget_is_raised_to_ten_steps():
+    with pytest.warns(cfgcache.FallbackWarning, match="a run of 24 steps needs 10 of them"):
+        assert budgeted(joint.sd3(), 0.1)[1].passes == 10
+
+
+def test_guidance_under_a_multistep_solver_keeps_more_steps():
+    with pytest.warns(cfgcache.FallbackWarning, match="needs 18 of them in full with predict"):
+        assert budgeted(build("wan"), 0.65, "guidance", num_inference_steps=40)[1].passes == 40 + 18
+
+
+def test_an_unknown_scheduler():
+    case = joint.flux()
+    case.pipe.scheduler = type("Mine", (type(case.pipe.scheduler),), {})()
+    assert_spends_all(case, "Mine is not a scheduler")
+
+
+def test_a_block_cache_keeps_every_pass():
+    case = joint.flux()
+    case.denoiser.enable_cache(FirstBlockCacheConfig(0.2))
+    assert_spends_all(case, "a cache of its own")
+
+
+def test_added_noise_with_a_negated_output():
+    case = joint.lumina2()
+    case.pipe.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(stochastic_sampling=True)
+    assert_spends_all(case, "converts the denoiser's input or output")
+
+
+def test_a_denoiser_that_mixes_its_rows_is_not_shrunk():
+    case = joint.cogvideox()
+    with wrapped(case.pipe, lambda forward, given, _: (forward(**given)[0] + len(given["hidden_states"]),)):
+        assert_spends_all(case, "cannot be run without the others", 0.75, "guidance")
+
+
+def test_an_output_that_is_not_a_tensor():
+    case = joint.cogvideox()
+    with wrapped(case.pipe, lambda forward, arguments, _: (*forward(**arguments), object())):
+        assert_spends_all(case, "which cannot be predicted")
+
+
+def test_perturbed_attention_is_not_shrunk():
+    case = build("sd")
+    case.pipe = diffusers.StableDiffusionPAGPipeline(**case.pipe.components, requires_safety_checker=False)
+    assert_spends_all(case, "may count on having every branch", 0.75, "guidance", pag_scale=3.0)
+    assert budgeted(case, pag_scale=3.0)[1].spent == 0.5

@@ -1,0 +1,141 @@
+"""A compiled denoiser keeps its savings, with no graph break and a bounded number of graphs."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+
+import pytest
+import torch
+from peft import LoraConfig
+
+import cfgcache
+from cfgcache.integrations.diffusers import opaque
+from tests.fixtures.harness import assert_exact, assert_falls_back, build, predictions, worst_error
+from tests.fixtures.pipelines import Case, embeddings
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def compiled(case, how, **options):
+    """Returns the graphs, as they are built."""
+    graphs, model = [], case.denoiser
+    options = {"backend": lambda graph, _: graphs.append(graph) or graph, "fullgraph": True} | options
+    if how == "wrapped":
+        setattr(case.pipe, "unet" if hasattr(case.pipe, "unet") else "transformer", torch.compile(model, **options))
+    elif how == "in place":
+        model.compile(**options)
+    elif how == "forward":
+        model.forward = torch.compile(model.forward, **options)
+    elif how == "blocks":
+        model.compile_repeated_blocks(**options)
+    else:
+        for layer in model.layers:
+            layer.compile(**options)
+    return graphs
+
+
+def check(case, expected, **changes):
+    assert worst_error(predictions(case, **changes), expected) < 1e-4
+
+
+@pytest.mark.parametrize("how", ["wrapped", "in place", "forward", "blocks"])
+def test_one_graph_serves_every_block_step_and_prompt(how):
+    case = build("ltx")
+    slots, width = case.inputs["prompt_embeds"].shape[1:]
+    prompts = [embeddings((n,), (m,), slots, width, masked=True) for n, m in ((5, 1), (9, 4), (1, 1), (slots, 2))]
+    expected = [predictions(case, **prompt) for prompt in prompts]
+    with cfgcache.enable(case.pipe, strict=True) as handle:
+        graphs = compiled(case, how, dynamic=False)
+        for prompt, stock in zip(prompts, expected, strict=True):
+            check(case, stock, **prompt)
+            assert handle.report().passes_from_cache == 2
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "how", "most"),
+    [
+        ("sd", "blocks", 2),
+        ("sana", "in place", 1),
+        ("wan", "blocks", 1),
+        ("wan-image", "blocks", 1),
+        ("omnigen-edit", "layers", 2),  # with the prefix, and without
+        ("cosmos3", "layers", 5),  # with one prompt, with any and without; its first layer takes views
+    ],
+)
+def test_a_family_compiled_before_it_is_enabled(name, how, most):
+    case = build(name)
+    expected, graphs = predictions(case), compiled(case, how)
+    with cfgcache.enable(case.pipe, strict=True) as handle:
+        check(case, expected)
+        assert handle.report().passes_from_cache == 2 * handle.report().caches_built
+        built = len(graphs)
+        case(num_inference_steps=5)
+    assert 0 < len(graphs) == built <= most and all("planned_attention" in graph.code for graph in graphs)
+
+
+def test_through_autograds_tracing_and_under_autocast():
+    case = build("ltx")
+    exact = predictions(case)
+    with torch.autocast("cpu", torch.bfloat16):
+        stock = predictions(case, output_type="latent")
+        compiled(case, "blocks", backend="aot_eager")
+        with cfgcache.enable(case.pipe, strict=True):
+            ours = predictions(case, output_type="latent")
+    assert worst_error(ours, exact) < 1.5 * worst_error(stock, exact)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_with_inductor_on_a_gpu(mode):
+    case = build("ltx").to("cuda", torch.float32)
+    prompts = [{"prompt_embeds": torch.randn_like(case.inputs["prompt_embeds"])} for _ in range(3)]
+    expected = [predictions(case, **prompt) for prompt in prompts]
+    case.denoiser.compile(mode=mode, fullgraph=True)
+    with cfgcache.enable(case.pipe, strict=True):
+        for prompt, stock in zip(prompts, expected, strict=True):
+            check(case, stock, **prompt)
+
+
+def test_a_thread_that_is_not_enabled_gets_stocks_graph():
+    case = build("ltx")
+    other = Case(type(case.pipe)(**case.pipe.components | {"scheduler": build("ltx").pipe.scheduler}), case.inputs)
+    expected, graphs, results = other(), compiled(case, "blocks"), []
+
+    def in_mid_pass(*_):
+        if not results:
+            results.append(None)
+            with ThreadPoolExecutor(1) as pool:
+                results.append(pool.submit(other).result())
+
+    case.denoiser.proj_out.register_forward_hook(in_mid_pass)
+    with cfgcache.enable(case.pipe, strict=True):
+        assert abs(case() - expected).max() < 1e-5 and abs(results[1] - expected).max() < 1e-5
+    assert ["planned_attention" in graph.code for graph in graphs] == [True, False]
+
+
+@pytest.mark.parametrize("how", ["blocks", "in place"])
+def test_a_lora_scale(how):
+    case, scale = build("ltx"), {"attention_kwargs": {"scale": 0.3}}
+    case.denoiser.add_adapter(LoraConfig(r=4, target_modules=["to_q", "to_v"], init_lora_weights=False))
+    compiled(case, how, fullgraph=False)
+    if how == "blocks":
+        assert assert_exact(case, **scale).passes_from_cache == 2
+    else:
+        assert_falls_back(case, "given a LoRA scale", **scale)
+
+
+def test_a_graph_that_goes_past_cfgcache_is_noticed(monkeypatch):
+    case = build("ltx")
+    compiled(case, "blocks")
+    monkeypatch.setattr(opaque, "serving", lambda *_: nullcontext())
+    assert_falls_back(case, "does not call cfgcache's attention")
+
+
+def test_a_hook_that_compiling_would_hide():
+    case = build("ltx")
+    case.denoiser.register_forward_pre_hook(lambda *_: None)
+    compiled(case, "in place")
+    assert_falls_back(case, "the hook on the denoiser cannot be watched")

@@ -1,0 +1,165 @@
+"""The `compare` command, and the demo model behind it."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
+from transformers import PreTrainedTokenizerFast
+
+from cfgcache.cli import main
+from cfgcache.integrations.diffusers import demo
+from cfgcache.integrations.tools.compare import command, sheet
+from tests.fixtures import language
+from tests.fixtures.harness import build
+from training import demo as train
+from training import scenes
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def compare(capsys, *arguments):
+    assert main(["compare", *arguments, "--rounds", "1", "--device", "cpu", "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_the_first_run():
+    command = [sys.executable, "-m", "cfgcache", "compare", "A red house, at night.", "--steps", "4"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    for expected in ("speed-up", "difference", "masked keys dropped", "not a real model's"):
+        assert expected in done.stdout
+    assert "4/4" in done.stderr
+    assert Image.open("compare.png").width > 3 * 256
+
+
+def test_json_and_the_flags(capsys):
+    flags = ["--negative-prompt", "red", "--steps", "3", "--scale", "3", "--seed", "7", "--out", "my sheet.jpg"]
+    result = compare(capsys, "a star", *flags)
+    assert result["max_difference"] < 0.05 and result["speedup"] > 0 and result["sheet"] == "my sheet.jpg"
+    assert (result["report"]["passes"], result["report"]["condition_tokens"]) == (3, 3 + 2)
+    assert Image.open("my sheet.jpg").format == "JPEG"
+
+
+def test_budgets_stand_beside_fewer_steps(capsys):
+    result = compare(capsys, "a red star", "--budget", "0.75", "0.1", "--steps", "20")
+    assert [(each["spent"], each["fewer_steps"]["steps"]) for each in result["budgets"]] == [(0.75, 15), (0.5, 10)]
+    assert all(result["psnr"] > each["psnr"] > each["fewer_steps"]["psnr"] for each in result["budgets"])
+    assert Image.open("compare.png").height > 3 * 256
+
+
+def test_a_video_model_from_a_folder(capsys):
+    build("cosmos3").pipe.save_pretrained("my model")
+    flags = ["--model", "my model", "--size", "64x32", "--frames", "5", "--steps", "2"]
+    result = compare(capsys, "w1 {w2} $HOME 灯台\n" * 30, *flags)
+    assert result["report"]["families"] == ["Cosmos3"] and result["max_difference"] < 0.05 and not result["notes"]
+    assert Image.open("compare.png").height > 4 * 128
+
+
+def test_an_input_image(capsys):
+    build("omnigen").pipe.save_pretrained("model")
+    Image.new("LA", (51, 37)).save("in put.png")
+    flags = ["--model", "model", "--image", "in put.png", "--size", "32", "--steps", "2"]
+    assert compare(capsys, "<img><|image_1|></img> дом 家 بيت", *flags)["report"]["passes_from_cache"] == 1
+
+
+def test_images_as_people_have_them():
+    def opened(image, name, **options):
+        image.save(name, **options)
+        result = command._open_image(Path(name))
+        assert result.mode == "RGB"
+        return result
+
+    rotation = Image.Exif()
+    rotation[0x0112] = 6
+    assert opened(Image.new("RGB", (7, 3)), "phone.jpg", exif=rotation).size == (3, 7)
+    palette = Image.new("P", (2, 2))
+    palette.putpalette([9, 8, 7])
+    for image, name, options, colour in (
+        (palette, "palette.png", {}, (9, 8, 7)),
+        (palette, "clear.png", {"transparency": 0}, (255, 255, 255)),
+        (Image.new("RGBA", (2, 2), (255, 0, 0, 51)), "alpha.png", {}, (255, 204, 204)),
+        (Image.new("L", (2, 2), 90), "grey.png", {}, (90, 90, 90)),
+        (Image.new("I;16", (2, 2), 90 * 257), "deep.png", {}, (90, 90, 90)),
+        (Image.new("CMYK", (2, 2), (0, 255, 255, 0)), "print.tif", {}, (255, 0, 0)),
+    ):
+        assert opened(image, name, **options).getpixel((0, 0)) == colour, name
+
+
+def test_letters_that_no_font_has_are_spelt_out(monkeypatch):
+    monkeypatch.setattr(sheet, "FONTS", ())
+    assert sheet._lettering("a 家", 16)[1] == "a \\u5bb6"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [
+        (["a red giraffe"], "does not know 'giraffe'. It knows subjects: lighthouse,"),
+        (["a star", "--negative-prompt", "blurry"], "does not know 'blurry'"),
+        (["a st\udce4r", "--model", "."], "not valid text"),
+        (["a star", "--model", ".", "--image", __file__], "cannot read the image"),
+        (["a star", "--size", "512"], "only draws 128x128"),
+        (["a star", "--model", "no/such/folder"], "cannot load no/such/folder"),
+        (["a star", "--model", "."], "model_index.json"),
+        (["a star", "--model", ".", "--image", "missing.png"], "cannot read the image missing.png"),
+        (["a star", "--out", "missing/sheet.png"], "no folder missing"),
+        (["a star", "--out", "sheet.txt"], "must name an image file"),
+        (["a star", "--device", "toaster"], "cannot use the device 'toaster'"),
+        (["a star", "--budget", "0.4", "--predict", "guidance"], "cannot be below 1/2"),
+        (["a star", "--backend", "fused"], "float16 or bfloat16"),
+        (["a star", "--model", str(demo.FOLDER), "--frames", "9"], "SanaPipeline does not take --frames"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_writes_nothing(arguments, text, capsys, tmp_path):
+    assert main(["compare", *arguments]) == 1
+    out, err = capsys.readouterr()
+    assert err.splitlines()[-1].startswith("cfgcache: error: ") and text in err.splitlines()[-1]
+    assert not out and not list(tmp_path.iterdir())
+
+
+def test_the_demo_draws_what_it_is_told():
+    """Each picture is nearer to training scenes of its own prompt than to those of any other."""
+    wanted = [("red", "house", "snow", "night"), ("blue", "house", "snow", "night"), ("red", "star", "snow", "night")]
+    wanted += [("red", "house", "grass", "noon")]
+    prompts = ["a {} {} on the {} at {}".format(*words) for words in wanted]
+    pipe = demo.load()
+    pictures = pipe(prompts, **demo.SETTINGS, generator=torch.Generator().manual_seed(0), output_type="np").images
+    examples = np.array([[scenes.draw(seed, *words) for seed in range(30)] for words in wanted]) / 255
+    distances = np.array([np.abs(examples - picture).mean((2, 3, 4)).min(1) for picture in pictures])
+    assert distances.argmin(1).tolist() == [0, 1, 2, 3]
+
+
+def test_the_demo_is_small_and_its_script_makes_the_same_shape(monkeypatch):
+    assert sum(path.stat().st_size for path in demo.FOLDER.rglob("*")) < 10e6
+    monkeypatch.setattr(sys, "argv", ["train", "trained", "--seconds", "1", "--pictures", "8", "--batch", "3"])
+    train.main()
+    bundled, trained = demo.load(), type(demo.load()).from_pretrained("trained")
+    assert trained.tokenizer.get_vocab() == bundled.tokenizer.get_vocab()
+    for name in ("text_encoder", "transformer", "vae"):
+        shapes = [
+            {key: value.shape for key, value in getattr(pipe, name).state_dict().items()} for pipe in (bundled, trained)
+        ]
+        assert shapes[0] == shapes[1]
+
+
+def test_a_language_model(capsys):
+    words = Tokenizer(WordLevel({f"w{index}": index for index in range(language.VOCABULARY)}, unk_token="w0"))
+    words.pre_tokenizer = Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained("my model")
+    language.build().save_pretrained("my model")
+    flags = ["w5 w6 w7", "--model", "my model", "--tokens", "6"]
+    result = compare(capsys, *flags, "--negative-prompt", "w9 w8")
+    assert result["same_tokens"] == result["report"]["forwards"] == 6 and result["max_difference"] < 1e-4
+    assert result["stock_text"] == result["cfgcache_text"] and result["report"]["condition_tokens"] == 5
+    assert main(["compare", *flags]) == 0 and "all 6" in capsys.readouterr().out
+    for extra, message in ((["--size", "8"], "does not take --size"), (["--negative-prompt", ""], "has no tokens")):
+        assert main(["compare", *flags, *extra]) == 1 and message in capsys.readouterr().err
