@@ -57,8 +57,10 @@ class Context:
     warned: set[str]  # shared by the calls of a handle, so that each reason warns once
 
     def note(self, saving: str) -> None:
-        if saving not in self.report.applied:
-            self.report.applied.append(saving)
+        _add(self.report.applied, saving)
+
+    def explain(self, note: str) -> None:
+        _add(self.report.notes, note)
 
     def note_cache(self, nbytes: int, caches: Iterable[NaiveCache | SlotCache]) -> None:
         """A new peak, and the K/V caches that are part of it."""
@@ -75,8 +77,7 @@ class Context:
 
     def note_fallback(self, reason: str) -> None:
         """Report work left to stock that nobody would expect to be saved."""
-        if reason not in self.report.fallbacks:
-            self.report.fallbacks.append(reason)
+        _add(self.report.fallbacks, reason)
 
     def fall_back(self, reason: str, outcome: str = "using the stock path") -> None:
         self.note_fallback(reason)
@@ -91,3 +92,8 @@ class Context:
         if message not in self.warned:
             self.warned.add(message)
             warnings.warn(message, FallbackWarning, stacklevel=3)
+
+
+def _add(lines: list[str], line: str) -> None:
+    if line not in lines:
+        lines.append(line)

@@ -1,4 +1,4 @@
-"""Deals branches to the ranks of a process group, and shares their results."""
+"""Assigns CFG branches to the ranks of a process group, and shares their results."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -17,8 +17,8 @@ def check_group(group: Any) -> None:
         raise TypeError(f"group must be a torch.distributed process group that this rank is in, got {group!r}")
 
 
-def deal(costs: Sequence[float], loads: Sequence[float]) -> tuple[list[int], list[float]]:
-    """A rank for each cost, and the ranks' loads after that. Dealing in order wins a tie, since it moves no cache."""
+def assign(costs: Sequence[float], loads: Sequence[float]) -> tuple[list[int], list[float]]:
+    """A rank for each cost, and the ranks' loads after that. Going in order wins a tie, since it moves no cache."""
 
     def greedily(order: Sequence[int]) -> tuple[list[int], list[float]]:
         owners, after = [0] * len(costs), list(loads)
@@ -28,12 +28,12 @@ def deal(costs: Sequence[float], loads: Sequence[float]) -> tuple[list[int], lis
         return owners, after
 
     indexes = range(len(costs))
-    deals = greedily(indexes), greedily(sorted(indexes, key=lambda index: -costs[index]))
-    return min(deals, key=lambda dealt: max(dealt[1]))
+    candidates = greedily(indexes), greedily(sorted(indexes, key=lambda index: -costs[index]))
+    return min(candidates, key=lambda candidate: max(candidate[1]))
 
 
 class Fingerprint(NamedTuple):
-    """A few projections of a tensor. Two cards may round one text encoder differently, so no hash would do."""
+    """A few projections of a tensor. Two GPUs may round one text encoder differently, so no hash would do."""
 
     form: str
     projections: list[float]

@@ -1,12 +1,11 @@
 """`enable`, `disable` and the handle. The libraries are served by integrations, found through entry points."""
 
 import functools
-import sys
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from importlib.metadata import EntryPoints, entry_points
 from typing import Any, Protocol
 
@@ -25,6 +24,18 @@ class Integration(Protocol):
     def detach(self, target: Any) -> None: ...
 
 
+@dataclass(eq=False)
+class _Scope:
+    """An `options` block, or with no `changes` just a place for the last report. Copies of a context share it."""
+
+    handle: "weakref.ref[Handle]"
+    changes: dict[str, Any] | None = None
+    report: Report | None = None
+
+
+_scopes: ContextVar[tuple[_Scope, ...]] = ContextVar("cfgcache", default=())  # outermost first
+
+
 class Handle:
     """One `enable`. As a context manager it disables on exit."""
 
@@ -34,21 +45,25 @@ class Handle:
         self._integration = integration
         self._options = options
         self._warned: set[str] = set()
-        self._thread = threading.local()
 
     def report(self) -> Report:
-        """This thread's last call; an empty report before its first."""
-        return getattr(self._thread, "report", None) or Report(self._name)
+        """The last call of this thread or task, or of the `options` block that it is in. Empty before the first."""
+        scopes = self._own_scopes()
+        return (scopes and scopes[-1].report) or Report(self._name)
 
     @contextmanager
     def options(self, **changes: Any) -> Iterator[None]:
-        """Override keywords of `enable` for the calls that this thread makes inside the block."""
-        before = self._thread_options()
-        self._thread.options = replace(before, **changes)
+        """Override keywords of `enable` inside the block, and in the tasks and `to_thread` calls that it starts."""
+        replace(self._current_options(), **changes)  # raises on a bad one
+        block = _Scope(weakref.ref(self), changes)
+        _scopes.set((*_scopes.get(), block))
         try:
             yield
         finally:
-            self._thread.options = before
+            # Not `reset`, since generators can leave their blocks out of order, or in another context.
+            _scopes.set(tuple(scope for scope in _scopes.get() if scope is not block))
+            if block.report:
+                self._keep(block.report)
 
     def disable(self) -> None:
         """Restore stock. Does nothing once a later `enable` has replaced this one."""
@@ -63,14 +78,26 @@ class Handle:
     def __exit__(self, *_: object) -> None:
         self.disable()
 
-    def _thread_options(self) -> Options:
-        return getattr(self._thread, "options", self._options)
+    def _own_scopes(self) -> list[_Scope]:
+        return [scope for scope in _scopes.get() if scope.handle() is self]
+
+    def _current_options(self) -> Options:
+        changes = {name: value for scope in self._own_scopes() for name, value in (scope.changes or {}).items()}
+        return replace(self._options, **changes)
+
+    def _keep(self, report: Report) -> None:
+        """In a scope of this context's own, which a call in a sibling task cannot overwrite."""
+        others = (scope for scope in _scopes.get() if scope.changes is not None or scope.handle() not in (None, self))
+        _scopes.set((*others, _Scope(weakref.ref(self), report=report)))
 
     def _begin(self) -> Context:
-        options = self._thread_options()
+        options = self._current_options()
         rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else None
-        self._thread.report = Report(self._name, budget=float(options.budget), rank=rank)
-        return Context(options, self._thread.report, self._warned)
+        report = Report(self._name, budget=float(options.budget), rank=rank)
+        for scope in self._own_scopes():
+            scope.report = report
+        self._keep(report)
+        return Context(options, report, self._warned)
 
 
 _handles: weakref.WeakKeyDictionary[Any, Handle] = weakref.WeakKeyDictionary()
@@ -96,7 +123,7 @@ def enable(
     `pack` runs branches that the pipeline calls one by one in a single forward: "auto" does so where it pays.
     `page_size` keeps `generate`'s keys and values in pages of that many tokens, which beams and repeated prompts share.
     `kv_bits`, 8 or 4, quantises the cached keys and values, which saves memory and changes the result a little.
-    `group`, a `torch.distributed` process group whose ranks all make the same calls, deals them the branches.
+    `group`, a `torch.distributed` process group whose ranks all make the same calls, runs the CFG branches in parallel.
     `backend` picks the attention kernel: "auto", "sdpa", "fused" or "triton".
     `strict=True` raises `FallbackError` wherever cfgcache would otherwise warn and take the stock path.
     """
@@ -124,9 +151,9 @@ def _integration_for(target: Any) -> Integration:
     entries = _integrations()
     if not entries:
         raise RuntimeError("cfgcache finds its integrations through package metadata: install it with pip")
-    for entry in entries:
-        # An object cannot come from a library that was never imported.
-        if entry.name in sys.modules and (integration := entry.load()).accepts(target):
+    libraries = {kind.__module__.partition(".")[0] for kind in type(target).__mro__}
+    for entry in entries:  # each is named after its library, and is imported only for that library's objects
+        if entry.name in libraries and (integration := entry.load()).accepts(target):
             return integration
     hint = "; enable its .model" if type(target).__module__.startswith("transformers.pipelines") else ""
     raise TypeError(f"expected a diffusers pipeline or a transformers model, got {type(target).__name__}{hint}")

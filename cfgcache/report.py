@@ -1,4 +1,4 @@
-"""What one call did, and how a step back to stock is announced."""
+"""What one call did, and how a fallback to stock is announced."""
 
 from dataclasses import dataclass, field
 
@@ -38,6 +38,7 @@ class Report:
     rank: int | None = None
     bytes_sent: int = 0
     kv_bytes_by_device: dict[str, int] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         rows = {
@@ -45,6 +46,7 @@ class Report:
             "family": self.families,
             "applied": self.applied or ["nothing"],
             "left on stock": self.fallbacks,
+            "note": self.notes,
             "result": [] if self.exact else ["not exact"],
         }
         if self.budget < 1:

@@ -1,4 +1,4 @@
-"""The arithmetic of a budget: which steps run, and what stands in for the others."""
+"""The arithmetic of a budget: which steps run, and how the others are predicted."""
 
 from .predictor import History
 from .schedule import MIN_REAL_STEPS, Step, real_steps, steps_between

@@ -1,11 +1,13 @@
 """Places a run's real steps where prediction is hardest, from its noise levels alone."""
 
+import functools
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 MIN_REAL_STEPS = 10  # with fewer, prediction often loses to a shorter run
 
@@ -16,11 +18,11 @@ class Step(NamedTuple):
     progress: float  # a clock on which outputs are about equally hard to predict everywhere
 
 
-def steps_between(levels: Sequence[float]) -> list[Step]:
+def steps_between(levels: Sequence[float]) -> tuple[Step, ...]:
     """One step for each level but the last. A second-order solver repeats levels, and the repeats share a size."""
     repeats = Counter(levels[:-1])
     drops = {level: level - lower for level, lower in pairwise(levels)}  # the last repeat wins
-    return [Step(level, drops[level] / repeats[level], _progress(levels[0], level)) for level in levels[:-1]]
+    return tuple(Step(level, drops[level] / repeats[level], _progress(levels[0], level)) for level in levels[:-1])
 
 
 def _progress(start: float, level: float) -> float:
@@ -28,22 +30,28 @@ def _progress(start: float, level: float) -> float:
     return (start - level) ** 0.3 + 0.25 * (start**0.5 - level**0.5)
 
 
-def real_steps(steps: Sequence[Step], count: int) -> frozenset[int]:
+@functools.lru_cache(maxsize=64)
+def real_steps(steps: tuple[Step, ...], count: int) -> frozenset[int]:
     """The `count` steps to run: the first two, the last, and those that leave the least to predict."""
-    if count >= len(steps):
-        return frozenset(range(len(steps)))
-    progress = np.array([step.progress for step in steps])
+    length = len(steps)
+    if count >= length:
+        return frozenset(range(length))
+    progress, places = np.array([step.progress for step in steps]), np.arange(length)
     # cost[i, k] is that of running i, predicting all between, and running k.
     lag = np.triu(progress[None, :] - progress[:, None]) ** 2 * np.gradient(progress)
-    cost = np.where(np.tri(len(steps), dtype=bool), np.inf, lag.cumsum(1) - lag)
+    cost = lag.cumsum(1) - lag
+    by_gap = cost[places[:, None] + places - length, places[:, None]]  # [k, -gap] is cost[k - gap, k]
 
-    best = np.where(np.arange(len(steps)) == 1, 0, np.inf)  # of the cheapest way to run each step last
-    choices = []
+    best = np.where(places == 1, 0, np.inf)  # of the cheapest way to run each step last
+    gaps, widest = [], length
     for _ in range(count - 2):
-        totals = best[:, None] + cost
-        choices.append(totals.argmin(0))
-        best = totals.min(0)
-    chosen = [len(steps) - 1]
-    for before in reversed(choices):
-        chosen.append(int(before[chosen[-1]]))
+        before = sliding_window_view(np.concatenate([np.full(widest, np.inf), best[:-1]]), widest)
+        totals = before + by_gap[:, -widest:]
+        choice = totals.argmin(1)
+        gaps.append(widest - choice)
+        best = totals[places, choice]
+        widest = gaps[-1][np.isfinite(best)].max()  # one more real step never widens the last gap
+    chosen = [length - 1]
+    for gap in reversed(gaps):
+        chosen.append(chosen[-1] - int(gap[chosen[-1]]))
     return frozenset([0, *chosen])
