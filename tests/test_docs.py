@@ -5,10 +5,10 @@ import re
 import textwrap
 from pathlib import Path
 
-from benchmarks.flops import REAL
-from cfgcache.integrations.diffusers.families import FAMILIES
+from cfgcache.integrations.diffusers.families import built_in
 from cfgcache.report import Report
 from tests.fixtures.harness import CASES, build
+from tests.fixtures.setups import NO_BUDGET, NO_EXACT_SAVING, SETUPS
 
 ROOT = Path(__file__).parents[1]
 
@@ -21,22 +21,24 @@ def support_table():
 
 def test_the_support_table_is_the_registry():
     rows = {family: saves.split(", ") for family, saves, *_ in support_table() if family}
-    built_in = [family for family in FAMILIES.values() if not family.checked]
-    assert set(rows) == {family.name for family in built_in}
-    for family in built_in:
+    assert set(rows) == {family.name for family in built_in().values()}
+    for family in built_in().values():
         declared = {"packing": family.pack, "text stages": family.text_stages, "image stages": family.image_inputs}
         assert {saving for saving in declared if declared[saving]} == set(rows[family.name]) & set(declared), (
             family.name
         )
 
 
-def test_each_row_of_it_is_a_benchmark():
-    assert sorted(workload for _, _, workload, *_ in support_table()) == sorted(REAL)
+def test_the_compatibility_table_is_what_the_tests_find():
+    text = (ROOT / "docs" / "compatibility.md").read_text()
+    rows = re.findall(r"^\| (.+?) \| (Saves|Stock) \| (Stacks|Refused) \|", text, re.MULTILINE)
+    assert [name for name, *_ in rows] == list(SETUPS)
+    assert {name for name, exact, _ in rows if exact == "Stock"} == NO_EXACT_SAVING
+    assert {name for name, _, budget in rows if budget == "Refused"} == NO_BUDGET
 
 
 def test_each_family_is_tested():
-    tested = {type(build(name).denoiser) for name in CASES}
-    assert tested == {model for model, family in FAMILIES.items() if not family.checked}
+    assert {type(build(name).denoiser).__name__ for name in CASES} == set(built_in())
 
 
 def test_every_field_of_the_report_is_described():

@@ -1,10 +1,42 @@
 """The ways in which a fast path gives up."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
 import torch
+
+from cfgcache.report import FallbackError
 
 
 class Unsupported(Exception):
     """Something that cfgcache does not understand. The text is the reason given to the user."""
+
+
+def attempt(fast_path: Callable[[], Any], out_of_memory: str | None) -> tuple[Any, str | None]:
+    """Its result, or the reason to fall back. Without a reason for `out_of_memory`, that error is raised.
+
+    The error does not leave this frame, so the failed pass's activations are gone when the caller runs stock.
+    """
+    try:
+        return fast_path(), None
+    except Unsupported as error:
+        return None, str(error)
+    except (RuntimeError, MemoryError) as error:
+        if out_of_memory is None or not is_out_of_memory(error):
+            raise
+        return None, out_of_memory
+
+
+@contextmanager
+def as_unsupported(reason: str) -> Iterator[None]:
+    """For code that rests on a library's names and shapes, which any release may change."""
+    try:
+        yield
+    except (AttributeError, AssertionError, ImportError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        if isinstance(error, FallbackError) or is_out_of_memory(error):
+            raise
+        raise Unsupported(f"{reason} ({type(error).__name__}: {_first_line(error)})") from error
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -14,6 +46,10 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def is_shape_error(error: Exception) -> bool:
-    line = str(error).partition("\n")[0].lower()
+    line = _first_line(error).lower()
     named = isinstance(error, RuntimeError) and ("size" in line or "shape" in line)
     return (named and not is_out_of_memory(error)) or isinstance(error, IndexError)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from cfgcache.patching import Slot, patched
 
 from .fallback import Unsupported, is_shape_error
 from .modules import edit_count
+from .trees import tensors
 
 Hooks = Mapping[str, tuple[dict[int, Any], ...]]  # `hook_tables`, by the name of their module
 
@@ -43,14 +44,6 @@ def watched(hooks: Hooks, by_value: bool = False) -> Iterator[None]:
             yield
     finally:
         _thread.watching, _thread.by_value = outer
-
-
-def tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, (list, tuple, Mapping)):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors(item)
 
 
 def _watch(name: str, hook: Any, module: nn.Module, /, *given: Any) -> Any:

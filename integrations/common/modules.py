@@ -48,6 +48,11 @@ def _is_dynamos(function: Any) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable") and _home(function).startswith("torch._dynamo.")
 
 
+def holds(module: nn.Module, name: str) -> bool:
+    """`hasattr`, which is slow on a module that lacks the name."""
+    return name in module.__dict__ or name in module._modules
+
+
 def entry_point(module: nn.Module) -> str:
     """The attribute to wrap, so that the wrapper runs outside any compiled code."""
     return "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
@@ -104,7 +109,7 @@ def edit_count(tensor: Tensor) -> int:
 def quantises_its_input(module: nn.Module) -> bool:
     """Such a layer may take one scale, or one set of outliers, from all the tokens that it is given together."""
     kind = type(module)
-    if kind.__module__.startswith("torch.ao.") or kind.__name__ == "Linear8bitLt":
+    if kind.__module__.startswith("torch.ao.") or kind.__name__ in ("Linear8bitLt", "NVFP4Linear"):
         return True
     weight = vars(module)["_parameters"].get("weight")
     return type(weight).__module__.startswith("torchao.") and any(
@@ -114,6 +119,17 @@ def quantises_its_input(module: nn.Module) -> bool:
 
 def is_library_code(function: Any, library: str) -> bool:
     return _home(function).startswith((f"{library}.", *_LAYER_LIBRARIES))
+
+
+def library_class(kind: type, library: str) -> type | None:
+    """The library's own class that `kind` acts as: itself, or a base of which it changes only the setup."""
+    for place, base in enumerate(kind.__mro__):
+        if base.__module__.startswith(f"{library}."):
+            names = {name for own in kind.__mro__[:place] for name in vars(own)} - {"__init__", "set_timesteps"}
+            pairs: list[Any] = [(getattr(kind, name), getattr(base, name, None)) for name in names]
+            added = (own for own, stock in pairs if inspect.unwrap(own) is not inspect.unwrap(stock))
+            return None if any(callable(own) or isinstance(own, property) for own in added) else base
+    return None
 
 
 def _home(function: Any) -> str:

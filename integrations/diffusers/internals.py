@@ -1,21 +1,45 @@
 """The private names of diffusers, peft and cache-dit that a pipeline needs."""
 
 import copy
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import diffusers
 import torch
-from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 from torch import Tensor, nn
 
 from ..common.fallback import Unsupported
 from ..common.modules import diffusers_hooks, edit_count
+
+TESTED_VERSIONS = {"0.43.0"}
 
 # These caches skip or forecast modules, and keep nothing but their outputs.
 BLOCK_CACHE_HOOKS = {
     *("fbc_leader_block_hook", "fbc_block_hook", "mag_cache_leader_block_hook", "mag_cache_block_hook"),
     *("pyramid_attention_broadcast", "taylorseer_cache"),
 }
+
+
+def is_tested(processors: Iterable[Any]) -> bool:
+    """Whether these are the processors that the plans were written against: a tested release's, from its own files."""
+    return diffusers.__version__ in TESTED_VERSIONS and all(
+        getattr(getattr(kind.__call__, "__code__", None), "co_filename", "") == constant(kind, "__file__", None)
+        for kind in set(map(type, processors))
+    )
+
+
+def constant(kind: type, name: str, *default: Any) -> Any:
+    """From the module that defines this class."""
+    return getattr(sys.modules.get(kind.__module__), name, *default)
+
+
+def modular_blocks(pipe: Any) -> list[Any]:
+    """Every block of a modular pipeline, and none of any other."""
+    blocks = [vars(pipe)["_blocks"]] if "_blocks" in vars(pipe) else []
+    for block in blocks:
+        blocks += getattr(block, "sub_blocks", {}).values()
+    return blocks
 
 
 def call_counting_cache(model: nn.Module, hooked: Iterable[nn.Module]) -> str | None:
@@ -27,18 +51,10 @@ def call_counting_cache(model: nn.Module, hooked: Iterable[nn.Module]) -> str | 
     return next((type(hook).__name__ for hook in hooks if hook._is_stateful), None)
 
 
-def _hook_names(model: nn.Module) -> set[str]:
-    return {name for module in model.modules() for name in diffusers_hooks(module)}
-
-
-def is_group_offloaded(model: nn.Module) -> bool:
-    return "group_offloading" in _hook_names(model)
-
-
 def has_slow_weights(model: nn.Module) -> bool:
     """Whether each pass uploads, casts or dequantises the weights."""
     return bool(
-        _hook_names(model) & {"group_offloading", "layerwise_casting"}
+        any({"group_offloading", "layerwise_casting"} & diffusers_hooks(module).keys() for module in model.modules())
         or getattr(model, "hf_quantizer", None)
         or any(w.is_meta or type(w) is not nn.Parameter or not w.is_floating_point() for w in model.parameters())
     )
@@ -52,17 +68,18 @@ def check_unsharded(model: nn.Module) -> None:
 
 
 def chosen_backend(processor: Any) -> str | None:
-    """The attention back end that the user set, if the processor heeds one."""
+    """The attention backend that the user set, if the processor heeds one."""
     if not hasattr(processor, "_attention_backend"):
         return None
-    backend = processor._attention_backend or _AttentionBackendRegistry.get_active_backend()[0]
+    registry = sys.modules["diffusers.models.attention_dispatch"]._AttentionBackendRegistry
+    backend = processor._attention_backend or registry.get_active_backend()[0]
     return None if backend == "native" else getattr(backend, "value", backend)
 
 
 def on_native_backend(processor: Any) -> Any:
-    twin = copy.copy(processor)
-    twin._attention_backend = "native"
-    return twin
+    native = copy.copy(processor)
+    native._attention_backend = "native"
+    return native
 
 
 def is_sharded(cosmos3: Any) -> bool:

@@ -10,20 +10,23 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-from diffusers import DiffusionPipeline, ModularPipeline
+from diffusers.configuration_utils import ConfigMixin
 
 from cfgcache.context import Context
 from cfgcache.distributed import Group
 
+from ..common.modules import library_class
+from . import internals
+from .layers.cfg_parallel import settings_of
 from .run import Run
-from .spread import settings_of
 
 _enabled: weakref.WeakKeyDictionary[Any, Callable[[], Context]] = weakref.WeakKeyDictionary()
 _stock_classes: dict[type, type] = {}
 
 
 def accepts(target: Any) -> bool:
-    return isinstance(target, (DiffusionPipeline, ModularPipeline))
+    kinds = {kind.__name__ for kind in type(target).__mro__}
+    return isinstance(target, ConfigMixin) and bool(kinds & {"DiffusionPipeline", "ModularPipeline"})
 
 
 def attach(pipe: Any, begin: Callable[[], Context]) -> None:
@@ -41,15 +44,14 @@ def _stock_class(pipe: Any) -> Any:
 
 
 def _runs_user_code(pipe: Any, arguments: tuple[Any, ...]) -> bool:
-    """Whether the loop has a callback, a guider or blocks, or a pipeline or scheduler that is not plain diffusers."""
-    if isinstance(pipe, ModularPipeline) or hasattr(pipe, "guider"):
-        return True
-    return any(map(callable, arguments)) or any(map(_is_custom, (pipe, getattr(pipe, "scheduler", None) or pipe)))
+    """Whether the loop has a callback, or a pipeline, scheduler, guider or block that is not plain diffusers."""
+    parts = pipe, getattr(pipe, "scheduler", None), getattr(pipe, "guider", None), *internals.modular_blocks(pipe)
+    return any(map(callable, arguments)) or any(_is_custom(part) for part in parts if part is not None)
 
 
 def _is_custom(part: Any) -> bool:
     patched = any(callable(getattr(type(part), name, None)) for name in vars(part))
-    return patched or not type(part).__module__.startswith("diffusers.")
+    return patched or library_class(_stock_class(part), "diffusers") is None
 
 
 @functools.cache
@@ -59,13 +61,12 @@ def _scoped_class(stock: Any) -> type:
         begin = _enabled.get(self)
         if begin is None:  # made by `type(pipe)(...)`, never enabled
             return stock.__call__(self, *args, **kwargs)
-        runs_user_code = _runs_user_code(self, (*args, *kwargs.values()))
-        begun = begin()
-        group = begun.options.group
-        with nullcontext() if group is None else Group(group, settings_of(args, kwargs)) as team:
-            run = Run(self, begun, runs_user_code, kwargs.get("denoising_end"), team)
+        context = begin()
+        ranks = context.options.group
+        with nullcontext() if ranks is None else Group(ranks, settings_of(args, kwargs)) as group:
+            run = Run(self, context, _runs_user_code(self, (*args, *kwargs.values())), kwargs, group)
             with run.scope():
-                return stock.__call__(self, *args, **run.arguments(kwargs))
+                return stock.__call__(self, *args, **run.keywords)
 
     def reduce(self: Any, protocol: int) -> Any:
         """Copies and pickles are stock pipelines."""

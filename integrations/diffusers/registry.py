@@ -7,9 +7,10 @@ from functools import partial
 
 from torch import nn
 
-from .families import FAMILIES
+from .batching import stack
+from .families import REGISTERED, family_of
 from .family import Family
-from .merging import stack
+from .plans.plan import Plan
 
 
 def register_family(
@@ -30,8 +31,8 @@ def register_family(
     """
     if not (isinstance(model, type) and issubclass(model, nn.Module)):
         raise TypeError(f"expected a subclass of torch.nn.Module, got {model!r}")
-    if model in FAMILIES and not FAMILIES[model].checked:
-        raise ValueError(f"{model.__name__} already has the built-in family {FAMILIES[model].name}")
+    if (family := family_of(model)) and not family.registered:
+        raise ValueError(f"{model.__name__} already has the built-in family {family.name}")
     text, image = _patterns("text_stages", text_stages), _patterns("image_stages", image_stages)
     stacked = _strings("batched", batched or ())
     _, *parameters = inspect.signature(model.forward).parameters.values()
@@ -42,16 +43,17 @@ def register_family(
         if name not in names:
             raise ValueError(f"{model.__name__}.forward has no argument {name!r}; it has {', '.join(names)}")
 
-    FAMILIES[model] = Family(
+    REGISTERED[model] = Family(
         name=model.__name__,
-        model=model,
+        model=model.__name__,
         latents=latents,
         time=time,
         condition=tuple(name for name in names if name not in (latents, time)),
+        plan=Plan,
         text_stages=text,
         image_stages=lambda *_: image or None,
-        image_inputs=(latents, time, *(name for name in names if name.endswith("kwargs"))),  # a LoRA's scale
-        checked=True,
+        image_inputs=f"{latents}|{time}|.*kwargs" if image else "",  # a LoRA's scale
+        registered=True,
         pack=None if batched is None else partial(stack, batched=stacked),
     )
 

@@ -1,24 +1,42 @@
-"""One call of a pipeline. It owns every cache and history, and none outlives it."""
+"""One call of a pipeline. It owns every cache and history, and none outlives it.
+
+pipe(...) -> Run -> Tracker -> budget -> cfg_parallel -> packing -> kv_cache -> the model's own forward
+"""
 
 import functools
-import inspect
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from diffusers.utils.torch_utils import empty_device_cache
 from torch import nn
 
 from cfgcache.context import Context
 from cfgcache.distributed import Group
-from cfgcache.patching import Slot, attribute, method, patched
+from cfgcache.patching import Slot, attribute, method, patched, unpatched
 
 from ..common import modules
-from .budget.loop import Budget
-from .budget.models import find_timed_models, parameter_names
-from .exact import Exact
-from .family import Arguments
-from .spread import Spread
+from ..common.fallback import attempt
+from . import internals
+from .batching import Arguments
+from .branches import DenoiserCall, Forward, Tracker
+from .evidence import Evidence
+from .layers.budget import Budget
+from .layers.cfg_parallel import CfgParallel
+from .layers.kv_cache import KVCache
+from .layers.layer import CountPasses, Layer
+from .layers.packing import Packing
+from .spec import DenoiserSpec, parameter_names
+
+BUDGET_HINT = (
+    "the exact mode saves nothing on this call; budget=0.5 would skip half of its passes, at a little fidelity"
+)
+WRONGLY_TRUSTED = (
+    "the pipeline changed its denoiser's arguments in mid-loop in a way that cfgcache had ruled out, so this call's "
+    "result is discarded. Call it again: cfgcache now compares this pipeline's arguments at every step"
+)
 
 
 class _Thread(threading.local):
@@ -26,110 +44,175 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_distrusted: weakref.WeakSet[Any] = weakref.WeakSet()  # pipelines
 
 
 class Run:
-    """A denoiser call goes to the budget and the ranks, if there are any, then to the exact mode, then to stock."""
-
-    def __init__(self, pipe: Any, call: Context, runs_user_code: bool, denoising_end: Any, team: Group | None) -> None:
-        self._pipe, self._report = pipe, call.report
-        self._exact = Exact(pipe, call, runs_user_code)
-        self._budget = Budget(pipe, call, runs_user_code, denoising_end) if call.options.budget < 1 else None
-        self._spreads: dict[nn.Module, Spread] = {}
-        if team and team.size > 1:
-            denoisers = [model for model, is_controlnet in find_timed_models(pipe).items() if not is_controlnet]
-            self._spreads = {m: Spread(m, call, team, runs_user_code, self._exact.release) for m in denoisers}
-        self._models = {*self._exact.models, *self._spreads, *(self._budget.models if self._budget else ())}
-        self._overlays = ExitStack()
+    def __init__(self, pipe: Any, context: Context, user_code: bool, keywords: Arguments, group: Group | None) -> None:
+        self._pipe, self._context, options = pipe, context, context.options
+        self._evidence = Evidence(trusting=not user_code and pipe not in _distrusted)
+        self._tracker = Tracker(context, self._evidence)
+        self._budget = Budget(pipe, context, keywords.get("denoising_end")) if options.budget < 1 else None
+        self.keywords = self._budget.watch(keywords) if self._budget else keywords  # to call the pipeline with
+        self._group = group if group and group.size > 1 else None
+        self._kv_cache = KVCache(context)
+        # diffusers' own guiders and blocks hook the model between its passes.
+        may_change = user_code or hasattr(pipe, "guider") or bool(internals.modular_blocks(pipe))
+        models = {model: name for name, model in vars(pipe).items() if isinstance(model, nn.Module)}
+        specs = [
+            DenoiserSpec(name, model, may_change, bool(self._budget or self._group)) for model, name in models.items()
+        ]
+        self._note_families([spec for spec in specs if spec.is_denoiser])
+        self._layers = {spec: layers for spec in specs if (layers := self._layers_for(spec))}
+        self._specs = {spec.module: spec for spec in self._layers}
+        self._all_layers = {layer: None for layers in self._layers.values() for layer in layers}
+        self._patches = ExitStack()
         self._inside = False  # a model's forward
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        outer = _thread.run
-        with self._overlays:
+        outer, report = _thread.run, self._context.report
+        with self._patches:
             try:
                 _thread.run = self
                 self._install()
                 yield
+                self._verify()
                 if self._budget:
                     self._budget.finish()
+                elif not report.applied:
+                    self._context.explain(BUDGET_HINT)
             finally:
                 _thread.run = outer
-                self._release()
                 if self._budget:
                     self._budget.end_loop()
-                    self._report.exact &= not (self._report.passes_predicted or self._report.passes_shrunk)
+                self._release()
+                self._tracker.release()
 
-    def arguments(self, keywords: Arguments) -> Arguments:
-        """The keywords to call the pipeline with."""
-        return self._budget.watch(keywords) if self._budget else keywords
-
-    def forward(self, model: nn.Module, stock: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
-        # A hook added in mid-call buries our wrapper, which must not act a second time.
-        if self._inside or model not in self._models:
+    def forward(self, module: nn.Module, stock: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+        spec = self._specs.get(module)
+        # A hook added in mid-call buries our patch, which must not act a second time.
+        if self._inside or spec is None or len(args) > len(spec.parameters):
             return stock(*args, **kwargs)
-        positional = parameter_names(model)[: len(args)]
-        is_controlnet = self._budget and self._budget.models.get(model)
+        positional = spec.parameters[: len(args)]
 
-        def call_stock(arguments: Arguments) -> Any:
-            named = dict(arguments)
+        def run_stock(call: DenoiserCall) -> Any:
+            named = dict(call.arguments)
             return stock(*[named.pop(name) for name in positional], **named)
 
-        def compute(arguments: Arguments) -> Any:
-            self._report.passes += not is_controlnet
-            outermost = model.forward
-            here, spread = functools.partial(self._exact.forward, model, call_stock), self._spreads.get(model)
-            output = spread.forward(arguments, here) if spread else here(arguments)
-            if model.forward is not outermost:  # streamed offload rewrites `forward` after its first pass
-                self._intercept(model)
-            return output
-
-        arguments = dict(zip(positional, args, strict=True), **kwargs)
+        outermost = module.forward
         try:
             self._inside = True
-            if self._budget and model in self._budget.models:
-                return self._budget.forward(model, arguments, compute)
-            return compute(arguments)
+            if reason := attempt(spec.refresh, None)[1]:
+                del self._specs[module]
+                self._context.fall_back(reason)
+                return stock(*args, **kwargs)
+            return self._answer(spec, dict(zip(positional, args, strict=True), **kwargs), run_stock)
         finally:
             self._inside = False
+            if module.forward != outermost:  # streamed offload rewrites `forward` after its first pass
+                self._intercept(module)
 
     def step(self, scheduler: Any, args: tuple[Any, ...], kwargs: Arguments) -> None:
-        if self._budget and not self._inside:
-            names = _step_parameters(scheduler.__class__)
-            self._budget.step(scheduler, dict(zip(names, args, strict=False), **kwargs))
+        if not self._inside and self._tracker.in_step:  # a second scheduler, for sound or actions, ends no step
+            names = parameter_names(unpatched(type(scheduler).step))
+            self._end_step(scheduler, dict(zip(names, args, strict=False), **kwargs))
 
     def decode(self) -> None:
         """Decoding is often a call's memory peak, so no cache is held through it."""
         if not self._inside:
+            self._verify()
             self._release()
+            if not (self._budget and self._budget.in_loop):  # a preview must not cost the budget its history
+                self._tracker.release()
+
+    def _note_families(self, denoisers: list[DenoiserSpec]) -> None:
+        # Under a budget or a group, a model with no exact saving is the usual case, and no cause for a warning.
+        context = self._context
+        unknown = context.note_fallback if self._budget or context.options.group is not None else context.fall_back
+        if not denoisers:
+            unknown(f"{type(self._pipe).__name__} has no unet or transformer")
+        for spec in denoisers:
+            if not spec.family:
+                unknown(f"{type(spec.model).__name__} is not of a supported family")
+        context.report.families = list(dict.fromkeys(spec.family.name for spec in denoisers if spec.family))
+
+    def _layers_for(self, spec: DenoiserSpec) -> list[Layer]:
+        options, layers = self._context.options, list[Layer]()
+        if self._group and spec.time and not spec.is_controlnet:
+            layers.append(CfgParallel(self._context, self._group))
+        # With predict="guidance" most steps run one branch, and the first call cannot know whether others will.
+        if spec.family and spec.family.pack and options.pack and (not self._budget or options.predict == "all"):
+            layers.append(Packing(self._context))
+        if spec.family:
+            layers.append(self._kv_cache)
+        budget = [self._budget] if self._budget and spec.time else []
+        return [*budget, CountPasses(self._context), *layers] if budget or layers else []
+
+    def _answer(self, spec: DenoiserSpec, arguments: Arguments, stock: Forward) -> Any:
+        self._evidence.trusting &= not spec.hooks
+        if self._tracker.opens_step(spec, arguments):
+            self._end_step(None, {})
+        report = self._context.report
+        built = report.caches_built
+        output = self._descend(self._layers[spec], stock, self._tracker.recognise(spec, arguments))
+        if self._tracker.steady_steps < 3 or report.caches_built > built:
+            held = self._tracker.nbytes + sum(layer.nbytes for layer in self._all_layers)
+            if held > report.cache_bytes and spec.family:
+                self._context.note_cache(held, self._kv_cache.caches)
+        return output
+
+    def _descend(self, layers: list[Layer], stock: Forward, call: DenoiserCall) -> Any:
+        """A layer that fails is dropped, and the call goes on without it."""
+        layers = [layer for layer in layers if layer in self._layers[call.spec]]
+        if not layers:
+            return stock(call)
+        layer, forward = layers[0], functools.partial(self._descend, layers[1:], stock)
+        if call.parts:  # packing answers for it
+            return layer(call, forward)
+        # A block cache would count a pass that is run again.
+        output, reason = attempt(lambda: layer(call, forward), None if call.spec.block_cache else layer.out_of_memory)
+        if reason is None:
+            return output
+        if layer in self._layers[call.spec]:  # or else a layer below has taken it along, and said why
+            dropped = [each for each in self._layers[call.spec] if each is layer or isinstance(layer, each.needs)]
+            self._layers[call.spec] = [each for each in self._layers[call.spec] if each not in dropped]
+            for each in dropped:
+                each.release()
+            empty_device_cache()
+            layer.fall_back(call, reason)
+        return forward(call)
+
+    def _end_step(self, scheduler: Any, arguments: Arguments) -> None:
+        self._tracker.end_step(scheduler, arguments)
+        for layer in self._all_layers:
+            layer.end_step(scheduler, arguments)
+
+    def _verify(self) -> None:
+        if not self._evidence.held():
+            _distrusted.add(self._pipe)
+            raise RuntimeError(WRONGLY_TRUSTED)
 
     def _release(self) -> None:
-        self._exact.release()
-        for spread in self._spreads.values():
-            spread.release()
+        for layer in self._all_layers:
+            layer.release()
 
     def _install(self) -> None:
-        for model in self._models:
-            self._intercept(model)
-        parts = list(vars(self._pipe).values())
+        for module in self._specs:
+            self._intercept(module)
+        parts = list(vars(self._pipe).values()) if self._specs else []
         decoders = [part for part in parts if isinstance(part, nn.Module) and hasattr(part, "decode")]
-        slots = [attribute(decoder, "decode", _decode) for decoder in decoders if self._models]
-        schedulers = [part for part in parts if hasattr(part, "step") and hasattr(part, "set_timesteps")]
-        slots += [_step_slot(scheduler) for scheduler in schedulers if self._budget]
-        self._overlays.enter_context(patched(slots))
+        schedulers = [part for part in parts if hasattr(type(part), "step") and hasattr(part, "set_timesteps")]
+        slots = [*(attribute(decoder, "decode", _decode) for decoder in decoders), *map(_step_slot, schedulers)]
+        self._patches.enter_context(patched(slots))
 
-    def _intercept(self, model: nn.Module) -> None:
-        slot = attribute(model, modules.entry_point(model), functools.partial(_forward, model))
-        self._overlays.enter_context(patched([slot]))
-
-
-@functools.lru_cache
-def _step_parameters(scheduler: Any) -> list[str]:
-    return list(inspect.signature(scheduler.step).parameters)[1:]
+    def _intercept(self, module: nn.Module) -> None:
+        slot = attribute(module, modules.entry_point(module), functools.partial(_forward, module))
+        self._patches.enter_context(patched([slot]))
 
 
-def _forward(model: nn.Module, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return _thread.run.forward(model, stock, args, kwargs) if _thread.run else stock(*args, **kwargs)
+def _forward(module: nn.Module, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _thread.run.forward(module, stock, args, kwargs) if _thread.run else stock(*args, **kwargs)
 
 
 def _step_slot(scheduler: Any) -> Slot:

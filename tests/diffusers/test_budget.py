@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import cfgcache
-from cfgcache.integrations.diffusers.trees import map_tensors
+from cfgcache.integrations.common.trees import map_tensors
 from tests.fixtures import composed_pipelines as composed
 from tests.fixtures import joint_pipelines as joint
 from tests.fixtures.counting import LiveBytes
@@ -39,21 +39,10 @@ def test_a_bad_option_changes_nothing(options, error):
     assert handle.report().spent == 0.5
 
 
-@pytest.mark.parametrize(
-    ("make", "budget", "text"),
-    [
-        (joint.sd3, 0.49, "cannot be below 1/2"),
-        (composed.instruct_pix2pix, 0.3, "cannot be below 1/3"),
-        (joint.ltx2, 0.2, "cannot be below 1/4"),
-        (partial(joint.flux, true_cfg_scale=1.0), 0.9, "shows only one"),
-    ],
-)
-def test_guidance_cannot_go_below_one_branch(make, budget, text):
-    case = make()
-    expected = stock(case)
-    with pytest.raises(ValueError, match=text):
-        budgeted(case, budget, "guidance")
-    assert worst_error(stock(case), expected) == 0
+@pytest.mark.parametrize(("make", "budget"), [(joint.sd3, 0.49), (composed.instruct_pix2pix, 0.3), (joint.ltx2, 0.2)])
+def test_guidance_below_one_branchs_share_spends_the_least_that_it_can(make, budget):
+    with pytest.warns(cfgcache.FallbackWarning, match="needs 10 of them in full"):
+        assert budget < budgeted(make(), budget, "guidance")[1].spent < 0.75
 
 
 def test_a_model_with_no_family_is_no_cause_for_a_warning():

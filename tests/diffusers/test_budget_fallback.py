@@ -7,7 +7,7 @@ from diffusers.hooks import FirstBlockCacheConfig
 import cfgcache
 from tests.fixtures import joint_pipelines as joint
 from tests.fixtures.harness import build, worst_error
-from tests.fixtures.probes import NOT_EXACT, budgeted, stock, wrapped
+from tests.fixtures.probes import NOT_EXACT, budgeted, frozen, stock, wrapped
 
 pytestmark = pytest.mark.filterwarnings(NOT_EXACT)
 
@@ -47,8 +47,35 @@ def test_guidance_under_a_multistep_solver_keeps_more_steps():
 
 def test_an_unknown_scheduler():
     case = joint.flux()
-    case.pipe.scheduler = type("Mine", (type(case.pipe.scheduler),), {})()
+
+    class Mine(type(case.pipe.scheduler)):
+        def step(self, model_output, *args, **kwargs):
+            return super().step(-model_output, *args, **kwargs)
+
+    case.pipe.scheduler = Mine()
     assert_spends_all(case, "Mine is not a scheduler")
+
+
+def test_a_subclass_that_steps_as_its_base_does_is_known():
+    case = joint.flux()
+    expected = budgeted(case)[0]
+    case.pipe.scheduler = type("Mine", (type(case.pipe.scheduler),), {}).from_config(case.pipe.scheduler.config)
+    got, report = budgeted(case)
+    assert worst_error(got, expected) == 0 and report.spent == 0.5
+
+
+def test_guidance_with_one_branch_runs_every_pass():
+    assert_spends_all(joint.flux(true_cfg_scale=1.0), "no unconditional branch", 0.9, "guidance")
+
+
+@pytest.mark.parametrize("steps", [2, 8, 10, 11, 12, 14])
+@pytest.mark.parametrize("budget", [0.2, 0.7, 0.99])
+@pytest.mark.filterwarnings("ignore::cfgcache.FallbackWarning")
+def test_guidance_never_costs_more_than_stock(steps, budget):
+    case = joint.sd3()
+    with frozen(case.pipe) as rows:
+        report = budgeted(case, budget, "guidance", num_inference_steps=steps)[1]
+    assert report.spent == sum(rows) / (2 * steps) <= 1
 
 
 def test_a_block_cache_keeps_every_pass():

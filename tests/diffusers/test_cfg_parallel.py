@@ -12,7 +12,7 @@ import torch.distributed as dist
 from diffusers.models.attention_processor import AttnProcessor2_0
 
 import cfgcache
-from cfgcache.distributed import Fingerprint, deal
+from cfgcache.distributed import Fingerprint, assign
 from tests.fixtures import composed_pipelines as composed
 from tests.fixtures import joint_pipelines as joint
 from tests.fixtures import setups
@@ -273,10 +273,10 @@ def test_over_nccl():
         assert "rank 1 failed" in ranks.run(go_wrong, "wan", "denoiser")[0][0]
 
 
-def test_dealing_balances_tokens():
-    assert deal([5, 9], [0, 0])[0] == [0, 1]
-    assert deal([4, 4, 8], [0, 0]) == ([1, 1, 0], [8, 8])
-    assert deal([3, 0, 3, 1], [0, 0, 0, 0, 0])[1] == [3, 3, 1, 0, 0]
+def test_assigning_balances_tokens():
+    assert assign([5, 9], [0, 0])[0] == [0, 1]
+    assert assign([4, 4, 8], [0, 0]) == ([1, 1, 0], [8, 8])
+    assert assign([3, 0, 3, 1], [0, 0, 0, 0, 0])[1] == [3, 3, 1, 0, 0]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

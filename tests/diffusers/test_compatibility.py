@@ -1,4 +1,4 @@
-"""Every cell of the table in docs/compatibility.md, and pipelines in servers."""
+"""cfgcache beside adapters, offload, compiling and other caches, and pipelines in servers."""
 
 import gc
 import itertools
@@ -6,7 +6,6 @@ import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,20 +13,18 @@ from diffusers.hooks import TaylorSeerCacheConfig
 from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 
 import cfgcache
-from cfgcache.integrations.diffusers.exact import Exact
+from cfgcache.integrations.diffusers import spec
 from tests.fixtures import language
 from tests.fixtures.counting import LiveBytes, count_flops
 from tests.fixtures.harness import assert_exact, assert_falls_back, build, predictions, worst_error
 from tests.fixtures.pipelines import Case, embeddings
-from tests.fixtures.setups import SETUPS
+from tests.fixtures.setups import NO_BUDGET, NO_EXACT_SAVING, SETUPS
 
 pytestmark = pytest.mark.filterwarnings("ignore::cfgcache.FallbackWarning")
-TEXT = (Path(__file__).parents[2] / "docs" / "compatibility.md").read_text()
-TABLE = {name: cells for name, *cells in re.findall(r"^\| (.+?) \| (Saves|Stock) \| (Stacks|Refused) \|", TEXT, re.M)}
 
 
 @pytest.fixture(autouse=True)
-def keep_diffusers_back_end(monkeypatch):
+def keep_diffusers_backend(monkeypatch):
     """`set_attention_backend` sets it for the whole process."""
     monkeypatch.setattr(_AttentionBackendRegistry, "_active_backend", _AttentionBackendRegistry._active_backend)
 
@@ -44,32 +41,28 @@ def run(name, steps, order=None, **options):
     return predictions(case, num_inference_steps=steps, output_type="latent"), handle and handle.report()
 
 
-def test_the_table_has_every_set_up():
-    assert list(TABLE) == list(SETUPS)
-
-
 @pytest.mark.parametrize("name", SETUPS)
-def test_the_exact_column(name):
+def test_the_exact_mode_beside(name):
     expected, _ = run(name, 4)
     for order in ("enable first", "enable last"):
         got, report = run(name, 4, order)
         assert worst_error(got, expected) < 1e-4
-        if TABLE[name][0] == "Saves":
+        if name not in NO_EXACT_SAVING:
             assert report.applied and report.passes_from_cache
         else:
             assert report.fallbacks and not report.applied
 
 
 @pytest.mark.parametrize("name", SETUPS)
-def test_the_budget_column(name, monkeypatch):
-    if TABLE[name][1] == "Refused":
+def test_a_budget_beside(name, monkeypatch):
+    if name in NO_BUDGET:
         got, report = run(name, 4, "enable first", budget=0.75)
         assert worst_error(got, run(name, 4)[0]) < 1e-4
         assert any(re.search("cache of its own|training mode", reason) for reason in report.fallbacks)
         return
     got, report = run(name, 16, "enable first", budget=0.75)
     assert report.passes_predicted and report.spent < 0.9
-    monkeypatch.setattr(Exact, "_find", lambda *_: None)  # the same budget, over stock's passes
+    monkeypatch.setattr(spec, "family_of", lambda _: None)  # the same budget, over stock's passes
     assert worst_error(got, run(name, 16, "enable last", budget=0.75)[0]) < 1e-3
 
 
@@ -96,7 +89,7 @@ def test_an_ip_adapter_saves_work():
 
 
 @pytest.mark.parametrize("name", ["wan-image", "ltx", "cosmos3", "qwen-image-padded", "krea2"])
-def test_the_users_attention_back_end_does_all_the_attending(name, monkeypatch):
+def test_the_users_attention_backend_does_all_the_attending(name, monkeypatch):
     """This one halves its result, so a row that went past it would show."""
     kernels = _AttentionBackendRegistry._backends
     stock = kernels["_native_math"]

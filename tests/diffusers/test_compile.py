@@ -8,7 +8,7 @@ import torch
 from peft import LoraConfig
 
 import cfgcache
-from cfgcache.integrations.diffusers import opaque
+from cfgcache.integrations.diffusers.plans import compiled as operator
 from tests.fixtures.harness import assert_exact, assert_falls_back, build, predictions, worst_error
 from tests.fixtures.pipelines import Case, embeddings
 
@@ -130,7 +130,7 @@ def test_a_lora_scale(how):
 def test_a_graph_that_goes_past_cfgcache_is_noticed(monkeypatch):
     case = build("ltx")
     compiled(case, "blocks")
-    monkeypatch.setattr(opaque, "serving", lambda *_: nullcontext())
+    monkeypatch.setattr(operator, "serving", lambda *_: nullcontext())
     assert_falls_back(case, "does not call cfgcache's attention")
 
 

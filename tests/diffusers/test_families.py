@@ -9,7 +9,7 @@ from diffusers.callbacks import SDCFGCutoffCallback, SDXLCFGCutoffCallback
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cfgcache
-from cfgcache.integrations.diffusers.trees import map_leaves, map_tensors
+from cfgcache.integrations.common.trees import map_tensors, tree_map
 from tests.fixtures.counting import count_flops
 from tests.fixtures.harness import (
     CASES,
@@ -32,7 +32,7 @@ def another_prompt(case):
     if "prompt_embeds" in case.inputs:
         return {"prompt_embeds": map_tensors(lambda embeds: 1 - embeds.flip(-1), case.inputs["prompt_embeds"])}
     # As many tokens, so that only the values tell.
-    return {"prompt": map_leaves(lambda text: text.replace("w", "w1", 3), case.inputs["prompt"])}
+    return {"prompt": tree_map(lambda text: text.replace("w", "w1", 3), case.inputs["prompt"])}
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -9,7 +9,7 @@ from diffusers import FlowMatchEulerDiscreteScheduler, FluxTransformer2DModel
 
 import cfgcache
 from cfgcache.integrations.diffusers import register_family
-from cfgcache.integrations.diffusers.families import FAMILIES
+from cfgcache.integrations.diffusers.families import REGISTERED
 
 NAMES = {"latents": "canvas", "time": "noise_level"}
 
@@ -18,7 +18,7 @@ NAMES = {"latents": "canvas", "time": "noise_level"}
 def pipe():
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "own_model.py"))
     yield example["PainterPipeline"](example["Painter"]().eval(), FlowMatchEulerDiscreteScheduler())
-    FAMILIES.pop(example["Painter"], None)
+    REGISTERED.pop(example["Painter"], None)
 
 
 def run(pipe, **options):
@@ -74,7 +74,7 @@ def test_a_wrong_declaration_costs_only_time(pipe, wrong, reason, pack):
 def test_a_mistake_registers_nothing(pipe, keywords, error, text):
     with pytest.raises(error, match=text):
         register_family(type(pipe.painter), **keywords)
-    assert type(pipe.painter) not in FAMILIES
+    assert type(pipe.painter) not in REGISTERED
 
 
 def test_only_a_new_module_class_can_be_registered(pipe):

@@ -80,7 +80,7 @@ def test_cosmos3_merges_its_branches_caches():
 
 
 def test_cosmos3_fills_a_packed_cache_if_there_is_none_to_merge():
-    with mock.patch.object(PrefixPlan, "adopt", return_value=False):
+    with mock.patch.object(PrefixPlan, "adopt"):
         assert assert_exact(build("cosmos3"), pack=True).caches_built == 3
 
 

@@ -1,28 +1,20 @@
-"""The supported model families, by denoiser class."""
+"""The supported model families: every `Family` in this folder's modules, and those that users register."""
+
+import functools
+import importlib
+import pkgutil
 
 from ..family import Family
-from . import (
-    cosmos3,
-    flux,
-    flux3,
-    folded,
-    hunyuan_video15,
-    ideogram4,
-    krea2,
-    ltx,
-    ltx2,
-    lumina2,
-    omnigen,
-    pixart,
-    qwen_image,
-    sana,
-    unet,
-    wan,
-    z_image,
-)
 
-_MODULES = (
-    *(cosmos3, flux, flux3, folded, hunyuan_video15, ideogram4, krea2, ltx, ltx2),
-    *(lumina2, omnigen, pixart, qwen_image, sana, unet, wan, z_image),
-)
-FAMILIES = {each.model: each for module in _MODULES for each in vars(module).values() if isinstance(each, Family)}
+REGISTERED: dict[type, Family] = {}
+
+
+@functools.cache
+def built_in() -> dict[str, Family]:
+    found = (importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__))
+    return {each.model: each for module in found for each in vars(module).values() if isinstance(each, Family)}
+
+
+def family_of(kind: type) -> Family | None:
+    is_diffusers = kind.__module__.startswith("diffusers.models.")
+    return REGISTERED.get(kind) or (built_in().get(kind.__name__) if is_diffusers else None)

@@ -3,16 +3,18 @@
 from typing import Any
 
 import torch
-from diffusers.models.transformers.transformer_cosmos3 import Cosmos3AttnProcessor, Cosmos3OmniTransformer
 from torch import Tensor
 
-from cfgcache.context import Context
+from cfgcache.attention import KVSource
+from cfgcache.patching import Slot
 
 from ...common.fallback import Unsupported
 from .. import internals
-from ..family import PACKING, Arguments, Family
-from ..merging import stack
-from ..plans.prefix import PrefixPlan, rotate
+from ..batching import Arguments, stack
+from ..branches import DenoiserCall
+from ..family import Family
+from ..plans.plan import check_unused, skip_if_empty
+from ..plans.prefix import PrefixPlan, Rotary
 
 # Places in the joint sequence, which move when the prompt is taken out.
 INDEXES = [f"{kind}_{use}_indexes" for kind in ("vision", "sound", "action") for use in ("sequence", "mse_loss")]
@@ -21,14 +23,15 @@ INDEXES = [f"{kind}_{use}_indexes" for kind in ("vision", "sound", "action") for
 class Cosmos3Plan(PrefixPlan):
     outputs = 2
 
-    def __init__(self, model: Any, arguments: Arguments, call: Context, num_layers: int) -> None:
-        if internals.is_sharded(model):
+    def __init__(self, call: DenoiserCall) -> None:
+        arguments = call.arguments
+        if internals.is_sharded(call.spec.model):
             raise Unsupported("the denoiser uses context parallelism")
         length, text = arguments["und_len"], arguments["text_indexes"]
         indexes = {name: arguments[name] - length for name in INDEXES if arguments.get(name) is not None}
         if (text >= length).any() or any((places < 0).any() for places in (text, *indexes.values())):
             raise Unsupported("Cosmos3's understanding tokens are not the prompt alone")
-        super().__init__(call, num_layers, arguments.get(PACKING, [length]), length)
+        super().__init__(call, [part.arguments["und_len"] for part in call.parts] or [length], length)
         self.without_prompt = {
             "input_ids": arguments["input_ids"][:0],
             "text_indexes": text[:0],
@@ -38,29 +41,44 @@ class Cosmos3Plan(PrefixPlan):
             **indexes,
         }
 
-    def arguments(self, arguments: Arguments, first: bool) -> Arguments:
-        return {} if first else self.without_prompt
+    def prepare(self, arguments: Arguments) -> Arguments:
+        return self.without_prompt if self.filled else {}
 
-    def process(
-        self, layer: int, stock: Any, attn: Any, /, und: Tensor, gen: Tensor, rotary: tuple[Tensor, ...]
+    def slots(self) -> list[Slot]:
+        model = self.spec.model
+        return [*super().slots(), *(skip_if_empty(layer.mlp, model.config.hidden_size) for layer in model.layers)]
+
+    def attention(
+        self,
+        layer: int,
+        stock: Any,
+        attn: Any,
+        /,
+        und: Tensor,
+        gen: Tensor,
+        rotary: tuple[Tensor, ...],
+        *args: Any,
+        **kwargs: Any,
     ) -> tuple[Tensor, Tensor]:
+        check_unused(stock, args, kwargs)
         heads = (-1, attn.head_dim)
-        if not self.filled(layer):
+        if not self.filled:
             k = attn.norm_k(attn.to_k(und).unflatten(-1, heads))
             if attn.k_norm_und_for_gen is not None:
                 k = attn.k_norm_und_for_gen(k)
-            self.store(layer, rotate(k, *rotary[:2]), attn.to_v(und).unflatten(-1, heads))
+            self.store(layer, Rotary(*rotary[:2])(k), attn.to_v(und).unflatten(-1, heads))
             # Stock attends over one sequence, so packed branches take their turns.
             unds = zip(*(part.split(self.lengths) for part in (und, *rotary[:2])), strict=True)
             gens = zip(*(part.chunk(len(self.lengths)) for part in (gen, *rotary[2:])), strict=True)
             outs = [stock(attn, u, g, (*ur, *gr)) for (u, *ur), (g, *gr) in zip(unds, gens, strict=True)]
             return outs[0] if len(outs) == 1 else (torch.cat([u for u, _ in outs]), torch.cat([g for _, g in outs]))
 
-        q = rotate(attn.norm_added_q(attn.add_q_proj(gen).unflatten(-1, heads)), *rotary[2:])
-        k = rotate(attn.norm_added_k(attn.add_k_proj(gen).unflatten(-1, heads)), *rotary[2:])
+        rotate = self.rotary(rotary[2], rotary[3], gen.device)
+        q = rotate(attn.norm_added_q(attn.add_q_proj(gen).unflatten(-1, heads)))
+        k = rotate(attn.norm_added_k(attn.add_k_proj(gen).unflatten(-1, heads)))
         v = attn.add_v_proj(gen).unflatten(-1, heads)
-        out = self.attend_after_prefix(layer, *(part.unflatten(0, (len(self.lengths), -1)) for part in (q, k, v)))
-        return torch.empty_like(und), attn.to_add_out(out.flatten(0, 1).flatten(1))  # `und` has no tokens
+        out = self.attend(layer, q, KVSource((k, v), self.cache, layer), self.layout(q))
+        return torch.empty_like(und), attn.to_add_out(out.flatten(1))  # `und` has no tokens
 
 
 def pack(calls: list[Arguments], rows: int) -> Arguments:
@@ -85,15 +103,14 @@ def pack(calls: list[Arguments], rows: int) -> Arguments:
         "input_ids": torch.cat([call["input_ids"] for call in calls]),
         "text_indexes": shifted("text_indexes", [sum(lengths[:place]) for place in range(len(calls))]),
         "position_ids": torch.cat([*prompts, *rests], -1),
-        PACKING: lengths,
     }
 
 
 FAMILY = Family(
     name="Cosmos3",
-    model=Cosmos3OmniTransformer,
+    model="Cosmos3OmniTransformer",
     layers=r"layers\.\d+\.self_attn",
-    processors=(Cosmos3AttnProcessor,),
+    processors=("Cosmos3AttnProcessor",),
     condition=("und_len", "sequence_length", "input_ids", "text_indexes", "position_ids", *INDEXES),
     time="vision_timesteps",
     latents="vision_tokens",

@@ -2,29 +2,21 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
-
-from diffusers.models.transformers.transformer_chroma import ChromaTransformer2DModel
-from diffusers.models.transformers.transformer_flux import FluxAttnProcessor, FluxTransformer2DModel
-from diffusers.models.transformers.transformer_flux2 import (
-    Flux2AttnProcessor,
-    Flux2ParallelSelfAttnProcessor,
-    Flux2Transformer2DModel,
-)
-
-from cfgcache.context import Context
 
 from ...common.fallback import Unsupported
-from ..family import PACKING, TEXT, Arguments, Family, Plan
-from ..merging import stack, stack_text, with_longest
+from ..batching import TEXT, Arguments, stack, stack_text, with_longest
+from ..branches import DenoiserCall
+from ..family import Family
 from ..plans.joint import JointPlan
+from ..plans.plan import Plan
+from ..plans.text_keys import padding_mask
 
 LAYERS = r"(single_)?transformer_blocks\.\d+\.attn"
 
 
-def plan(model: Any, arguments: Arguments, call: Context, num_layers: int) -> Plan:
-    keep = arguments.get(PACKING)
-    return Plan(call, num_layers) if keep is None else JointPlan(call, num_layers, {}, keep, keep.shape[1])
+def plan(call: DenoiserCall) -> Plan:
+    keep = padding_mask(call)
+    return Plan(call) if keep is None else JointPlan(call, {}, keep, keep.shape[1])
 
 
 def pack(calls: list[Arguments], rows: int) -> Arguments:
@@ -36,23 +28,24 @@ def pack(calls: list[Arguments], rows: int) -> Arguments:
 
 FLUX = Family(
     name="Flux",
-    model=FluxTransformer2DModel,
+    model="FluxTransformer2DModel",
     layers=LAYERS,
-    processors=(FluxAttnProcessor,),
+    processors=("FluxAttnProcessor",),
     plan=plan,
     pack=pack,
 )
 FLUX2 = replace(
     FLUX,
     name="Flux2",
-    model=Flux2Transformer2DModel,
-    processors=(Flux2AttnProcessor, Flux2ParallelSelfAttnProcessor),
+    model="Flux2Transformer2DModel",
+    processors=("Flux2AttnProcessor", "Flux2ParallelSelfAttnProcessor"),
 )
 # Chroma's 0/1 mask is added to the scores, so its padding has weight, and no more can be added.
 CHROMA = Family(
     name="Chroma",
-    model=ChromaTransformer2DModel,
+    model="ChromaTransformer2DModel",
     layers=LAYERS,
-    processors=(FluxAttnProcessor,),
+    processors=("FluxAttnProcessor",),
+    plan=Plan,
     pack=partial(stack, batched=(TEXT, "attention_mask")),
 )

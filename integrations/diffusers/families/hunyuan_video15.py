@@ -3,43 +3,44 @@
 from typing import Any
 
 import torch
-from diffusers.models.transformers.transformer_hunyuan_video15 import (
-    HunyuanVideo15AttnProcessor2_0,
-    HunyuanVideo15Transformer3DModel,
-)
 
-from cfgcache.context import Context
+from cfgcache.patching import Slot
 
-from ..family import MASK, TEXT, Arguments, Family
+from ..batching import MASK, TEXT
+from ..branches import DenoiserCall
+from ..family import Family
 from ..plans.joint import JointPlan, compact
+from ..plans.plan import skip_if_empty
 
 TEXTS = {TEXT: MASK, f"{TEXT}_2": f"{MASK}_2"}
 
 
 class HunyuanVideo15Plan(JointPlan):
-    text_first = False
-
-    def __init__(self, model: Any, arguments: Arguments, call: Context, num_layers: int) -> None:
-        image = arguments["image_embeds"]
+    def __init__(self, call: DenoiserCall) -> None:
+        arguments, image = call.arguments, call.arguments["image_embeds"]
         changes = {"image_embeds": (image if image.any() else image[:, :0]).clone()}  # zeros mean no image
         slots = lengths = changes["image_embeds"].shape[1]
         for text, mask in TEXTS.items():
             changes[text], changes[mask] = compact(arguments[mask].bool(), arguments[text], arguments[mask])
             slots, lengths = slots + changes[mask].shape[1], lengths + changes[mask].bool().sum(1, keepdim=True).cpu()
         stock_slots = sum(arguments[name].shape[1] for name in ("image_embeds", *TEXTS))
-        super().__init__(call, num_layers, changes, torch.arange(slots, device="cpu") < lengths, stock_slots)
+        super().__init__(call, changes, torch.arange(slots, device="cpu") < lengths, stock_slots, text_first=False)
 
-    def process(self, layer: int, stock: Any, attn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def slots(self) -> list[Slot]:
+        model = self.spec.model
+        return [*super().slots(), skip_if_empty(model.image_embedder, model.cond_type_embed.embedding_dim)]
+
+    def attention(self, layer: int, stock: Any, attn: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Stock's processor builds a [tokens, tokens] mask in every layer. On the meta device that costs nothing.
         kwargs["attention_mask"] = torch.empty(kwargs["attention_mask"].shape, dtype=torch.bool, device="meta")
-        return super().process(layer, stock, attn, *args, **kwargs)
+        return super().attention(layer, stock, attn, *args, **kwargs)
 
 
 FAMILY = Family(
     name="HunyuanVideo 1.5",
-    model=HunyuanVideo15Transformer3DModel,
+    model="HunyuanVideo15Transformer3DModel",
     layers=r"transformer_blocks\.\d+\.attn",
-    processors=(HunyuanVideo15AttnProcessor2_0,),
-    condition=("image_embeds", *TEXTS, *TEXTS.values(), "attention_kwargs"),
+    processors=("HunyuanVideo15AttnProcessor2_0",),
+    condition=("image_embeds", *TEXTS, *TEXTS.values()),
     plan=HunyuanVideo15Plan,
 )

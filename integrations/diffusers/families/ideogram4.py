@@ -2,35 +2,32 @@
 
 from typing import Any
 
-import torch
-from diffusers.models.transformers.transformer_ideogram4 import (
-    OUTPUT_IMAGE_INDICATOR,
-    Ideogram4AttnProcessor,
-    Ideogram4Transformer2DModel,
-)
-
-from cfgcache.context import Context
+import torch.nn.functional as F
 
 from ...common.fallback import Unsupported
-from ..family import TEXT, Arguments, Family
+from ...common.trees import map_tensors
+from .. import internals
+from ..batching import TEXT, Arguments
+from ..branches import DenoiserCall
+from ..family import Family
 from ..plans.joint import JointPlan
-from ..trees import map_tensors
 
 BY_TOKEN = ("position_ids", "segment_ids", "indicator")
 
 
 class Ideogram4Plan(JointPlan):
-    def __init__(self, model: Any, arguments: Arguments, call: Context, num_layers: int) -> None:
-        segments, is_image = arguments["segment_ids"], arguments["indicator"] == OUTPUT_IMAGE_INDICATOR
+    def __init__(self, call: DenoiserCall) -> None:
+        arguments, image = call.arguments, internals.constant(type(call.spec.model), "OUTPUT_IMAGE_INDICATOR")
+        segments, is_image = arguments["segment_ids"], arguments["indicator"] == image
         keep = segments == segments[:, -1:]
         slots = int((~is_image[0]).sum())
         if not (is_image[:, slots:].all() and keep[:, slots:].all()) or is_image[:, :slots].any():
             raise Unsupported("Ideogram4's rows do not each end in one image")
-        self.start = int(keep.any(0).byte().argmax())
+        self.start, self.text_slots = int(keep.any(0).byte().argmax()), slots
         changes = {name: arguments[name][:, self.start :].clone() for name in BY_TOKEN}
-        super().__init__(call, num_layers, changes, keep[:, self.start : slots], slots)
+        super().__init__(call, changes, keep[:, self.start : slots], slots)
 
-    def arguments(self, arguments: Arguments, first: bool) -> Arguments:
+    def prepare(self, arguments: Arguments) -> Arguments:
         if arguments["timestep"].ndim > 1:
             raise Unsupported("Ideogram4 was given a time for each token")
         text = arguments[TEXT][:, self.start :]
@@ -38,18 +35,21 @@ class Ideogram4Plan(JointPlan):
         text = text[..., :1] if self.stages else text
         return self.changes | {"hidden_states": arguments["hidden_states"][:, self.start :], TEXT: text}
 
-    def output(self, output: Any) -> Any:
+    def finish(self, output: Any) -> Any:
         """The pipeline cuts the text slots off, so they come back as zeros."""
-        return map_tensors(lambda tensor: torch.nn.functional.pad(tensor, (0, 0, self.start, 0)), output)
+        return map_tensors(lambda tensor: F.pad(tensor, (0, 0, self.start, 0)), super().finish(output))
+
+    def comparable(self, output: Any) -> Any:
+        return map_tensors(lambda tensor: tensor[:, self.text_slots :], output)
 
 
 FAMILY = Family(
     name="Ideogram4",
-    model=Ideogram4Transformer2DModel,
+    model="Ideogram4Transformer2DModel",
     layers=r"layers\.\d+\.attention",
-    processors=(Ideogram4AttnProcessor,),
-    condition=(*BY_TOKEN, "attention_kwargs"),
-    bulky=(TEXT,),
+    processors=("Ideogram4AttnProcessor",),
+    condition=(*BY_TOKEN, TEXT),
+    by_reference=(TEXT,),
     plan=Ideogram4Plan,
     text_stages=(("llm_cond_norm", "llm_cond_proj"),),
 )

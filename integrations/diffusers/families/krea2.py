@@ -1,16 +1,13 @@
 """Krea2. All its text sits at one position, so the slots can be closed up around the hole in its mask."""
 
-from typing import Any
-
 import torch
-from diffusers.models.transformers.transformer_krea2 import Krea2AttnProcessor, Krea2Transformer2DModel
-
-from cfgcache.context import Context
 
 from ...common.fallback import Unsupported
-from ..family import MASK, TEXT, Arguments, Family, Plan
-from ..merging import stack_text
+from ..batching import MASK, TEXT, Arguments, stack_text
+from ..branches import DenoiserCall
+from ..family import Family
 from ..plans.joint import JointPlan, compact
+from ..plans.plan import Plan
 
 
 def _with_slots(arguments: Arguments, slots: int) -> Arguments:
@@ -20,15 +17,15 @@ def _with_slots(arguments: Arguments, slots: int) -> Arguments:
     return {"position_ids": torch.cat([text[:1].expand(slots, -1), image])}
 
 
-def plan(model: Any, arguments: Arguments, call: Context, num_layers: int) -> Plan:
-    mask = arguments.get(MASK)
+def plan(call: DenoiserCall) -> Plan:
+    arguments, mask = call.arguments, call.arguments.get(MASK)
     if mask is None:
-        return Plan(call, num_layers)
+        return Plan(call)
     if mask.dtype != torch.bool:
         raise Unsupported("Krea2's mask is not boolean, so attention adds it to the scores")
     text, keep = compact(mask, arguments[TEXT], mask)
     changes = {TEXT: text, MASK: None if keep.all() else keep} | _with_slots(arguments, keep.shape[1])
-    return JointPlan(call, num_layers, changes, keep, mask.shape[1])
+    return JointPlan(call, changes, keep, mask.shape[1])
 
 
 def pack(calls: list[Arguments], rows: int) -> Arguments:
@@ -40,10 +37,10 @@ def pack(calls: list[Arguments], rows: int) -> Arguments:
 
 FAMILY = Family(
     name="Krea2",
-    model=Krea2Transformer2DModel,
+    model="Krea2Transformer2DModel",
     layers=r"transformer_blocks\.\d+\.attn",
-    processors=(Krea2AttnProcessor,),
-    condition=(TEXT, MASK, "position_ids", "attention_kwargs"),
+    processors=("Krea2AttnProcessor",),
+    condition=(TEXT, MASK, "position_ids"),
     plan=plan,
     text_stages=(("text_fusion", "txt_in"),),
     pack=pack,

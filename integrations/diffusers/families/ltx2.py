@@ -1,18 +1,12 @@
 """LTX-2. Its text K/V depend on the time, but its perturbed pass is the conditional one until it forks."""
 
-import inspect
 from typing import Any
 
-from diffusers.models.transformers.transformer_ltx2 import (
-    LTX2AudioVideoAttnProcessor,
-    LTX2PerturbedAttnProcessor,
-    LTX2VideoTransformer3DModel,
-)
-
-from ..family import Arguments, Family, Stage
+from ..batching import Arguments
+from ..family import Family, Stage
+from ..plans.plan import Plan
 
 FORK = "spatio_temporal_guidance_blocks"
-PARAMETERS = inspect.signature(LTX2VideoTransformer3DModel.forward).parameters
 
 
 def image_stages(model: Any, arguments: Arguments) -> tuple[Stage, ...]:
@@ -22,8 +16,9 @@ def image_stages(model: Any, arguments: Arguments) -> tuple[Stage, ...]:
 
 FAMILY = Family(
     name="LTX-2",
-    model=LTX2VideoTransformer3DModel,
-    processors=(LTX2AudioVideoAttnProcessor, LTX2PerturbedAttnProcessor),
+    model="LTX2VideoTransformer3DModel",
+    processors=("LTX2AudioVideoAttnProcessor", "LTX2PerturbedAttnProcessor"),
+    plan=Plan,
     image_stages=image_stages,
-    image_inputs=tuple(name for name in PARAMETERS if name not in ("self", FORK, "perturbation_mask")),
+    image_inputs=f"(?!{FORK}|perturbation_mask).*",
 )

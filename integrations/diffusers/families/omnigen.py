@@ -3,52 +3,80 @@
 from typing import Any
 
 import torch
-from diffusers.models.transformers.transformer_omnigen import OmniGenAttnProcessor2_0, OmniGenTransformer2DModel
+import torch.nn.functional as F
 from torch import Tensor
 
-from cfgcache.context import Context
+from cfgcache.attention import KVSource, Layout
 
 from ...common.fallback import Unsupported
-from ..family import Arguments, Family
-from ..plans.prefix import PrefixPlan, rotate
+from ..batching import Arguments
+from ..branches import DenoiserCall
+from ..family import Family
+from ..plans.plan import check_unused
+from ..plans.prefix import PrefixPlan, Rotary
 
 
 class OmniGenPlan(PrefixPlan):
-    def __init__(self, model: Any, arguments: Arguments, call: Context, num_layers: int) -> None:
-        ids, mask = arguments["input_ids"], arguments["attention_mask"]
+    def __init__(self, call: DenoiserCall) -> None:
+        ids, mask = call.arguments["input_ids"], call.arguments["attention_mask"]
         if ids is None or mask is None or mask.ndim != 3 or len(mask) != len(ids) or mask.dtype == torch.bool:
             raise Unsupported("OmniGen was not given a prompt with a [batch, tokens, tokens] mask")
-        batch, self.slots = ids.shape
-        keep = torch.stack([_visible_prefix(row, self.slots) for row in mask])
-        positions = arguments["position_ids"].view(-1, mask.shape[1])
-        self.positions = positions[:, self.slots :].contiguous()
+        batch, slots = ids.shape
+        keep = torch.stack([_visible_prefix(row, slots) for row in mask])
+        positions = call.arguments["position_ids"].view(-1, mask.shape[1])
+        self.positions = positions[:, slots:].clone()
         # The rotary factors switch on the largest position, which must therefore stay in view.
         if self.positions.max() < positions.max():
             raise Unsupported("OmniGen's output image does not have the last positions")
         self.rows, self.columns = keep.nonzero(as_tuple=True)
-        super().__init__(call, num_layers, keep.sum(1).tolist(), batch * self.slots)
+        super().__init__(call, keep.sum(1).tolist(), batch * slots)
+        self._joined: dict[tuple[int, torch.device], tuple[Layout, Tensor]] = {}
 
-    def arguments(self, arguments: Arguments, first: bool) -> Arguments:
+    def prepare(self, arguments: Arguments) -> Arguments:
         # The model applies row 0's rotary positions to every row, and so it does with these.
-        return {} if first else {"input_ids": None, "attention_mask": None, "position_ids": self.positions}
+        return {"input_ids": None, "attention_mask": None, "position_ids": self.positions} if self.filled else {}
 
-    def process(self, layer: int, stock: Any, attn: Any, /, hidden_states: Tensor, **kwargs: Any) -> Tensor:
-        cos, sin = (table.to(hidden_states.device) for table in kwargs["image_rotary_emb"])
-        heads = (-1, cos.shape[-1])
-        if not self.filled(layer):
-            rows, columns = self.rows.to(cos.device), self.columns.to(cos.device)
-            prefix = hidden_states[rows, columns]
-            k = rotate(attn.to_k(prefix).unflatten(-1, heads), cos[columns], sin[columns])
-            self.store(layer, k, attn.to_v(prefix).unflatten(-1, heads))
-            del prefix
-            return stock(attn, hidden_states, **kwargs)
+    def attention(
+        self,
+        layer: int,
+        stock: Any,
+        attn: Any,
+        /,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor,
+        attention_mask: Tensor | None,
+        image_rotary_emb: tuple[Tensor, Tensor],
+        **kwargs: Any,
+    ) -> Tensor:
+        check_unused(stock, (), kwargs)
+        (batch, tokens, _), device, head_dim = hidden_states.shape, hidden_states.device, image_rotary_emb[0].shape[-1]
+        if not self.filled:
+            rows, columns = self.rows.to(device), self.columns.to(device)
+            prefix, rotate = hidden_states[rows, columns], Rotary(*(x.to(device)[columns] for x in image_rotary_emb))
+            k = rotate(attn.to_k(prefix).unflatten(-1, (-1, head_dim)))
+            self.store(layer, k, attn.to_v(prefix).unflatten(-1, (-1, head_dim)))
+            del prefix, rotate
+            return stock(attn, hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb)
 
-        q = rotate(attn.to_q(hidden_states).unflatten(-1, heads), cos, sin)
-        k = rotate(attn.to_k(hidden_states).unflatten(-1, heads), cos, sin)
-        v = attn.to_v(hidden_states).unflatten(-1, heads)
-        out = self.attend_after_prefix(layer, q, k, v)
-        out[:, :1] = self.attend_after_prefix(layer, q[:, :1], k[:, :1], v[:, :1])  # the time does not see the image
-        return attn.to_out[0](out.flatten(2))
+        rotate, flat = self.rotary(*image_rotary_emb, device), hidden_states.flatten(0, 1)
+        q, k = (rotate(to(flat).view(batch, tokens, -1, head_dim)).flatten(0, 1) for to in (attn.to_q, attn.to_k))
+        if self.context.options.kv_bits:
+            self.context.note_quantised()
+        k, v = KVSource((k, attn.to_v(flat).view(k.shape)), self.cache, layer).packed(self.layout(q))
+        layout, time_mask = self._after_prefix(tokens, device)
+        out = self.attend(layer, q, KVSource((k, v)), layout)
+        # The time tokens do not see the image. They are so few that one masked call over all keys serves them.
+        q, k, v = (x.transpose(0, 1)[None] for x in (q[::tokens], k, v))
+        out[::tokens] = F.scaled_dot_product_attention(q, k, v, time_mask)[0].transpose(0, 1)
+        return attn.to_out[0](out.reshape(batch, tokens, -1))
+
+    def _after_prefix(self, tokens: int, device: torch.device) -> tuple[Layout, Tensor]:
+        """For keys that lie as `prefix 0, time 0, image 0, prefix 1, ...`; and which of them each time token sees."""
+        if (tokens, device) not in self._joined:
+            sizes = [length + tokens for length in self.lengths]
+            seen = (torch.arange(size, device=device)[None] <= size - tokens for size in sizes)
+            self._joined[tokens, device] = Layout([tokens] * len(sizes), sizes, device), torch.block_diag(*seen)
+        return self._joined[tokens, device]
 
 
 def _visible_prefix(mask: Tensor, slots: int) -> Tensor:
@@ -84,11 +112,11 @@ def _take_images(arguments: Arguments, rows: slice) -> Arguments:
 
 FAMILY = Family(
     name="OmniGen",
-    model=OmniGenTransformer2DModel,
+    model="OmniGenTransformer2DModel",
     layers=r"layers\.\d+\.self_attn",
-    processors=(OmniGenAttnProcessor2_0,),
-    condition=("input_ids", "input_img_latents", "input_image_sizes", "position_ids"),
-    bulky=("attention_mask",),  # about 800 MB for an edit at 1024 px
+    processors=("OmniGenAttnProcessor2_0",),
+    condition=("input_ids", "input_img_latents", "input_image_sizes", "position_ids", "attention_mask"),
+    by_reference=("attention_mask",),  # about 800 MB for an edit at 1024 px
     plan=OmniGenPlan,
     take_rows=_take_images,
 )

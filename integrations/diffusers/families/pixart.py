@@ -1,14 +1,12 @@
-from diffusers.models.attention_processor import AttnProcessor2_0, FusedAttnProcessor2_0
-from diffusers.models.transformers.pixart_transformer_2d import PixArtTransformer2DModel
-
-from ..family import MASK, TEXT, Family
+from ..batching import MASK, TEXT
+from ..family import Family
 from ..plans.cross import CrossPlan
 
 FAMILY = Family(
     name="PixArt",
-    model=PixArtTransformer2DModel,
+    model="PixArtTransformer2DModel",
     layers=r"transformer_blocks\.\d+\.attn2",
-    processors=(AttnProcessor2_0, FusedAttnProcessor2_0),
+    processors=("AttnProcessor2_0", "FusedAttnProcessor2_0"),
     sources=("caption_projection",),
     condition=(TEXT, MASK),
     plan=CrossPlan,

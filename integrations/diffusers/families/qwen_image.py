@@ -1,29 +1,29 @@
 """Qwen-Image, and its edit models. Text is numbered by its slot, so only the padding at the end can be cut off."""
 
-from functools import partial
-from typing import Any
-
-from diffusers.models.transformers.transformer_qwenimage import (
-    QwenDoubleStreamAttnProcessor2_0,
-    QwenImageTransformer2DModel,
-)
-
-from cfgcache.context import Context
-
-from ..family import TEXT, Arguments, Family, Plan, check_mask
-from ..merging import stack_text
+from ..batching import TEXT, Arguments, check_mask, stack_text
+from ..branches import DenoiserCall
+from ..family import Family
 from ..plans.joint import JointPlan, used_slots
+from ..plans.plan import Plan
 
 MASK = "encoder_hidden_states_mask"
 
 
-def plan(model: Any, arguments: Arguments, call: Context, num_layers: int) -> Plan:
-    text, mask = arguments[TEXT], arguments.get(MASK)
+def plan(call: DenoiserCall) -> Plan:
+    text, mask = call.arguments[TEXT], call.arguments.get(MASK)
     if mask is None:
-        return Plan(call, num_layers)
+        return Plan(call)
     check_mask(mask, text)
     slots = used_slots(mask)
-    return JointPlan(call, num_layers, {TEXT: text[:, :slots].clone(), MASK: None}, mask[:, :slots] != 0, text.shape[1])
+    return JointPlan(call, {TEXT: text[:, :slots].clone(), MASK: None}, mask[:, :slots] != 0, text.shape[1])
+
+
+def pack(calls: list[Arguments], rows: int) -> Arguments:
+    # The pipelines list a size for each prompt, not for each row.
+    sizes = [call["img_shapes"] for call in calls]
+    if all(size == sizes[0][0] for own in sizes for size in own):
+        calls = [call | {"img_shapes": sizes[0][:1]} for call in calls]
+    return stack_text(calls, rows, ("img_shapes", "guidance", "additional_t_cond"), MASK)
 
 
 def _take_shapes(arguments: Arguments, rows: slice) -> Arguments:
@@ -33,11 +33,11 @@ def _take_shapes(arguments: Arguments, rows: slice) -> Arguments:
 
 FAMILY = Family(
     name="Qwen-Image",
-    model=QwenImageTransformer2DModel,
+    model="QwenImageTransformer2DModel",
     layers=r"transformer_blocks\.\d+\.attn",
-    processors=(QwenDoubleStreamAttnProcessor2_0,),
+    processors=("QwenDoubleStreamAttnProcessor2_0",),
     condition=(TEXT, MASK),
     plan=plan,
-    pack=partial(stack_text, batched=("img_shapes", "guidance", "additional_t_cond"), mask=MASK),
+    pack=pack,
     take_rows=_take_shapes,
 )

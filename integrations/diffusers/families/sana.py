@@ -1,22 +1,21 @@
 from dataclasses import replace
 
-from diffusers.models.transformers import sana_transformer, transformer_sana_video
-
-from ..family import MASK, TEXT, Family
+from ..batching import MASK, TEXT
+from ..family import Family
 from ..plans.cross import CrossPlan
 
 IMAGE = Family(
     name="Sana",
-    model=sana_transformer.SanaTransformer2DModel,
+    model="SanaTransformer2DModel",
     layers=r"transformer_blocks\.\d+\.attn2",
-    processors=(sana_transformer.SanaAttnProcessor2_0,),
+    processors=("SanaAttnProcessor2_0",),
     sources=("caption_projection", "caption_norm"),
-    condition=(TEXT, MASK, "attention_kwargs"),
+    condition=(TEXT, MASK),
     plan=CrossPlan,
 )
 VIDEO = replace(
     IMAGE,
     name="Sana video",
-    model=transformer_sana_video.SanaVideoTransformer3DModel,
-    processors=(transformer_sana_video.SanaAttnProcessor2_0,),
+    model="SanaVideoTransformer3DModel",
+    processors=("SanaAttnProcessor2_0",),
 )

@@ -2,14 +2,12 @@
 
 from typing import Any
 
-from diffusers.models.attention_processor import AttnProcessor2_0, FusedAttnProcessor2_0, IPAdapterAttnProcessor2_0
-from diffusers.models.unets.unet_2d_condition import UNet2DConditionModel
-
-from cfgcache.context import Context
-
 from ...common.fallback import Unsupported
-from ..family import MASK, TEXT, Arguments, Family, Plan, Stage
+from ..batching import MASK, TEXT, Arguments
+from ..branches import DenoiserCall
+from ..family import Family, Stage
 from ..plans.cross import CrossPlan
+from ..plans.plan import Plan
 
 LAYERS = r".*\.transformer_blocks\.\d+\.attn2"
 # With any other value, something besides plain cross-attention reads the text.
@@ -24,20 +22,19 @@ KNOWN: dict[str, set[Any]] = {
 }
 
 
-def plan(model: Any, arguments: Arguments, call: Context, num_layers: int) -> Plan:
+def plan(call: DenoiserCall) -> Plan:
+    model = call.spec.model
     for name, known in KNOWN.items():
         value = model.config[name]
         if not known.issuperset(value if isinstance(value, (list, tuple)) else [value]):
             raise Unsupported(f"the UNet has {name}={value!r}, unlike Stable Diffusion's")
-    has_adapter = any(isinstance(module, IPAdapterAttnProcessor2_0) for module in model.modules())
+    has_adapter = any(type(each).__name__ == "IPAdapterAttnProcessor2_0" for each in call.spec.processors)
     if has_adapter != (model.config.encoder_hid_dim_type == "ip_image_proj"):
         raise Unsupported("the UNet has only a part of an IP-Adapter")
     if has_adapter:
         # Its processors run as they are, with their scales and masks, and only the text's projections are kept.
-        kept = Plan(call, num_layers)
-        kept.text_stages = (rf"{LAYERS}\.to_[kv]",)
-        return kept
-    return CrossPlan(model, arguments, call, num_layers)
+        return Plan(call, text_stages=(rf"{LAYERS}\.to_[kv]",))
+    return CrossPlan(call)
 
 
 def image_stages(model: Any, arguments: Arguments) -> tuple[Stage, ...] | None:
@@ -49,13 +46,13 @@ def image_stages(model: Any, arguments: Arguments) -> tuple[Stage, ...] | None:
 
 FAMILY = Family(
     name="Stable Diffusion",
-    model=UNet2DConditionModel,
+    model="UNet2DConditionModel",
     layers=LAYERS,
-    processors=(AttnProcessor2_0, FusedAttnProcessor2_0, IPAdapterAttnProcessor2_0),
+    processors=("AttnProcessor2_0", "FusedAttnProcessor2_0", "IPAdapterAttnProcessor2_0"),
     sources=(),
-    condition=(TEXT, MASK, "cross_attention_kwargs"),
+    condition=(TEXT, MASK),
     plan=plan,
     latents="sample",
     image_stages=image_stages,
-    image_inputs=("sample", "timestep", "timestep_cond", "attention_mask", "cross_attention_kwargs"),
+    image_inputs="sample|timestep|timestep_cond|attention_mask|cross_attention_kwargs",
 )

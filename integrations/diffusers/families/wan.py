@@ -2,16 +2,14 @@
 
 from typing import Any
 
-from diffusers.models.transformers.transformer_wan import WanAttnProcessor, WanTransformer3DModel
 from torch import Tensor
 
-from cfgcache.cache import NaiveCache
-from cfgcache.context import Context
-
 from ...common.fallback import Unsupported
-from ..family import TEXT, Arguments, Family, Plan
-from ..merging import stack, stack_text
+from ..batching import TEXT, Arguments, stack, stack_text
+from ..branches import DenoiserCall
+from ..family import Family
 from ..plans.cross import CrossPlan
+from ..plans.plan import Plan
 from ..plans.text_keys import TextKeys
 
 IMAGE = "encoder_hidden_states_image"
@@ -28,17 +26,17 @@ class WanImagePlan(WanPlan):
 
     answers_by_constant = False
 
-    def __init__(self, model: Any, arguments: Arguments, call: Context, num_layers: int) -> None:
-        super().__init__(model, arguments, call, num_layers)
-        self.image_cache = NaiveCache(num_layers, kv_bits=call.options.kv_bits)
+    def __init__(self, call: DenoiserCall) -> None:
+        super().__init__(call)
+        self.image_cache = self.new_cache()
         self.applied.append("image K/V computed once")
 
-    def select(self, text: Tensor, mask: Tensor | None) -> TextKeys:
+    def select(self, text: Tensor, mask: Tensor | None, may_bias: bool) -> TextKeys:
         # With any other length stock cuts its context in the wrong place. To cut it likewise, move no slot.
         self.miscut = text.shape[1] != TEXT_SLOTS
         if self.miscut:
             return TextKeys(text.clone(), [text.shape[1]] * len(text), bias=None, masked=0, folded=0)
-        return super().select(text, mask)
+        return super().select(text, mask, may_bias)
 
     def fill(self, layer: int, stock: Any, attn: Any, context: Tensor) -> None:
         cut = context.shape[1] - (TEXT_SLOTS if self.miscut else self.text.shape[1])
@@ -63,12 +61,12 @@ class WanImagePlan(WanPlan):
         return out + self.attend_over(self.image_cache, layer, q, attn.heads, None)
 
 
-def plan(model: Any, arguments: Arguments, call: Context, num_layers: int) -> Plan:
-    if model.config.added_kv_proj_dim is not None:
-        return WanImagePlan(model, arguments, call, num_layers)
-    if arguments.get(IMAGE) is not None:
+def plan(call: DenoiserCall) -> Plan:
+    if call.spec.model.config.added_kv_proj_dim is not None:
+        return WanImagePlan(call)
+    if call.arguments.get(IMAGE) is not None:
         raise Unsupported("this Wan model was given image embeddings but has no projections for them")
-    return WanPlan(model, arguments, call, num_layers)
+    return WanPlan(call)
 
 
 def pack(calls: list[Arguments], rows: int) -> Arguments:
@@ -78,10 +76,10 @@ def pack(calls: list[Arguments], rows: int) -> Arguments:
 
 FAMILY = Family(
     name="Wan",
-    model=WanTransformer3DModel,
+    model="WanTransformer3DModel",
     layers=r"blocks\.\d+\.attn2",
-    processors=(WanAttnProcessor,),
-    condition=(TEXT, IMAGE, "attention_kwargs"),
+    processors=("WanAttnProcessor",),
+    condition=(TEXT, IMAGE),
     plan=plan,
     pack=pack,
 )

@@ -3,14 +3,11 @@
 import math
 from typing import Any
 
-from diffusers.models.transformers.transformer_z_image import (
-    SEQ_MULTI_OF,
-    ZImageTransformer2DModel,
-    ZSingleStreamAttnProcessor,
-)
-
 from ...common.fallback import Unsupported
-from ..family import Arguments, Family, Stage
+from .. import internals
+from ..batching import Arguments
+from ..family import Family, Stage
+from ..plans.plan import Plan
 
 
 def image_stages(model: Any, arguments: Arguments) -> tuple[Stage, ...] | None:
@@ -18,18 +15,20 @@ def image_stages(model: Any, arguments: Arguments) -> tuple[Stage, ...] | None:
     if isinstance(arguments["x"][0], list):
         raise Unsupported("Z-Image was given input images")
     patch = arguments.get("patch_size", 2) ** 2 * arguments.get("f_patch_size", 1)
-    padded = any(math.prod(row.shape[1:]) // patch % SEQ_MULTI_OF for row in arguments["x"])
+    multiple = internals.constant(type(model), "SEQ_MULTI_OF")
+    padded = any(math.prod(row.shape[1:]) // patch % multiple for row in arguments["x"])
     return None if padded else ("noise_refiner",)
 
 
 FAMILY = Family(
     name="Z-Image",
-    model=ZImageTransformer2DModel,
-    processors=(ZSingleStreamAttnProcessor,),
-    condition=("cap_feats", "joint_attention_kwargs"),
+    model="ZImageTransformer2DModel",
+    processors=("ZSingleStreamAttnProcessor",),
+    condition=("cap_feats",),
     latents="x",
     time="t",
+    plan=Plan,
     text_stages=("context_refiner",),
     image_stages=image_stages,
-    image_inputs=("t", "x", "patch_size", "f_patch_size", "joint_attention_kwargs"),
+    image_inputs="t|x|patch_size|f_patch_size|joint_attention_kwargs",
 )

@@ -5,21 +5,19 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from diffusers.models.attention_processor import FusedAttnProcessor2_0
 from torch import Tensor
 
 from cfgcache.attention import KVSource, Layout, bias_is_cheap
 from cfgcache.cache import NaiveCache
-from cfgcache.context import Context
-from cfgcache.patching import unpatched
 
 from ...common.fallback import Unsupported
-from .. import internals
-from ..family import MASK, PACKING, TEXT, Arguments, Plan
-from .text_keys import TextKeys, select_keys
+from ..batching import MASK, TEXT, Arguments
+from ..branches import DenoiserCall
+from .plan import AttentionPlan, check_unused
+from .text_keys import TextKeys, padding_mask, select_keys
 
 
-class CrossPlan(Plan):
+class CrossPlan(AttentionPlan):
     """The model is handed only the tokens that matter, and each layer projects them once.
 
     A row with one key gives the same output for every query. It has length 0 in the cache, and is answered by
@@ -27,23 +25,19 @@ class CrossPlan(Plan):
     """
 
     answers_by_constant = True
-    outputs = 1
-    keeps_block_shapes = True
 
-    def __init__(self, model: Any, arguments: Arguments, call: Context, num_layers: int) -> None:
-        super().__init__(call, num_layers)
-        text = arguments.get(TEXT)
+    def __init__(self, call: DenoiserCall) -> None:
+        text = call.arguments.get(TEXT)
         if not isinstance(text, Tensor) or text.ndim != 3 or not text.numel():
             raise Unsupported("the denoiser was not given [batch, tokens, width] text embeddings")
-        # A back end of the user's gets every row, and need not take a bias.
-        processors = (unpatched(module.processor) for module in model.modules() if hasattr(module, "processor"))
-        self._has_own_kernel, self._slots = not any(map(internals.chosen_backend, processors)), text.shape[1]
-        keys = self.select(text, arguments.get(MASK, arguments.get(PACKING)))
+        own_kernel = not any(call.spec.backends)  # a backend of the user's gets every row, and need not take a bias
+        may_bias = own_kernel and bias_is_cheap(call.context.options.backend, text)
+        keys = self.select(text, call.arguments.get(MASK, padding_mask(call)), may_bias)
+        super().__init__(call, text.shape[0] * text.shape[1], sum(keys.lengths))
         self.text, self.lengths = keys.text, keys.lengths
-        self.stock_tokens, self.tokens = text.shape[0] * text.shape[1], sum(keys.lengths)
-        self.attends = [
-            length > 1 or not (self.answers_by_constant and self._has_own_kernel) for length in keys.lengths
-        ]
+        if call.spec.compiled:  # it builds a graph for each shape, so keep stock's
+            self.text = F.pad(self.text, (0, 0, 0, text.shape[1] - self.text.shape[1]))
+        self.attends = [length > 1 or not (self.answers_by_constant and own_kernel) for length in keys.lengths]
         self.cache.key_values_lens = [n * attends for n, attends in zip(keys.lengths, self.attends, strict=True)]
         self.bias = None if keys.bias is None else self._rows(keys.bias.split_with_sizes(keys.lengths), True)
         self.constants: dict[int, Tensor] = {}  # [one-key rows, 1, width]
@@ -59,16 +53,13 @@ class CrossPlan(Plan):
         if not all(self.attends):
             self.applied.append("one-key branch answered by a constant")
 
-    def select(self, text: Tensor, mask: Tensor | None) -> TextKeys:
-        return select_keys(text, mask, self._has_own_kernel and bias_is_cheap(self.call.options.backend, text))
+    def select(self, text: Tensor, mask: Tensor | None, may_bias: bool) -> TextKeys:
+        return select_keys(text, mask, may_bias)
 
-    def arguments(self, arguments: Arguments, first: bool) -> Arguments:
+    def prepare(self, arguments: Arguments) -> Arguments:
         return {TEXT: self.text, MASK: None} if MASK in arguments else {TEXT: self.text}
 
-    def hold_shapes(self) -> None:
-        self.text = F.pad(self.text, (0, 0, 0, self._slots - self.text.shape[1]))
-
-    def process(
+    def attention(
         self,
         layer: int,
         stock: Any,
@@ -76,9 +67,10 @@ class CrossPlan(Plan):
         /,
         hidden_states: Tensor,
         encoder_hidden_states: Tensor,
-        *_: Any,
-        **__: Any,
+        *args: Any,
+        **kwargs: Any,
     ) -> Tensor:
+        check_unused(stock, args, kwargs)
         batch, tokens = hidden_states.shape[:2]
         if batch != len(self.lengths):
             raise Unsupported(f"the denoiser got {batch} latents but {len(self.lengths)} prompts")
@@ -94,7 +86,8 @@ class CrossPlan(Plan):
             outputs[True] = _project_out(attn, self.mix(layer, attn, _cat(asking)))
         taken, ordered = {False: 0, True: 0}, []
         for attends, size in self.spans:
-            ordered.append(outputs[attends].narrow(0, taken[attends], size))
+            whole = outputs[attends]
+            ordered.append(whole if size == len(whole) else whole.narrow(0, taken[attends], size))
             taken[attends] += size
         return torch.cat(ordered)
 
@@ -114,7 +107,7 @@ class CrossPlan(Plan):
             self.constants[layer] = _project_out(attn, self._rows(values, False)[:, None])
 
     def uses_fused_weights(self, stock: Any, attn: Any) -> bool:
-        return type(stock) is FusedAttnProcessor2_0
+        return type(stock).__name__ == "FusedAttnProcessor2_0"
 
     def mix(self, layer: int, attn: Any, hidden_states: Tensor) -> Tensor:
         """Attention up to the output projection, for the rows that attend."""
@@ -134,10 +127,8 @@ class CrossPlan(Plan):
             if q.device not in self._biases:
                 self._biases[q.device] = bias.to(q.device)
             bias = self._biases[q.device]
-        out = self.attend(
-            q.reshape(batch * tokens, heads, -1), KVSource(None, cache, layer), self._layouts[key], key_bias=bias
-        )
-        return out.reshape(batch, tokens, -1)
+        q, source = q.reshape(batch * tokens, heads, -1), KVSource(None, cache, layer)
+        return self.attend(layer, q, source, self._layouts[key], key_bias=bias).reshape(batch, tokens, -1)
 
     def _rows(self, by_row: Any, attends: bool) -> Tensor:
         return _cat([row for row, flag in zip(by_row, self.attends, strict=True) if flag == attends])

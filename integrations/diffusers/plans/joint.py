@@ -4,6 +4,7 @@ The text changes in every layer, so it has no K/V to keep. The saving is in the 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,59 +13,92 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from cfgcache.attention import KVSource, Layout
-from cfgcache.context import Context
 
 from ...common.fallback import Unsupported
 from .. import internals
-from ..family import Arguments, Plan, check_mask
+from ..batching import Arguments, check_mask
+from ..branches import DenoiserCall
+from .plan import AttentionPlan, Plan, check_unused
 
 
 class _Packing(NamedTuple):
     queries: Tensor | None  # rows of the flattened batch; None for all of them, once each
     keys: Tensor | None
     layout: Layout
+    real: Tensor  # bool [batch, tokens]
 
 
-class JointPlan(Plan):
+class JointPlan(AttentionPlan):
     """Stock's processor does its own norms and rotations, and only its call of the kernel is replaced.
 
     `counts` is [batch, text slots] after `changes`: how many of stock's tokens each slot stands for. Padding has 0.
     A folded run has its length, and its key is repeated that often, which needs no bias and so suits any kernel.
     """
 
-    text_first = True
-    recurs = True
+    replaces_processor = False
 
-    def __init__(self, call: Context, num_layers: int, changes: Arguments, counts: Tensor, stock_slots: int) -> None:
-        super().__init__(call, num_layers)
-        self.changes, self.counts = changes, counts.cpu().long()
-        self.stock_tokens, self.tokens = len(counts) * stock_slots, counts.numel()
+    def __init__(
+        self, call: DenoiserCall, changes: Arguments, counts: Tensor, stock_slots: int, text_first: bool = True
+    ) -> None:
+        super().__init__(call, len(counts) * stock_slots, counts.numel())
+        self.changes, self.counts, self._text_first = changes, counts.cpu().long(), text_first
         self._packings: dict[tuple[int, int, torch.device], _Packing] = {}
+        self._hidden: list[Tensor] = []  # whether a layer's mask hides more than the padding
         if self.counts.sum() < self.stock_tokens:
             self.applied.append("padding dropped")
         if (self.counts > 1).any():
             self.applied.append("identical tokens folded")
 
-    def arguments(self, arguments: Arguments, first: bool) -> Arguments:
+    def obstacle(self, call: DenoiserCall) -> str | None:
+        return Plan.obstacle(self, call)
+
+    def prepare(self, arguments: Arguments) -> Arguments:
         return self.changes
 
-    def process(self, layer: int, stock: Any, attn: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self.chosen:  # so that its call is caught here; `attend` then goes to the user's back end
-            stock = internals.on_native_backend(stock)
-        with _Kernel(self._attend) as kernel:
-            output = stock(attn, *args, **kwargs)
+    def finish(self, output: Any) -> Any:
+        hidden, self._hidden = self._hidden, []
+        if hidden and torch.stack([flag.to(hidden[0].device) for flag in hidden]).any():
+            raise Unsupported("attention is given a mask that hides more than the text's padding")
+        return output
+
+    def attention(self, layer: int, stock: Any, attn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # On the native backend its call is caught here. `attend` then goes to the user's.
+        processor = internals.on_native_backend(stock) if self.spec.backends[layer] else stock
+        with _Kernel(partial(self._attend, layer, stock)) as kernel:
+            output = processor(attn, *args, **kwargs)
         if kernel.calls != 1:
             raise Unsupported(f"{type(stock).__name__} does not call scaled_dot_product_attention once")
         return output
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None = None, **_: Any) -> Tensor:
+    def _attend(
+        self,
+        layer: int,
+        stock: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        *args: Any,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+        **kwargs: Any,
+    ) -> Tensor:
+        check_unused(stock, tuple(x or None for x in args), {name: x or None for name, x in kwargs.items()})
         batch, _heads, tokens, _width = query.shape
+        if key.shape[2] != tokens:
+            raise Unsupported(f"{type(stock).__name__} attends over other tokens than its queries")
         shape = batch, tokens, query.device
         if shape not in self._packings:
             self._packings[shape] = self._pack(*shape)
-        queries, keys, layout = self._packings[shape]
+        queries, keys, layout, real = self._packings[shape]
+        if not self.filled and attn_mask is not None and not attn_mask.is_meta:
+            self._hidden.append(_hides_a_token(attn_mask, real))
+        if keys is None and not self.spec.backends[layer] and self.context.options.backend in ("auto", "sdpa"):
+            tally = self.context.report.attention_calls
+            tally["sdpa"] = tally.get("sdpa", 0) + 1
+            return F.scaled_dot_product_attention(query, key, value, scale=scale, enable_gqa=enable_gqa)
         q, k, v = (_rows(*pair) for pair in ((query, queries), (key, keys), (value, keys)))
-        out = self.attend(q, KVSource((k, v)), layout, scale=scale)
+        out = self.attend(layer, q, KVSource((k, v)), layout, scale=scale)
         if queries is not None:
             out = out.new_zeros(batch * tokens, *out.shape[1:]).index_copy_(0, queries, out)
         return out.unflatten(0, (batch, tokens)).transpose(1, 2)
@@ -73,14 +107,14 @@ class JointPlan(Plan):
         if len(self.counts) not in (1, batch):  # one prompt may be broadcast
             raise Unsupported(f"the denoiser got {batch} latents but {len(self.counts)} prompts")
         rest = tokens - self.counts.shape[1]
-        counts = F.pad(self.counts.expand(batch, -1), (0, rest) if self.text_first else (rest, 0), value=1)
+        counts = F.pad(self.counts.expand(batch, -1), (0, rest) if self._text_first else (rest, 0), value=1)
         queries = None if counts.all() else counts.flatten().nonzero()[:, 0].to(device)
         keys = None if (counts == 1).all() else torch.repeat_interleave(counts.flatten()).to(device)
-        return _Packing(queries, keys, Layout((counts > 0).sum(1), counts.sum(1), device))
+        return _Packing(queries, keys, Layout((counts > 0).sum(1), counts.sum(1), device), (counts > 0).to(device))
 
 
 class _Kernel(TorchFunctionMode):
-    """Replaces SDPA for this thread. The mask that the processor passes is ignored."""
+    """Replaces SDPA for this thread."""
 
     def __init__(self, attend: Callable[..., Tensor]) -> None:
         super().__init__()
@@ -91,6 +125,12 @@ class _Kernel(TorchFunctionMode):
             return function(*args, **kwargs or {})
         self.calls += 1
         return self._attend(*args, **kwargs or {})
+
+
+def _hides_a_token(mask: Tensor, real: Tensor) -> Tensor:
+    """Whether SDPA's mask hides or weights a real key for a real query."""
+    hidden = (~mask if mask.dtype == torch.bool else mask != 0) & real[:, None, None]
+    return (hidden.any(-1) & real[:, None]).any()
 
 
 def _rows(heads_first: Tensor, rows: Tensor | None) -> Tensor:

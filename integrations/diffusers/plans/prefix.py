@@ -1,52 +1,62 @@
 """Self-attention over a prefix that never sees the image, and so never changes."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from cfgcache.attention import KVSource, Layout
+from cfgcache.attention import Layout
 from cfgcache.cache import NaiveCache
-from cfgcache.context import Context
 
-from ..family import Plan
+from ...common.trees import nbytes
+from ..branches import DenoiserCall
+from .plan import AttentionPlan, Plan
 
 
-class PrefixPlan(Plan):
+class PrefixPlan(AttentionPlan):
     """The first pass is stock's own, and leaves the prefix's K/V behind. Later passes run the other tokens alone."""
 
-    outputs = 1
-
-    def __init__(self, call: Context, num_layers: int, lengths: list[int], slots: int) -> None:
-        super().__init__(call, num_layers)
+    def __init__(self, call: DenoiserCall, lengths: list[int], slots: int) -> None:
+        super().__init__(call, slots, slots)
         self.cache.key_values_lens = self.lengths = lengths
-        self.stock_tokens = self.tokens = slots
-        self._layouts: dict[tuple[Any, ...], Layout] = {}
+        self._layouts: dict[tuple[int, torch.device], Layout] = {}
+        self._rotaries: dict[tuple[int, torch.device], Rotary] = {}
         self.applied.append("prefix K/V computed once")
         if sum(lengths) < slots:
             self.applied.append("padding dropped")
 
-    def adopt(self, branches: list[Plan]) -> bool:
-        self.cache = NaiveCache.merge([branch.cache for branch in branches])
-        return True
+    def obstacle(self, call: DenoiserCall) -> str | None:
+        return Plan.obstacle(self, call) if self.spec.block_cache else super().obstacle(call)
 
-    def filled(self, layer: int) -> bool:
-        return self.cache.key_cache[layer] is not None
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + nbytes([vars(rotary) for rotary in self._rotaries.values()])
+
+    def adopt(self, parts: list[Plan]) -> None:
+        self.cache, self.filled = NaiveCache.merge([cache for part in parts for cache in part.caches]), True
 
     def store(self, layer: int, k: Tensor, v: Tensor) -> None:
         self.cache.key_cache[layer], self.cache.value_cache[layer] = k, v
 
-    def attend_after_prefix(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Each row of [batch, tokens, heads, head_dim] attends over its prefix and all of its own `k` and `v`."""
-        key = (q.shape[1], k.shape[1], q.device)
+    def layout(self, q: Tensor) -> Layout:
+        """For [tokens, heads, head_dim], where every branch has as many tokens after its prefix."""
+        key = len(q), q.device
         if key not in self._layouts:
-            self._layouts[key] = Layout([key[0]] * len(q), [key[1]] * len(q), q.device, prefix_lens=self.lengths)
-        source = KVSource((k.flatten(0, 1), v.flatten(0, 1)), self.cache, layer)
-        return self.attend(q.flatten(0, 1), source, self._layouts[key]).unflatten(0, q.shape[:2])
+            lengths = [len(q) // len(self.lengths)] * len(self.lengths)
+            self._layouts[key] = Layout(lengths, lengths, q.device, prefix_lens=self.lengths)
+        return self._layouts[key]
+
+    def rotary(self, cos: Tensor, sin: Tensor, device: torch.device) -> "Rotary":
+        """For the tokens after the prefix, whose positions are part of the condition."""
+        if (key := (len(cos), device)) not in self._rotaries:
+            self._rotaries[key] = Rotary(cos.to(device, copy=True), sin.to(device))
+        return self._rotaries[key]
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+class Rotary:
     """Rotary embedding, in the half-split convention, of [..., tokens, heads, d] by tables of [tokens, d]."""
-    first, second = x.chunk(2, dim=-1)
-    turned = torch.cat([-second, first], dim=-1)
-    return torch.addcmul(x * cos[:, None], turned, sin[:, None]).to(x.dtype)
+
+    def __init__(self, cos: Tensor, sin: Tensor) -> None:
+        first, second = sin.chunk(2, dim=-1)
+        self._cos, self._sin = cos[:, None], torch.cat([-first, second], -1)[:, None]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.addcmul(x * self._cos, x.roll(x.shape[-1] // 2, -1), self._sin).to(x.dtype)

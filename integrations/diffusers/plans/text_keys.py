@@ -7,6 +7,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ...common.fallback import Unsupported
+from ..batching import TEXT
+from ..branches import DenoiserCall
 
 MASK_BIAS = -10000.0  # what stock adds to a masked key's score
 
@@ -17,6 +19,14 @@ class TextKeys(NamedTuple):
     bias: Tensor | None  # fp32 [kept tokens]
     masked: int  # slots dropped
     folded: int  # slots merged into an identical neighbour
+
+
+def padding_mask(call: DenoiserCall) -> Tensor | None:
+    """[batch, slots], false where packing has padded a shorter branch's text. None if it has not."""
+    lengths = [part.arguments[TEXT].shape[1] for part in call.parts for _ in range(part.rows)]
+    if len(set(lengths)) < 2:
+        return None
+    return torch.arange(max(lengths), device="cpu") < torch.tensor(lengths, device="cpu")[:, None]
 
 
 def select_keys(text: Tensor, mask: Tensor | None, may_bias: bool) -> TextKeys:

@@ -4,60 +4,58 @@ Pipelines order and name their branches as they like, but the conditional one al
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...common.fallback import Unsupported
-from ...common.hooks import tensors
-from ..trees import crop, fill, take_rows
-from .series import Series
+from ....common.fallback import Unsupported
+from ....common.trees import fill, tensors
+from ...batching import crop, take_rows
+from .history import BranchHistory
 
 MAX_UNEXPLAINED = 0.3  # of the mix's norm. Rescaling and projected guidance are not linear, but come far closer.
 MAX_POINTS = 2**16  # of each sample, which is plenty for a handful of weights
 
 
 @dataclass(eq=False)
-class Branch:
-    series: Series
-    rows: slice
-    trailing: bool = False  # the picture is at the end of its output, after text tokens
+class BranchRows:
+    """One CFG branch within a call, which may batch several."""
 
-    def of(self, tree: Any) -> Any:
-        return take_rows(tree, self.series.rows, self.rows, self.series.listed)
+    history: BranchHistory
+    rows: slice
+    trailing: bool = False  # the image is at the end of its output, after text tokens
 
     def views(self, values: list[Tensor]) -> list[Tensor]:
-        """This branch's rows of its series' output."""
-        return list(tensors(self.of(fill(self.series.form, values))))
+        """This branch's rows of its call's output."""
+        return tensors(take_rows(fill(self.history.form, values), self.history.rows, self.rows, self.history.listed))
 
 
-def find_branches(calls: list[Series], sample: Tensor) -> list[Branch]:
+def find_branches(calls: list[BranchHistory], sample: Tensor) -> list[BranchRows]:
     batch = len(sample)
-    if any(series.rows % batch for series in calls):
+    if any(history.rows % batch for history in calls):
         raise Unsupported("the denoiser's batch is not made of branches")
-    return [Branch(series, slice(row, row + batch)) for series in calls for row in range(0, series.rows, batch)]
+    return [BranchRows(history, slice(row, row + batch)) for history in calls for row in range(0, history.rows, batch)]
 
 
-def branch_weights(branches: list[Branch], mixed: Tensor, sample: Tensor) -> Tensor:
+def branch_weights(branches: list[BranchRows], mixed: Tensor, sample: Tensor) -> Tensor:
     """[batch, branches]. Where the mix cannot be read, all weight goes where diffusers usually has the prompt."""
     if not mixed.any():  # as in the first steps of CFG-Zero*
         raise Unsupported("the scheduler was given zeros")
     try:
         return _fit(branches, mixed, sample)
     except Unsupported:
-        if len({tuple(view.shape for view in branch.views(branch.series.values)) for branch in branches}) > 1:
+        if len({tuple(view.shape for view in branch.views(branch.history.values)) for branch in branches}) > 1:
             raise
     # The last row of a batched call, or else the first call. A wrong choice predicts the same differences.
-    place = sum(branch.series is branches[0].series for branch in branches) - 1
+    place = sum(branch.history is branches[0].history for branch in branches) - 1
     return F.one_hot(torch.full([len(sample)], place), len(branches)).double()
 
 
-def _fit(branches: list[Branch], mixed: Tensor, sample: Tensor) -> Tensor:
+def _fit(branches: list[BranchRows], mixed: Tensor, sample: Tensor) -> Tensor:
     """Least squares for each sample. The latents are a term too, since some pipelines mix clean estimates."""
     target = _points(crop(mixed, sample.shape))
-    columns = torch.stack([*(_picture(branch, target, sample) for branch in branches), _points(sample)], -1)
+    columns = torch.stack([*(_image(branch, target, sample) for branch in branches), _points(sample)], -1)
     if not (columns.isfinite().all() and target.isfinite().all()):
         raise Unsupported("the denoiser's output is not finite")
     weights = torch.linalg.lstsq(columns, target[..., None], driver="gelsd").solution
@@ -66,26 +64,26 @@ def _fit(branches: list[Branch], mixed: Tensor, sample: Tensor) -> Tensor:
     return weights[:, :-1, 0]
 
 
-def check_plain(calls: list[Series], mixed: Tensor, sample: Tensor) -> None:
+def check_plain(calls: list[BranchHistory], mixed: Tensor, sample: Tensor) -> None:
     """Refuse unless the denoiser reads the scheduler's latents, and predicts what the scheduler takes it to."""
-    refusal = Unsupported("the scheduler adds noise, and the pipeline converts the denoiser's input or output")
+    failure = Unsupported("the scheduler adds noise, and the pipeline converts the denoiser's input or output")
     branches = find_branches(calls, sample)
     for branch in branches:
-        latents, values = branch.series.latents, branch.series.values
+        latents, values = branch.history.latents, branch.history.values
         if latents is None or len(values) != 1 or not (_covers(latents, sample) and _covers(values[0], sample)):
-            raise refusal
+            raise failure
         if not F.cosine_similarity(_points(crop(latents[branch.rows], sample.shape)), _points(sample)).min() > 0.999:
-            raise refusal
+            raise failure
     # Some guiders zero the first step, which then shows nothing.
     if mixed.any() and (_fit(branches, mixed, sample).sum(1) <= 0).any():
-        raise refusal
+        raise failure
     if any(branch.trailing for branch in branches):
-        raise refusal
+        raise failure
 
 
-def _picture(branch: Branch, target: Tensor, sample: Tensor) -> Tensor:
-    views = branch.views(branch.series.values)
-    output = torch.stack(views[: len(sample)]) if branch.series.listed else views[0]
+def _image(branch: BranchRows, target: Tensor, sample: Tensor) -> Tensor:
+    views = branch.views(branch.history.values)
+    output = torch.stack(views[: len(sample)]) if branch.history.listed else views[0]
     if output.numel() == sample.numel():
         return _points(output.reshape(sample.shape))
     if not _covers(output, sample):

@@ -14,17 +14,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..common.fallback import Unsupported
-from .trees import map_leaves
+from ...common.fallback import Unsupported
+from ...common.trees import tree_map
 
 Serve = Callable[[int, tuple[Any, ...], dict[str, Any]], Any]  # (layer, args, kwargs)
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:  # torch 2.11 would trace a class's default in place of the thread's value
-        self.outputs = (
-            0  # of a layer; 0 outside a compiled pass. Graphs are guarded on it, so other threads get stock's.
-        )
+        # Of a layer; 0 outside a compiled pass. Graphs are guarded on it, so other threads get stock's.
+        self.outputs = 0
         self.serve: Serve | None = None
 
 
@@ -80,7 +79,7 @@ def _operator(
     if tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
         raise Unsupported("a CUDA graph would replay one call's cache")
     given = iter(tensors)
-    args, kwargs = map_leaves(lambda leaf: next(given) if leaf is ... else leaf, _parse(nest))
+    args, kwargs = tree_map(lambda leaf: next(given) if leaf is ... else leaf, _parse(nest))
     # A compiled graph runs with autocast off, since its casts are already in it.
     with torch.autocast(tensors[0].device.type, autocast, enabled=autocast is not None):
         result = thread.serve(int(layer), args, kwargs)

@@ -1,12 +1,11 @@
 """Notices a callback that edits the latents. The denoiser's input cannot tell, since it changes at every step."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
-from diffusers.callbacks import MultiPipelineCallbacks, PipelineCallback
-
-from ..condition import copied, same
-from ..family import Arguments
+from ....common.trees import copied
+from ...batching import Arguments
+from ...evidence import same
 
 
 def watch_callbacks(arguments: Arguments, on_edit: Callable[[], None]) -> Arguments:
@@ -15,8 +14,9 @@ def watch_callbacks(arguments: Arguments, on_edit: Callable[[], None]) -> Argume
     for name in ("callback_on_step_end", "callback"):
         if callable(callback := arguments.get(name)):
             watched[name] = _watched(callback, on_edit)
-            if isinstance(callback, (PipelineCallback, MultiPipelineCallbacks)):  # as the pipeline would have done
-                watched["callback_on_step_end_tensor_inputs"] = callback.tensor_inputs
+            if {kind.__name__ for kind in type(callback).__mro__} & {"PipelineCallback", "MultiPipelineCallbacks"}:
+                # As the pipeline would have done.
+                watched["callback_on_step_end_tensor_inputs"] = cast(Any, callback).tensor_inputs
     return watched
 
 

@@ -10,8 +10,10 @@ import torch
 
 from cfgcache.budget import Step, steps_between
 
-from ...common.fallback import Unsupported
-from ..family import Arguments
+from ....common.fallback import Unsupported
+from ....common.modules import library_class
+from ...batching import Arguments
+from ...branches import position_in
 
 OFF_SCHEDULE = "the loop does not follow the scheduler's timesteps"
 
@@ -32,8 +34,9 @@ OTHERS = {
 class Sampler:
     scheduler: Any
     timesteps: Any  # the scheduler's own tensor, which a new loop replaces
-    times: list[float]  # of this loop's steps
-    steps: list[Step]
+    times: list[float]  # the same, on the host
+    start: int  # this loop's first index in them
+    steps: tuple[Step, ...]
     noisy: bool  # whether a step adds fresh noise
     prediction: Any  # read only if it does
 
@@ -42,10 +45,11 @@ class Sampler:
         return self.scheduler.config.get("solver_order", 1) > 1
 
     def is_at(self, index: int, timestep: Any) -> bool:
-        return _is_close(self.times[index], timestep)
+        position = position_in(self.timesteps, timestep)
+        return _is_close(self.times[self.start + index], timestep if position is None else self.times[position])
 
     def clean_weights(self, step: Step) -> tuple[float, float]:
-        """(p, q) such that the denoiser's estimate of the clean picture is `p * its input + q * its output`."""
+        """(p, q) such that the denoiser's estimate of the clean image is `p * its input + q * its output`."""
         noise = min(max(step.level, 1e-4), 1 - 1e-4)
         if self.prediction == "flow_prediction":
             return 1, -noise
@@ -57,7 +61,7 @@ class Sampler:
 def read_sampler(pipe: Any, scheduler: Any, arguments: Arguments, denoising_end: Any) -> Sampler:
     """`arguments` are those of the first call of `step`."""
     name = _name(scheduler)
-    if name not in NOISY | FLOW | OTHERS or not type(scheduler).__module__.startswith("diffusers."):
+    if name not in NOISY | FLOW | OTHERS:
         raise Unsupported(f"{type(scheduler).__name__} is not a scheduler whose steps can be predicted")
     config, times = scheduler.config, torch.as_tensor(scheduler.timesteps).tolist()
     start, count = _extent(pipe, scheduler, times, arguments["timestep"])
@@ -78,13 +82,12 @@ def read_sampler(pipe: Any, scheduler: Any, arguments: Arguments, denoising_end:
     prediction = _prediction(scheduler) if noisy else None
     if noisy and prediction is None:
         raise Unsupported(f"{type(scheduler).__name__} adds noise, and scales its latents in a way of its own")
-    return Sampler(
-        scheduler, scheduler.timesteps, times[start : start + count], steps_between(levels), noisy, prediction
-    )
+    return Sampler(scheduler, scheduler.timesteps, times, start, steps_between(levels), noisy, prediction)
 
 
 def _name(scheduler: Any) -> str:
-    return type(scheduler).__name__.removesuffix("Scheduler")
+    kind = library_class(type(scheduler), "diffusers")
+    return kind.__name__.removesuffix("Scheduler") if kind else ""
 
 
 def _is_flow(scheduler: Any) -> bool:
@@ -92,7 +95,7 @@ def _is_flow(scheduler: Any) -> bool:
 
 
 def _prediction(scheduler: Any) -> Any:
-    """What the denoiser predicts; None where that and the noise level do not give the clean picture."""
+    """What the denoiser predicts; None where that and the noise level do not give the clean image."""
     if _name(scheduler).startswith(("EDM", "MiniMax")) or scheduler.config.get("invert_sigmas"):
         return None
     if _is_flow(scheduler):
@@ -102,7 +105,8 @@ def _prediction(scheduler: Any) -> Any:
 
 
 def _is_close(time: float, timestep: Any) -> bool:
-    return math.isclose(time, torch.as_tensor(timestep).flatten()[0].item(), rel_tol=1e-5, abs_tol=1e-8)
+    value = timestep if isinstance(timestep, (int, float)) else torch.as_tensor(timestep).flatten()[0].item()
+    return math.isclose(time, value, rel_tol=1e-5, abs_tol=1e-8)
 
 
 def _extent(pipe: Any, scheduler: Any, times: list[float], timestep: Any) -> tuple[int, int]:

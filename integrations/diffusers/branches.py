@@ -1,0 +1,269 @@
+"""Says of each denoiser call which branch it is, and at which step. Nothing further down decides either."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cfgcache.context import Context
+
+from ..common.trees import nbytes, tensors
+from .batching import Arguments, take_rows
+from .evidence import Evidence, Pairs, Snapshot, same
+from .spec import DenoiserSpec
+
+MAX_BRANCHES = 4  # that are run together, or looked for in one batch
+MAX_CALLS = 64  # in one step
+
+
+@dataclass(eq=False)
+class Branch:
+    """A denoiser call as it recurs from step to step: one CFG branch, or a batch of them."""
+
+    spec: DenoiserSpec
+    revision: int
+    condition: dict[str, Snapshot]  # branches share the snapshot of an equal argument
+    outline: dict[str, Any]  # of the arguments that move
+    settled: bool  # false while it is new in a loop under way, when it may well change again
+    slices: dict[tuple[int, int], "Branch"] = field(default_factory=dict)  # some of its rows, as branches
+
+    @property
+    def arguments(self) -> Arguments:
+        return {name: snapshot.value for name, snapshot in self.condition.items()}
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for branches that can share a K/V cache."""
+        read = (item for item in self.condition.items() if self.spec.shapes_cache(item[0]))
+        return self.spec, self.revision, frozenset(read)
+
+
+@dataclass(eq=False)
+class DenoiserCall:
+    spec: DenoiserSpec
+    context: Context
+    evidence: Evidence
+    branch: Branch
+    key: Hashable  # of its K/V cache
+    arguments: Arguments
+    step: int
+    place: int  # among this denoiser's calls in the step
+    is_last: bool  # of those, if the last step is a guide
+    change: str | None  # why the branch is new, in the report's words
+    batch: int | None  # the rows that the scheduler steps, once it has
+    parts: tuple["DenoiserCall", ...] = ()  # the calls that this one packs
+
+    @property
+    def latents(self) -> Any:
+        """A tensor of rows, or a list with a tensor for each row."""
+        return self.arguments.get(self.spec.latents)
+
+    @property
+    def rows(self) -> int:
+        return 1 if self.latents is None else len(self.latents)
+
+    @property
+    def listed(self) -> bool:
+        return isinstance(self.latents, list)
+
+    @property
+    def moving(self) -> Arguments:
+        return {name: self.arguments[name] for name in self.branch.outline}
+
+    @property
+    def image_tokens(self) -> int:
+        """Of [batch, tokens, width], or of [batch, channels, ...] in patches of 2 x 2."""
+        return sum(x.numel() // (x.shape[2] if x.ndim == 3 else 4 * x.shape[1]) for x in tensors(self.latents))
+
+    def for_branch(self, branch: Branch) -> "DenoiserCall":
+        """The call that another branch would make on the same latents."""
+        return replace(self, branch=branch, key=branch.key, arguments=branch.arguments | self.moving)
+
+    def for_rows(self, rows: slice) -> "DenoiserCall":
+        if rows.stop - rows.start == self.rows:
+            return self
+        whole, span = self.branch, (rows.start, rows.stop)
+        if span not in whole.slices:
+            own = self._take(whole.arguments | self.moving, rows)
+            condition = {name: Snapshot(own[name], by_reference=True) for name in whole.condition}
+            whole.slices[span] = replace(whole, condition=condition, settled=True, slices={})
+        branch = whole.slices[span]
+        return replace(self, branch=branch, key=branch.key, arguments=self._take(self.arguments, rows))
+
+    def _take(self, arguments: Arguments, rows: slice) -> Arguments:
+        return take_rows(arguments, self.rows, rows, self.listed) | self.spec.odd_rows(arguments, rows)
+
+
+Forward = Callable[[DenoiserCall], Any]
+
+
+class Tracker:
+    """A step ends when a scheduler steps or, in a loop that has none, when the timestep changes."""
+
+    def __init__(self, context: Context, evidence: Evidence) -> None:
+        self._context, self._evidence = context, evidence
+        self.step = 0
+        self.steady_steps = 0  # since a branch was new
+        self._made: list[Branch] = []  # in this step
+        self._due: list[Branch] = []  # the last step's that this one has yet to make
+        self._last: list[Branch] = []
+        self._snapshots: dict[str, weakref.WeakSet[Snapshot]] = defaultdict(weakref.WeakSet)
+        self._times: dict[DenoiserSpec, Snapshot] = {}  # this step's, while no scheduler has stepped
+        self._scheduler: Any = None
+        self._timesteps: Any = None  # a new loop replaces the scheduler's
+        self._position: int | None = None
+        self._batch: int | None = None
+
+    @property
+    def in_step(self) -> bool:
+        return bool(self._made)
+
+    @property
+    def nbytes(self) -> int:
+        snapshots = {snapshot for branch in self._made for snapshot in branch.condition.values()}
+        return sum(snapshot.nbytes for snapshot in (*snapshots, *self._times.values()))
+
+    def release(self) -> None:
+        self._made, self._due, self._last, self._times = [], [], [], {}
+        self._evidence.forget()
+
+    def opens_step(self, spec: DenoiserSpec, arguments: Arguments) -> bool:
+        """Whether a step has ended that no scheduler marked."""
+        time = self._times.get(spec)
+        return len(self._made) >= MAX_CALLS or (time is not None and not same(time.value, arguments.get(spec.time)))
+
+    def recognise(self, spec: DenoiserSpec, arguments: Arguments) -> DenoiserCall:
+        if self._scheduler is None and spec not in self._times:
+            self._times[spec] = Snapshot(arguments.get(spec.time))
+        elif self._scheduler is not None and getattr(self._scheduler, "timesteps", None) is not self._timesteps:
+            self._start_loop()
+        outline = {name: _outline(value) for name, value in arguments.items() if spec.moves(name)}
+        condition = {name: value for name, value in arguments.items() if name not in outline}
+        branch, change = self._match(spec, outline, condition), None
+        if branch is None:
+            branch = self._add(spec, outline, condition)
+            change = _difference(self._due[0], branch) if self._due else "a branch was added"
+        else:
+            self._due.remove(branch)
+            branch.settled = True
+        place = sum(made.spec is spec for made in self._made)
+        is_last = change is None and all(due.spec is not spec for due in self._due)
+        self._made.append(branch)
+        where = self.step, place, is_last, change, self._batch
+        return DenoiserCall(spec, self._context, self._evidence, branch, branch.key, arguments, *where)
+
+    def end_step(self, scheduler: Any, arguments: Arguments) -> None:
+        """`arguments` are those of the scheduler's `step`."""
+        if self._due:
+            self._evidence.forget()
+        self._last, self._due, self._made, self._times = self._made, list(self._made), [], {}
+        self.step, self.steady_steps = self.step + 1, self.steady_steps + 1
+        self._scheduler, self._timesteps = scheduler, getattr(scheduler, "timesteps", None)
+        sample = arguments.get("sample")
+        self._batch = len(sample) if isinstance(sample, Tensor) else None
+        expected = 0 if self._position is None else self._position + 1
+        position = position_in(self._timesteps, arguments.get("timestep"))
+        on_course = position is None or self._position is None or position == expected
+        self._position = expected if position is None else position
+        if self._timesteps is None or not on_course or self._position + 1 >= len(self._timesteps):
+            self._start_loop()
+
+    def _start_loop(self) -> None:
+        self._timesteps, self._position, self._batch = getattr(self._scheduler, "timesteps", None), None, None
+        self._evidence.forget()
+
+    def _match(self, spec: DenoiserSpec, outline: dict[str, Any], condition: Arguments) -> Branch | None:
+        doubtful = []
+        for branch in self._due:
+            if (branch.spec, branch.revision, branch.outline) == (spec, spec.revision, outline):
+                pairs = self._to_compare(branch, condition)
+                if pairs is not None and not pairs:
+                    return branch
+                doubtful.append((branch, pairs))
+        return next((b for b, pairs in doubtful if self._evidence.equal((b, len(self._made)), pairs)), None)
+
+    def _to_compare(self, branch: Branch, condition: Arguments) -> Pairs | None:
+        if branch.condition.keys() != condition.keys():
+            return None
+        pairs = []
+        for name, snapshot in branch.condition.items():
+            if snapshot.value is not None or condition[name] is not None:
+                if (own := snapshot.to_compare(condition[name], self._evidence.trusting)) is None:
+                    return None
+                pairs += own
+        return pairs
+
+    def _add(self, spec: DenoiserSpec, outline: dict[str, Any], condition: Arguments) -> Branch:
+        if self._last:
+            self._evidence.forget()
+        self.steady_steps = 0
+        snapshots = {name: self._snapshot(spec, name, value) for name, value in condition.items()}
+        is_first = all((branch.spec, branch.revision) != (spec, spec.revision) for branch in self._last)
+        return Branch(spec, spec.revision, snapshots, outline, settled=is_first)
+
+    def _snapshot(self, spec: DenoiserSpec, name: str, value: Any) -> Snapshot:
+        for snapshot in self._snapshots[name]:
+            if self._evidence.equal(None, snapshot.to_compare(value, self._evidence.trusting)):
+                snapshot.add_original(value)
+                return snapshot
+        snapshot = Snapshot(value, by_reference=spec.family is not None and name in spec.family.by_reference)
+        self._snapshots[name].add(snapshot)
+        return snapshot
+
+
+class Lookahead:
+    """Lets a layer compute a step's later calls along with its first.
+
+    It expects the branches that last followed the same one on the same latents. A later call gets its result only
+    once it has turned out to be that branch, on those latents.
+    """
+
+    def __init__(self) -> None:
+        self.results: dict[Branch, Any] = {}  # computed ahead
+        self._inputs: Snapshot | None = None
+        self._step = -1
+        self._group: list[Branch] = []
+
+    @property
+    def nbytes(self) -> int:
+        return nbytes(list(self.results.values())) + (self._inputs.nbytes if self._inputs else 0)
+
+    def expect(self, call: DenoiserCall) -> list[DenoiserCall]:
+        """The call, and the later ones that can be computed with it."""
+        if self._inputs and self._step == call.step and self._group[0].spec is call.spec:
+            pairs = self._inputs.to_compare(call.moving, call.evidence.trusting)
+            if call.evidence.equal(("latents", call.branch, self._group[0]), pairs):
+                self._group.append(call.branch)
+                return [call]
+        last, self._group, self._step, self.results = self._group, [call.branch], call.step, {}
+        self._inputs = None if call.is_last else Snapshot(call.moving)
+        if last[:1] != [call.branch] or call.is_last or len(last) > MAX_BRANCHES or not all(b.settled for b in last):
+            return [call]
+        return [call, *map(call.for_branch, last[1:])]
+
+
+def position_in(timesteps: Any, timestep: Any) -> int | None:
+    """Where a loop is, if its timestep is a view of the scheduler's. Reading the value would wait for the device."""
+    if not (isinstance(timesteps, Tensor) and isinstance(timestep, Tensor) and timesteps.ndim == 1):
+        return None
+    index, rest = divmod(timestep.data_ptr() - timesteps.data_ptr(), timesteps.stride(0) * timesteps.itemsize or 1)
+    return index if 0 <= index < len(timesteps) and not rest and timestep.device == timesteps.device else None
+
+
+def _outline(value: Any) -> list[tuple[torch.Size, torch.dtype, torch.device]] | bool:
+    return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors(value)] or value is None
+
+
+def _difference(old: Branch, new: Branch) -> str:
+    if old.spec is not new.spec:
+        return "the denoiser changed"
+    if old.revision != new.revision:
+        return new.spec.last_change
+    before, after = old.outline | old.condition, new.outline | new.condition
+    return next(
+        (f"{name} changed" for name in after | before if before.get(name) != after.get(name)), "a branch changed"
+    )

@@ -1,0 +1,114 @@
+"""Compares arguments without waiting for the device, wherever that is sound.
+
+User code can do anything between two passes, even write through `.data`, so beside it all is compared by value. A
+loop of library code does the same at every step. There a comparison that came out alike in two steps is trusted in
+the later ones, while the device keeps a check of it that is read once, when the loop is over.
+"""
+
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..common.modules import edit_count
+from ..common.trees import copied, flatten, tensors
+
+PROOFS = 2  # comparisons by value before a claim is trusted
+
+Pairs = list[tuple[Tensor, Tensor]]
+
+
+class Snapshot:
+    """One argument as it was. With `by_reference` it is not copied, and an edit shows only by its count."""
+
+    def __init__(self, value: Any, by_reference: bool = False) -> None:
+        value = _plain(value)
+        self.value = value if by_reference else copied(value)
+        self.nbytes = 0 if by_reference else sum(tensor.nbytes for tensor in tensors(value))
+        self._flat = flatten(self.value)
+        self._edits = [edit_count(tensor) for tensor in tensors(self.value)]
+        self._originals: dict[tuple[int, int], tuple[weakref.ref[Tensor], int]] = {}  # by place and identity
+        self.add_original(value)
+
+    def add_original(self, value: Any) -> None:
+        """For a value that is known to be equal. Tensors made in inference mode keep no count of edits."""
+        for place, tensor in enumerate(tensors(_plain(value))):
+            if not tensor.is_inference():
+                self._originals[place, id(tensor)] = weakref.ref(tensor), edit_count(tensor)
+
+    def to_compare(self, value: Any, trusting: bool) -> Pairs | None:
+        """The tensors that only their values can tell from this snapshot's. None if the host sees a difference."""
+        pairs = _pairs(self._flat, flatten(_plain(value)))
+        if not pairs:
+            return pairs
+        doubtful = []
+        for place, (kept, given) in enumerate(pairs):
+            if edit_count(kept) != self._edits[place]:
+                return None
+            original = self._originals.get((place, id(given))) if trusting else None
+            if kept is not given and not (original and original[0]() is given and original[1] == edit_count(given)):
+                doubtful.append((kept, given))
+        return doubtful
+
+
+class Evidence:
+    """What one pipeline call has shown so far. A claim is any key that names the same comparison in each step."""
+
+    def __init__(self, trusting: bool) -> None:
+        self.trusting = trusting
+        self._verdicts: dict[Hashable, tuple[bool, int]] = {}  # with the times in a row that each was reached
+        self._gaps: list[Tensor] = []  # above 0 where a trusted claim was wrong
+
+    def same(self, claim: Hashable, a: Any, b: Any) -> bool:
+        return self.equal(claim, _pairs(flatten(a), flatten(b)))
+
+    def equal(self, claim: Hashable, pairs: Pairs | None) -> bool:
+        """A claim of None is never trusted."""
+        if not pairs:
+            return pairs is not None
+        before, streak = self._verdicts.get(claim, (False, 0))
+        if self.trusting and streak >= PROOFS and claim is not None:
+            if before:
+                self._gaps += [_gap(a, b) for a, b in pairs if a is not b and a.numel()]
+            return before
+        verdict = all(a is b or torch.equal(a, b) for a, b in pairs)
+        self._verdicts[claim] = verdict, streak + 1 if verdict == before else 1
+        return verdict
+
+    def forget(self) -> None:
+        self._verdicts.clear()
+
+    def held(self) -> bool:
+        """Whether all that was trusted was so. This waits for the device."""
+        gaps, self._gaps = self._gaps, []
+        return not gaps or not (torch.stack([gap.to(gaps[0].device) for gap in gaps]) > 0).any()
+
+
+def same(a: Any, b: Any) -> bool:
+    """By value."""
+    return Evidence(trusting=False).same(None, a, b)
+
+
+def _plain(value: Any) -> Any:
+    return dict(value) if isinstance(value, dict) else value  # pytree does not look inside a subclass
+
+
+def _pairs(a: tuple[list[Any], Any], b: tuple[list[Any], Any]) -> Pairs | None:
+    """The tensors of two flattened trees, or None if anything but their values differs."""
+    if a[1] != b[1]:
+        return None
+    pairs = []
+    for x, y in zip(a[0], b[0], strict=True):
+        if isinstance(x, Tensor) and isinstance(y, Tensor):
+            if (x.shape, x.dtype, x.device) != (y.shape, y.dtype, y.device):
+                return None
+            pairs.append((x, y))
+        elif x is not y and not (isinstance(x, (int, float, str, torch.Size)) and type(x) is type(y) and x == y):
+            return None
+    return pairs
+
+
+def _gap(a: Tensor, b: Tensor) -> Tensor:
+    return torch.dist(a, b, torch.inf) if a.is_floating_point() else (a != b).any()

@@ -1,0 +1,1 @@
+"""The savings, each a step on a denoiser call's way down to the model."""

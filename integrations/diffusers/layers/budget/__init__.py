@@ -1,0 +1,5 @@
+"""A budget below 1: only that share of the denoiser passes runs, and the others are predicted."""
+
+from .loop import Budget
+
+__all__ = ["Budget"]

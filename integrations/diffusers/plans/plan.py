@@ -1,0 +1,232 @@
+"""What is kept for one condition, and how a pass runs under it."""
+
+import functools
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from cfgcache.attention import KVSource, Layout, attend
+from cfgcache.cache import NaiveCache
+from cfgcache.patching import Slot, attribute, patched
+
+from ...common.fallback import Unsupported
+from ...common.hooks import watched
+from ...common.trees import nbytes
+from ..batching import Arguments
+from ..branches import DenoiserCall, Forward
+from ..family import Stage
+from . import compiled
+
+Patches = dict[nn.Module, Callable[..., Any]]  # each is called with the module's forward, then its arguments
+
+
+class _Pass(NamedTuple):
+    plan: "Plan"
+    patches: Patches
+    served: set[Any]  # attention modules
+
+
+class _Thread(threading.local):
+    current: _Pass | None = None
+
+
+_thread = _Thread()
+
+
+class Plan:
+    """The first pass fills the cache, and later passes read it. This base keeps only text stages."""
+
+    def __init__(self, call: DenoiserCall, text_stages: tuple[Stage, ...] = ()) -> None:
+        assert call.spec.family
+        self.spec, self.context, self.family = call.spec, call.context, call.spec.family
+        self.text_stages = (*self.family.text_stages, *text_stages)
+        self.stages: dict[Any, Any] = {}  # the outputs of those
+        self.applied: list[str] = []  # its savings, in the report's words
+        self.filled = False
+
+    @property
+    def saves(self) -> bool:
+        return bool(self.applied or self.text_stages or self.family.image_inputs)
+
+    @property
+    def is_active(self) -> bool:
+        """With no padding to drop, a plan still drops the mask, under which SDPA cannot use its fastest kernel."""
+        return self.saves or isinstance(self, AttentionPlan)
+
+    @property
+    def caches(self) -> list[NaiveCache]:
+        return [part for part in vars(self).values() if isinstance(part, NaiveCache)]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(cache.nbytes for cache in self.caches) + nbytes(vars(self))
+
+    def obstacle(self, call: DenoiserCall) -> str | None:
+        """What in the way that the model is run rules this plan out."""
+        if self.spec.block_cache:
+            return f"the denoiser has a cache of its own ({self.spec.block_cache}), which keeps stock's shapes"
+        if self.spec.compiled:
+            return f"the denoiser is compiled, and {self.family.name}'s exact savings would undo its fusions"
+        return None
+
+    def adopt(self, parts: list["Plan"]) -> None:
+        """Take over the caches of the branches that this plan packs, if that spares its first pass much."""
+
+    def prepare(self, arguments: Arguments) -> Arguments:
+        """Those of the denoiser's arguments that change, with their new values."""
+        return {}
+
+    def finish(self, output: Any) -> Any:
+        """What stock would have returned, given what the model did."""
+        return output
+
+    def comparable(self, output: Any) -> Any:
+        """The part of an output that the pipeline reads."""
+        return output
+
+    def slots(self) -> list[Slot]:
+        """What is patched on the model during a pass."""
+        return []
+
+    def run(self, call: DenoiserCall, forward: Forward, patches: Patches) -> Any:
+        # The UNet pops from a list that it is given, and a failed pass is run again.
+        arguments = {name: list(value) if type(value) is list else value for name, value in call.arguments.items()}
+        slots = [*self.slots(), *(attribute(m, "forward", functools.partial(_stage, m)) for m in patches)]
+        outer, _thread.current = _thread.current, _Pass(self, patches, set())
+        try:
+            with patched(slots), watched(self.spec.watched_hooks):
+                output = self.finish(
+                    self.forward(replace(call, arguments=arguments | self.prepare(arguments)), forward)
+                )
+        finally:
+            _thread.current = outer
+        self.filled = True
+        return output
+
+    def forward(self, call: DenoiserCall, forward: Forward) -> Any:
+        return forward(call)
+
+    def record(self, first: bool) -> None:
+        """Put a pass in the report."""
+        if self.stages or self.caches:
+            self.context.report.caches_built += first
+            self.context.report.passes_from_cache += not first
+
+
+class AttentionPlan(Plan):
+    """Answers for the processors of the family's attention layers."""
+
+    replaces_processor = True  # rather than only its kernel
+    outputs = 1  # of a layer, each shaped as its tensor argument at that place
+
+    def __init__(self, call: DenoiserCall, stock_tokens: int, tokens: int) -> None:
+        """Of the condition: the tokens that stock computes in every pass, and those that the first computes here."""
+        super().__init__(call)
+        self.stock_tokens, self.tokens = stock_tokens, tokens
+        self.cache = self.new_cache()
+
+    def attention(self, layer: int, stock: Any, attn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """In place of the processor `stock`."""
+        raise NotImplementedError
+
+    def obstacle(self, call: DenoiserCall) -> str | None:
+        if self.spec.compiled and self.spec.block_cache:  # a skipped layer would look like one that the graph hid
+            return f"the denoiser is compiled and has a cache of its own ({self.spec.block_cache})"
+        # Compiled code scales its LoRA layers only within the graph, which our layers run outside of.
+        settings = (value or {} for name, value in call.arguments.items() if name.endswith("attention_kwargs"))
+        if self.spec.compiled_whole and any(keywords.get("scale", 1) != 1 for keywords in settings):
+            return "the denoiser is compiled whole and given a LoRA scale; set it with set_adapters"
+        return None
+
+    def new_cache(self) -> NaiveCache:
+        return NaiveCache(len(self.spec.layers), kv_bits=self.context.options.kv_bits)
+
+    def slots(self) -> list[Slot]:
+        return [attribute(attn, "processor", _patch_for(layer)) for attn, layer in self.spec.layers.items()]
+
+    def forward(self, call: DenoiserCall, forward: Forward) -> Any:
+        attentions, current = list(self.spec.layers), _thread.current
+
+        def serve(layer: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            return attentions[layer].processor(attentions[layer], *args, **kwargs)
+
+        with compiled.serving(serve, self.outputs * self.spec.compiled):
+            output = forward(call)
+        # A graph that went past us gave the plan's arguments to stock's attention.
+        if self.spec.compiled and current and len(current.served) < len(attentions):
+            raise Unsupported("the compiled denoiser does not call cfgcache's attention")
+        return output
+
+    def record(self, first: bool) -> None:
+        super().record(first)
+        self.context.report.stock_condition_tokens += self.stock_tokens
+        self.context.report.condition_tokens += self.tokens * (first or not self.replaces_processor)
+        for saving in self.applied:
+            self.context.note(saving)
+
+    def attend(self, layer: int, q: Tensor, source: KVSource, layout: Layout, **options: Any) -> Tensor:
+        if self.context.options.kv_bits and source.prefix():
+            self.context.note_quantised()
+        chosen, tally = self.spec.backends[layer], self.context.report.attention_calls
+        if chosen is None:
+            return attend(q, source, layout, backend=self.context.options.backend, tally=tally, **options)
+        tally[f"diffusers {chosen}"] = tally.get(f"diffusers {chosen}", 0) + 1
+        return _dispatch(chosen, q, source, layout, options.get("scale"))
+
+
+def check_unused(processor: Any, args: tuple[Any, ...], kwargs: Arguments) -> None:
+    """For a processor's arguments beyond those that a plan reads."""
+    for name, value in (*enumerate(args), *kwargs.items()):
+        if value is not None:
+            what = name if isinstance(name, str) else "a further argument"
+            raise Unsupported(f"{type(processor).__name__} is given {what}, which cfgcache does not handle")
+
+
+def skip_if_empty(module: nn.Module, width: int) -> Slot:
+    """Some quantised linear layers fail on an input with no tokens, which stock never gives them."""
+    return attribute(module, "forward", _skipping(width))
+
+
+@functools.cache
+def _skipping(width: int) -> Callable[..., Any]:
+    return lambda stock, x: stock(x) if x.shape[-2] else x.new_empty(*x.shape[:-1], width)
+
+
+def _dispatch(backend: str, q: Tensor, source: KVSource, layout: Layout, scale: float | None) -> Tensor:
+    """diffusers' kernel on each dense batch. No plan is causal, and none has a bias under such a backend."""
+    from diffusers.models.attention_dispatch import dispatch_attention_fn
+
+    k, v = source.packed(layout)
+    parts = []
+    for group in layout.groups:
+        spans = (q, group.q_start, group.q_len), (k, group.k_start, group.k_len), (v, group.k_start, group.k_len)
+        queries, *keys = (x[start : start + group.size * n].unflatten(0, (group.size, n)) for x, start, n in spans)
+        if group.k_len == 1:  # cuDNN refuses one key, and two equal ones give the same result
+            keys = [torch.cat([x, x], 1) for x in keys]
+        out = dispatch_attention_fn(queries, *keys, scale=scale, enable_gqa=q.shape[1] != k.shape[1], backend=backend)
+        parts.append(out.flatten(0, 1))
+    return torch.cat(parts)
+
+
+@functools.cache
+def _patch_for(layer: int) -> Callable[..., Any]:
+    return functools.partial(_attention, compiled.token(layer))
+
+
+def _attention(token: Tensor, stock: Any, attn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return compiled.call(token, args, kwargs) if compiled.thread.outputs else stock(attn, *args, **kwargs)
+    current = _thread.current
+    if current is None or not isinstance(current.plan, AttentionPlan) or attn not in current.plan.spec.layers:
+        return stock(attn, *args, **kwargs)
+    current.served.add(attn)
+    return current.plan.attention(current.plan.spec.layers[attn], stock, attn, *args, **kwargs)
+
+
+def _stage(module: nn.Module, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    patch = _thread.current and _thread.current.patches.get(module)
+    return patch(stock, *args, **kwargs) if patch else stock(*args, **kwargs)
