@@ -1,1 +1,1 @@
-"""Benchmarks, and the random-weight pipelines that they share with the tests."""
+"""Benchmarks. Their pipelines come from tests/fixtures."""

@@ -17,11 +17,12 @@ import cfgcache
 from cfgcache.attention import sdpa
 from tests.fixtures.pipelines import Case
 
-from . import joint_workloads, workloads
+from .building import matching
 from .measure import STEPS, flops_of_a_full_call
+from .speed import REAL
+from .tables import header, row
 
-REAL = workloads.REAL | joint_workloads.REAL
-STAND_INS = ("vae", "audio_vae", "text_encoder")  # tiny, so they get values
+TINY_PARTS = ("vae", "audio_vae", "text_encoder")  # these get values
 FAKE = FakeTensorMode(allow_non_fake_inputs=True)
 
 
@@ -32,7 +33,7 @@ def weightless(workload: Callable[[], Case]) -> Case:
     for name, part in case.pipe.components.items():
         if isinstance(part, torch.nn.Module):
             weights = {key: weight.shape for key, weight in part.named_parameters()}
-            with ExitStack() if name in STAND_INS else FAKE:
+            with ExitStack() if name in TINY_PARTS else FAKE:
                 part.load_state_dict({key: 0.1 * torch.randn(shape) for key, shape in weights.items()}, False, True)
             part.register_forward_hook(lambda _, args, output: tree_map_only(FakeTensor, _with_values, output))
     return case
@@ -59,11 +60,10 @@ class _Masks(TorchFunctionMode):
 
 
 def main() -> None:
-    print(f"{STEPS} steps\n\n| Workload | Family | Stock TFLOP | FLOP ratio | Cache MB in fp32 |\n" + "|---" * 5 + "|")
-    for name, workload in REAL.items():
-        if not any(part.lower() in name.lower() for part in sys.argv[1:] or [""]):
-            continue
-        case = weightless(workload)
+    print(f"{STEPS} steps\n")
+    header("Workload", "Family", "Stock TFLOP", "FLOP ratio", "Cache MB in fp32")
+    for name in matching(REAL, sys.argv[1:]):
+        case = weightless(REAL[name])
         call = partial(case, output_type="latent")
         with _Masks():
             stock = flops_of_a_full_call(call)
@@ -74,14 +74,7 @@ def main() -> None:
             ):
                 ours = flops_of_a_full_call(call)
         report = handle.report()
-        cells = (
-            name,
-            *report.families,
-            f"{stock / 1e12:,.0f}",
-            f"{stock / ours:.2f}x",
-            f"{report.cache_bytes / 1e6:,.0f}",
-        )
-        print("|", " | ".join(cells), "|", flush=True)
+        row(name, *report.families, f"{stock / 1e12:,.0f}", f"{stock / ours:.2f}x", f"{report.cache_bytes / 1e6:,.0f}")
 
 
 if __name__ == "__main__":

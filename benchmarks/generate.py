@@ -4,7 +4,7 @@ python -m benchmarks.generate [--model HUB_ID] [--rounds N] [--device DEVICE] [-
 """
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Iterator, Mapping
 from functools import partial
 from statistics import median
 from typing import Any
@@ -16,40 +16,57 @@ from transformers import AutoModelForCausalLM, LogitsProcessorList
 
 import cfgcache
 
-from .measure import seconds
+from .building import sharing_weights
+from .measure import Call, Ratio, interleaved
+from .tables import show
 
 SHAPES = ((1, 30), (4, 30), (1, 1000))
 NEGATIVE, NEW_TOKENS, SCALE = 5, 64, 1.5
+STOCK, OURS, UNGUIDED = "Stock", "cfgcache", "Stock, unguided"
 
 
-def contenders(model: Any, prompts: Tensor, negatives: Tensor) -> dict[str, Callable[[], Tensor]]:
-    def generate(ids: Tensor, **more: Any) -> Tensor:
-        return model.generate(
-            ids, max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=None, pad_token_id=0, **more
-        )
-
-    unguided = partial(generate, prompts, attention_mask=torch.ones_like(prompts))
-    stock = partial(unguided, guidance_scale=SCALE, negative_prompt_ids=negatives)
+def contenders(model: Any, batch: int, length: int, new_tokens: int = NEW_TOKENS, **settings: Any) -> dict[str, Call]:
+    vocabulary = model.config.vocab_size
+    prompts, negatives = (torch.randint(3, vocabulary, (batch, n), device=model.device) for n in (length, NEGATIVE))
+    settings |= {"max_new_tokens": new_tokens, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+    plain = {"input_ids": prompts, "attention_mask": torch.ones_like(prompts), **settings}
+    guided = plain | {"guidance_scale": SCALE, "negative_prompt_ids": negatives}
+    enabled: Any = sharing_weights(model)
+    handle = cfgcache.enable(enabled, strict=True)
 
     def ours(**options: Any) -> Tensor:
-        with cfgcache.enable(model, strict=True, **options) as handle:
-            tokens = stock()
-        assert handle.report().forwards == NEW_TOKENS
+        with handle.options(**options):
+            tokens = enabled.generate(**guided)
+        assert handle.report().forwards == new_tokens
         return tokens
 
     def padded() -> Tensor:
         """The obvious way to save a forward: one batch, with the negatives padded on the left."""
-        both = torch.cat([prompts, F.pad(negatives, (prompts.shape[1] - NEGATIVE, 0))])
+        both = torch.cat([prompts, F.pad(negatives, (length - NEGATIVE, 0))])
         mix = LogitsProcessorList([lambda _, scores: cfgcache.sampling.guide(*scores.chunk(2), SCALE).repeat(2, 1)])
-        return generate(both, attention_mask=(both != 0).long(), logits_processor=mix)[: len(prompts)]
+        return model.generate(both, attention_mask=(both != 0).long(), logits_processor=mix, **settings)[:batch]
 
     return {
-        "stock": stock,
-        "cfgcache": ours,
-        "paged": partial(ours, page_size=16),
-        "left-padded": padded,
-        "unguided": unguided,
+        STOCK: partial(model.generate, **guided),
+        OURS: ours,
+        "With pages": partial(ours, page_size=16),
+        "Left-padded": padded,
+        UNGUIDED: partial(model.generate, **plain),
     }
+
+
+def cells(batch: int, length: int, times: Mapping[str, list[float]]) -> dict[str, Any]:
+    """Stock's guided time over each other's."""
+    ratios = {name: Ratio(times[STOCK], taken) for name, taken in times.items() if name != STOCK}
+    return {"Batch x prompt": f"{batch} x {length:,}", "Stock s": f"{median(times[STOCK]):.2f}", **ratios}
+
+
+def rows(model: Any, rounds: int) -> Iterator[dict[str, Any]]:
+    torch.manual_seed(0)
+    for shape in SHAPES:
+        calls = contenders(model, *shape)
+        same = torch.equal(calls[STOCK](), calls[OURS]())
+        yield cells(*shape, interleaved(calls, rounds)) | {"Same tokens": same}
 
 
 def main() -> None:
@@ -60,16 +77,7 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32")
     options = parser.parse_args()
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype).to(options.device)
-    torch.manual_seed(0)
-    for batch, length in SHAPES:
-        tokens = (torch.randint(100, 20000, (batch, count), device=options.device) for count in (length, NEGATIVE))
-        calls = contenders(model, *tokens)
-        print(f"{batch} x {length}, same tokens as stock: {torch.equal(calls['stock'](), calls['cfgcache']())}")
-        orders = (list(calls)[:: -1 if index % 2 else 1] for index in range(options.rounds))
-        rounds = [{name: seconds(calls[name]) for name in order} for order in orders]
-        for name in calls:
-            taken, ratios = median(times[name] for times in rounds), [times["stock"] / times[name] for times in rounds]
-            print(f"  {name:<12} {taken:6.2f} s  {median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
+    show(rows(model, options.rounds))
 
 
 if __name__ == "__main__":

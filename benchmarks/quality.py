@@ -1,7 +1,6 @@
 """How close a budget stays to stock, on the trained models: `python -m benchmarks.quality peers` and the like."""
 
 import argparse
-import statistics
 import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -17,7 +16,8 @@ from tests.fixtures.counting import count_flops
 from tests.fixtures.peers import PEERS
 from tests.fixtures.trained import MODELS, Trained, psnr
 
-from .measure import interleaved
+from .measure import Ratio, interleaved
+from .tables import header, row
 
 STEPS = 40
 BUDGETS = (0.75, 0.5, 0.33)
@@ -27,19 +27,10 @@ GUIDANCE_CURVE = (0.875, 0.75, 0.65)
 Point = tuple[float, float]  # cost, PSNR
 
 
-def row(*cells: Any) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def header(*cells: Any) -> None:
-    row(*cells)
-    print("|" + "---|" * len(cells))
-
-
 def budgeted(model: Trained, stock: Tensor, steps: int, **options: Any) -> Point:
     with cfgcache.enable(model.pipe, **options) as handle:
-        pictures = model.draw(steps)
-    return handle.report().spent, psnr(pictures, stock)
+        images = model.draw(steps)
+    return handle.report().spent, psnr(images, stock)
 
 
 def shortened(model: Trained, stock: Tensor, steps: int, budget: float) -> Point:
@@ -59,7 +50,7 @@ def schedulers(options: argparse.Namespace) -> None:
     """Each cell is the budget's PSNR, then that of fewer steps."""
     header("Model", "Scheduler", *BUDGETS)
     for name in options.models:
-        model = Trained(name, options.pictures)
+        model = Trained(name, options.images)
         for scheduler in model.schedulers:
             with model.using(scheduler):
                 row(MODELS[name], scheduler, *against_fewer_steps(model, STEPS, BUDGETS))
@@ -69,7 +60,7 @@ def hard(options: argparse.Namespace) -> None:
     """The same where few steps run in full: in a short run, and with predict="guidance"."""
     header("Model", "Scheduler", "20 steps, 0.75", "20 steps, 0.5", "guidance, 0.75", "guidance, 0.65")
     for name in options.models:
-        model = Trained(name, options.pictures)
+        model = Trained(name, options.images)
         for scheduler in (next(iter(model.schedulers)), "UniPC"):
             with model.using(scheduler):
                 short = against_fewer_steps(model, 20, (0.75, 0.5))
@@ -89,7 +80,7 @@ def peers(options: argparse.Namespace) -> None:
     header("Model", "Method", "Cost: PSNR")
     panels = {}
     for name in options.models:
-        model = Trained(name, options.pictures)
+        model = Trained(name, options.images)
         stock = model.draw(STEPS)
         curves = panels[MODELS[name]] = {
             "cfgcache": [budgeted(model, stock, STEPS, budget=budget) for budget in CURVE],
@@ -127,7 +118,7 @@ def time(options: argparse.Namespace) -> None:
     """Time as a share of stock's, without decoding: the median of the rounds, and their range."""
     header("Model", *BUDGETS)
     for name in options.models:
-        model = Trained(name, options.pictures)
+        model = Trained(name, options.images)
         stock = partial(model.latents, STEPS)
 
         def ours(budget: float, pipe: Any = model.pipe, call: Any = stock) -> None:
@@ -135,8 +126,9 @@ def time(options: argparse.Namespace) -> None:
                 call()
 
         ours(0.25)  # warms up
-        ratios = [interleaved(stock, partial(ours, budget), options.rounds)[2] for budget in BUDGETS]
-        row(MODELS[name], *(f"{1 / statistics.median(r):.3f} ({1 / max(r):.2f} to {1 / min(r):.2f})" for r in ratios))
+        calls = {"stock": stock} | {str(budget): partial(ours, budget) for budget in BUDGETS}
+        times = interleaved(calls, options.rounds)
+        row(MODELS[name], *(Ratio(times[str(budget)], times["stock"]) for budget in BUDGETS))
 
 
 def main() -> None:
@@ -144,7 +136,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=tables)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--pictures", type=int, default=16)
+    parser.add_argument("--images", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=5, help="for `time`")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="for `peers`; needs matplotlib")
     options = parser.parse_args()

@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import cfgcache
 from tests.fixtures.trained import Trained, psnr
 
-from .quality import header, row
+from .tables import header, row
 
-PICTURES, STEPS, NEW_TOKENS = 16, 20, 48
+IMAGES, STEPS, NEW_TOKENS = 16, 20, 48
 PROMPTS = (
     "Describe a lighthouse in a storm.",
     "Explain why the sky is blue.",
@@ -20,8 +20,8 @@ PROMPTS = (
 )
 
 
-def pictures() -> None:
-    model = Trained("flow", PICTURES)
+def images() -> None:
+    model = Trained("flow", IMAGES)
     stock = model.draw(STEPS)
     header("Demo, kv_bits", "PSNR, dB")
     for bits in (8, 4):
@@ -60,5 +60,5 @@ def text(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
 
 
 if __name__ == "__main__":
-    pictures()
+    images()
     text()

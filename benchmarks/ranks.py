@@ -1,4 +1,4 @@
-"""Two ranks of one thread each against one rank: `torchrun --nproc-per-node 2 -m benchmarks.ranks`."""
+"""CFG parallel on two ranks of one thread each, against one: `torchrun --nproc-per-node 2 -m benchmarks.ranks`."""
 
 import argparse
 import copy
@@ -15,8 +15,9 @@ import torch.distributed as dist
 import cfgcache
 from tests.fixtures.pipelines import Case
 
-from .measure import STEPS
+from .measure import STEPS, Ratio
 from .speed import NARROW
+from .tables import header, row
 
 
 def at_size(name: str, size: int) -> Callable[[], Case]:
@@ -32,12 +33,12 @@ WORKLOADS = {
 }
 
 
-def measure(case: Case, rounds: int) -> str:
-    spread = type(case)(copy.copy(case.pipe), case.inputs)  # shares the weights
+def measure(case: Case, rounds: int) -> list[str]:
+    parallel = type(case)(copy.copy(case.pipe), case.inputs)  # shares the weights
     cfgcache.enable(case.pipe, strict=True)
-    cfgcache.enable(spread.pipe, strict=True, group=dist.group.WORLD)
+    cfgcache.enable(parallel.pipe, strict=True, group=dist.group.WORLD)
     # Each rank making a whole call of its own shows how much of a second core the machine really has.
-    runs = {"alone": None if dist.get_rank() else case, "spread": spread, "side by side": case}
+    runs = {"alone": None if dist.get_rank() else case, "parallel": parallel, "side by side": case}
 
     def timed(name: str, steps: int) -> float:
         dist.barrier()
@@ -50,11 +51,10 @@ def measure(case: Case, rounds: int) -> str:
     for name in runs:
         timed(name, 2)
     times = [{name: timed(name, STEPS) for name in list(runs)[:: -1 if n % 2 else 1]} for n in range(rounds)]
-    cells = [f"{median(taken[name] for taken in times):.2f}" for name in ("alone", "spread")]
-    for name, calls in (("spread", 1), ("side by side", dist.get_world_size())):
-        ratios = [calls * taken["alone"] / taken[name] for taken in times]
-        cells.append(f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
-    return " | ".join(cells)
+    cells = [f"{median(taken[name] for taken in times):.2f}" for name in ("alone", "parallel")]
+    for name, calls in (("parallel", 1), ("side by side", dist.get_world_size())):
+        cells.append(str(Ratio([calls * taken["alone"] for taken in times], [taken[name] for taken in times])))
+    return cells
 
 
 def main() -> None:
@@ -66,11 +66,13 @@ def main() -> None:
     if hasattr(os, "sched_setaffinity"):  # or a rank that wakes from an exchange may land on the other's core
         cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, {cores[dist.get_rank() % len(cores)]})
-    show = partial(print, flush=True) if not dist.get_rank() else lambda _: None
-    show("| Workload | 1 rank s | All ranks s | Speed-up | The machine's limit |")
+    if prints := dist.get_rank() == 0:
+        header("Workload", "1 rank s", "All ranks s", "Speed-up", "The machine's limit")
     for name, workload in WORKLOADS.items():
         torch.manual_seed(0)
-        show(f"| {name} | {measure(workload(), options.rounds)} |")
+        cells = measure(workload(), options.rounds)
+        if prints:
+            row(name, *cells)
     dist.destroy_process_group()
 
 

@@ -105,7 +105,7 @@ sana_real = partial(
     caption_channels=2304,
     num_layers=20,
 )
-# `size` counts pixels of our stand-in autoencoders, which compress by 8 (LTX's by 32).
+# `size` counts pixels of the tiny autoencoders, which compress by 8 (LTX's by 32).
 REAL = {
     "OmniGen edit, 512 px": partial(omnigen_real, 512, images=1),
     "OmniGen edit, 1024 px": partial(omnigen_real, 1024, images=1),
