@@ -11,9 +11,9 @@ from torch import Tensor
 
 from cfgcache.context import Context
 
-from ..common.trees import nbytes, tensors
+from ..common.trees import leaves, nbytes, tensors
 from .batching import Arguments, take_rows
-from .evidence import Evidence, Pairs, Snapshot, same
+from .evidence import Evidence, Pairs, Snapshot
 from .spec import DenoiserSpec
 
 MAX_BRANCHES = 4  # that are run together, or looked for in one batch
@@ -112,7 +112,7 @@ class Tracker:
         self._due: list[Branch] = []  # the last step's that this one has yet to make
         self._last: list[Branch] = []
         self._snapshots: dict[str, weakref.WeakSet[Snapshot]] = defaultdict(weakref.WeakSet)
-        self._times: dict[DenoiserSpec, Snapshot] = {}  # this step's, while no scheduler has stepped
+        self._times: dict[DenoiserSpec, Any] = {}  # this step's, while no scheduler has stepped
         self._scheduler: Any = None
         self._timesteps: Any = None  # a new loop replaces the scheduler's
         self._position: int | None = None
@@ -125,7 +125,7 @@ class Tracker:
     @property
     def nbytes(self) -> int:
         snapshots = {snapshot for branch in self._made for snapshot in branch.condition.values()}
-        return sum(snapshot.nbytes for snapshot in (*snapshots, *self._times.values()))
+        return sum(snapshot.nbytes for snapshot in snapshots)
 
     def release(self) -> None:
         self._made, self._due, self._last, self._times = [], [], [], {}
@@ -133,12 +133,11 @@ class Tracker:
 
     def opens_step(self, spec: DenoiserSpec, arguments: Arguments) -> bool:
         """Whether a step has ended that no scheduler marked."""
-        time = self._times.get(spec)
-        return len(self._made) >= MAX_CALLS or (time is not None and not same(time.value, arguments.get(spec.time)))
+        return len(self._made) >= MAX_CALLS or (spec in self._times and self._times[spec] != _time(spec, arguments))
 
     def recognise(self, spec: DenoiserSpec, arguments: Arguments) -> DenoiserCall:
         if self._scheduler is None and spec not in self._times:
-            self._times[spec] = Snapshot(arguments.get(spec.time))
+            self._times[spec] = _time(spec, arguments)
         elif self._scheduler is not None and getattr(self._scheduler, "timesteps", None) is not self._timesteps:
             self._start_loop()
         outline = {name: _outline(value) for name, value in arguments.items() if spec.moves(name)}
@@ -252,6 +251,12 @@ def position_in(timesteps: Any, timestep: Any) -> int | None:
         return None
     index, rest = divmod(timestep.data_ptr() - timesteps.data_ptr(), timesteps.stride(0) * timesteps.itemsize or 1)
     return index if 0 <= index < len(timesteps) and not rest and timestep.device == timesteps.device else None
+
+
+def _time(spec: DenoiserSpec, arguments: Arguments) -> Any:
+    """As one number, since the calls of a step may have different batches. This waits for the device."""
+    time = next(iter(leaves(arguments.get(spec.time))), None)
+    return time.max().item() if isinstance(time, Tensor) and time.numel() else repr(time)
 
 
 def _outline(value: Any) -> list[tuple[torch.Size, torch.dtype, torch.device]] | bool:

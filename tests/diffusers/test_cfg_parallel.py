@@ -18,6 +18,7 @@ from tests.fixtures import joint_pipelines as joint
 from tests.fixtures import setups
 from tests.fixtures.counting import count_flops
 from tests.fixtures.harness import CASES, build, predictions, worst_error
+from tests.fixtures.probes import Poisoning
 from tests.fixtures.ranks import Ranks, pairs
 
 
@@ -96,6 +97,19 @@ def test_a_rank_holds_only_its_branches_caches(name, three):
 def test_with_a_budget(name, predict, three):
     results = three.run(compare, name, 2, {"budget": 0.8, "predict": predict}, {"num_inference_steps": 20}, ranks=2)
     assert all(report.spent == results[0][2].spent < 1 for report in assert_spread(results, 1e-3))
+
+
+def poisoned():
+    case = make("pix2pix")  # three branches, so that one rank runs two
+    expected = predictions(case)
+    torch.compiler.reset()
+    case.denoiser.compile(backend=Poisoning(), fullgraph=True)
+    with cfgcache.enable(case.pipe, group=pairs["first"]) as handle:
+        return worst_error(predictions(case), expected), handle.report().bytes_sent
+
+
+def test_no_output_is_read_after_the_next_forward(three):
+    assert all(error < 1e-4 and sent for error, sent in three.run(poisoned, ranks=2))
 
 
 def unsplittable(name):

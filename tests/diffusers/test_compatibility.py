@@ -13,10 +13,11 @@ from diffusers.hooks import TaylorSeerCacheConfig
 from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 
 import cfgcache
+from cfgcache.integrations.common.modules import quantises_its_input
 from cfgcache.integrations.diffusers import spec
 from tests.fixtures import language
 from tests.fixtures.counting import LiveBytes, count_flops
-from tests.fixtures.harness import assert_exact, assert_falls_back, build, predictions, worst_error
+from tests.fixtures.harness import CASES, assert_exact, assert_falls_back, build, predictions, worst_error
 from tests.fixtures.pipelines import Case, embeddings
 from tests.fixtures.setups import NO_BUDGET, NO_EXACT_SAVING, SETUPS
 
@@ -97,6 +98,34 @@ def test_the_users_attention_backend_does_all_the_attending(name, monkeypatch):
     case = build(name)
     case.denoiser.set_attention_backend("_native_math")
     assert list(assert_exact(case, pack=True).attention_calls) == ["diffusers _native_math"]
+
+
+@pytest.mark.parametrize("name", ["ltx", "wan"])
+def test_cudnn_is_never_given_a_single_key(name, monkeypatch):
+    """As an empty negative prompt would."""
+    kernels, lengths = _AttentionBackendRegistry._backends, set()
+    native = kernels["native"]
+    monkeypatch.setitem(kernels, "_native_cudnn", lambda **given: lengths.add(given["key"].shape[1]) or native(**given))
+    case = build(name, negative=(int(name == "ltx"),))
+    case.denoiser.set_attention_backend("_native_cudnn")
+    assert assert_exact(case).attention_calls and min(lengths) == 2
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_no_linear_layer_is_given_zero_tokens(name, monkeypatch):
+    """Some of torchao's fail on them."""
+    sizes, linear = set(), torch.nn.functional.linear
+    monkeypatch.setattr(torch.nn.functional, "linear", lambda x, *rest: sizes.add(x.numel()) or linear(x, *rest))
+    case = build(name)
+    with cfgcache.enable(case.pipe, strict=True) as handle:
+        case(output_type="latent")
+    assert handle.report().applied and min(sizes) > 0
+
+
+def test_transformers_nvfp4_layer_shares_a_scale_among_rows():
+    from transformers.integrations.nvfp4 import NVFP4Linear
+
+    assert quantises_its_input(NVFP4Linear(32, 32))
 
 
 def test_threads_have_their_own_options_and_reports():

@@ -5,12 +5,13 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 
 import cfgcache
 from cfgcache.integrations.diffusers.plans import compiled as operator
 from tests.fixtures.harness import assert_exact, assert_falls_back, build, predictions, worst_error
 from tests.fixtures.pipelines import Case, embeddings
+from tests.fixtures.probes import STEPS, Poisoning, budgeted
 
 
 @pytest.fixture(autouse=True)
@@ -132,6 +133,51 @@ def test_a_graph_that_goes_past_cfgcache_is_noticed(monkeypatch):
     compiled(case, "blocks")
     monkeypatch.setattr(operator, "serving", lambda *_: nullcontext())
     assert_falls_back(case, "does not call cfgcache's attention")
+
+
+@pytest.mark.parametrize("name", ["flux", "qwen-image", "qwen-image-padded"])
+def test_a_budget_on_a_compiled_joint_model_is_no_cause_for_a_warning(name):
+    case = build(name)
+    expected = budgeted(case)[0]
+    compiled(case, "blocks")
+    with cfgcache.enable(case.pipe, budget=0.5, strict=True) as handle:
+        check(case, expected, num_inference_steps=STEPS)
+    assert handle.report().spent == 0.5
+
+
+@pytest.mark.parametrize("compile_it", [False, True])
+def test_unguided_flux_has_nothing_to_save_and_is_pointed_to_the_budget(compile_it):
+    case = build("flux", true_cfg_scale=1.0)
+    if compile_it:
+        compiled(case, "blocks")
+    with cfgcache.enable(case.pipe, strict=True) as handle:
+        case()
+    assert not handle.report().fallbacks and "budget=0.5" in str(handle.report())
+
+
+@pytest.mark.parametrize("wrapper", ["torch.compile", "peft"])
+def test_a_wrapped_denoiser_spends_what_a_bare_one_does(wrapper):
+    case = build("omnigen-edit", num_layers=1)
+    expected, bare = budgeted(case, 0.7, "guidance")
+    if wrapper == "peft":
+        case.pipe.transformer = get_peft_model(case.denoiser, LoraConfig(target_modules=["to_k"])).eval()
+    else:
+        compiled(case, "wrapped", fullgraph=False)
+    got, report = budgeted(case, 0.7, "guidance")
+    assert worst_error(got, expected) < 1e-4 and report.spent == bare.spent <= 0.7
+
+
+@pytest.mark.filterwarnings("ignore::cfgcache.FallbackWarning")
+@pytest.mark.parametrize("predict", ["all", "guidance"])
+@pytest.mark.parametrize("name", ["sana", "wan"])
+def test_no_output_is_read_after_the_next_forward(name, predict):
+    case = build(name, num_layers=1)
+    if name == "wan":  # stock keeps the first branch's output through the second
+        case.denoiser.register_forward_hook(lambda module, args, output: (output[0].clone(),))
+    expected, bare = budgeted(case, 0.75, predict)
+    case.denoiser.forward = torch.compile(case.denoiser.forward, backend=Poisoning(), fullgraph=True)
+    got, report = budgeted(case, 0.75, predict)
+    assert worst_error(got, expected) < 1e-4 and report.spent == bare.spent < 0.8
 
 
 def test_a_hook_that_compiling_would_hide():

@@ -2,7 +2,9 @@
 
 import gc
 
+import peft
 import pytest
+import torch
 
 import cfgcache
 from tests.fixtures.counting import LiveBytes, peak_bytes
@@ -44,6 +46,20 @@ def test_a_prompt_that_changes_at_every_step_holds_one_step_of_caches():
         one_step = handle.report().cache_bytes
         case(num_inference_steps=6, callback_on_step_end=drift, callback_on_step_end_tensor_inputs=["prompt_embeds"])
     assert handle.report().cache_bytes == one_step and handle.report().caches_built > 6
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_budget_does_not_copy_omnigens_mask(wrapped, monkeypatch):
+    case, masks, copies, clone = build("omnigen-edit"), [], [], torch.Tensor.clone
+    case.denoiser.register_forward_pre_hook(lambda _, a, k: masks.append(k["attention_mask"]), with_kwargs=True)
+    case(num_inference_steps=1)
+    case.denoiser._forward_pre_hooks.clear()
+    if wrapped:
+        case.pipe.transformer = peft.get_peft_model(case.denoiser, peft.LoraConfig(target_modules=["to_k"])).eval()
+    monkeypatch.setattr(torch.Tensor, "clone", lambda tensor: copies.append(tensor.shape) or clone(tensor))
+    with cfgcache.enable(case.pipe, budget=0.75, strict=True):
+        case(num_inference_steps=16, output_type="latent")
+    assert copies and masks[0].shape not in copies
 
 
 def test_a_kept_traceback_keeps_no_cache():

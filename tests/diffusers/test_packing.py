@@ -65,6 +65,11 @@ def test_several_pictures_for_one_prompt(name):
     assert assert_exact(build(name), pack=True, num_images_per_prompt=2).passes_packed == 2
 
 
+def test_several_images_for_several_prompts():
+    case = build("qwen-image", prompt=(7, 12), negative=(6, 5))
+    assert assert_exact(case, pack=True, num_images_per_prompt=2).passes_packed == 2
+
+
 def test_cosmos3_with_an_image_and_with_actions():
     assert assert_exact(build("cosmos3"), pack=True, image=picture(32), num_frames=5).passes_packed == 2
     action = diffusers.CosmosActionCondition(
@@ -95,15 +100,15 @@ def test_a_scaled_lora():
 
 
 @pytest.mark.parametrize("in_place", [False, True])
-@pytest.mark.parametrize("edited", ["prompt_embeds", "negative_prompt_embeds"])
-def test_a_result_is_not_handed_to_a_changed_call(edited, in_place):
+@pytest.mark.parametrize(("edited", "packed"), [("prompt_embeds", 4), ("negative_prompt_embeds", 3)])
+def test_a_result_is_not_handed_to_a_changed_call(edited, packed, in_place):
     def callback(pipe, step, time, tensors):
         if step not in (1, 5):  # changed, then put back for the next call
             return {}
         return {edited: tensors[edited].neg_() if in_place else -tensors[edited]}
 
     hook = {"callback_on_step_end": callback, "callback_on_step_end_tensor_inputs": [edited]}
-    assert assert_exact(build("wan"), pack=True, num_inference_steps=6, **hook).passes_packed == 3
+    assert assert_exact(build("wan"), pack=True, num_inference_steps=6, **hook).passes_packed == packed
 
 
 def test_a_negative_that_keeps_changing_is_not_computed_twice():
@@ -161,6 +166,7 @@ def test_auto_packs_small_calls_and_slow_weights(size, offloaded, packs):
     with cheap, cfgcache.enable(case.pipe) as handle:
         case(num_inference_steps=2, output_type="latent")
     assert handle.report().passes_packed == packs
+    assert ("pack=True packs at any size" in str(handle.report())) != packs
 
 
 def test_weights_on_disk_are_read_once_a_step(tmp_path):

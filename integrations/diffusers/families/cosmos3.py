@@ -46,7 +46,7 @@ class Cosmos3Plan(PrefixPlan):
 
     def slots(self) -> list[Slot]:
         model = self.spec.model
-        return [*super().slots(), *(skip_if_empty(layer.mlp, model.config.hidden_size) for layer in model.layers)]
+        return [*super().slots(), *(skip_if_empty(layer, "mlp", model.config.hidden_size) for layer in model.layers)]
 
     def attention(
         self,

@@ -28,7 +28,7 @@ class HunyuanVideo15Plan(JointPlan):
 
     def slots(self) -> list[Slot]:
         model = self.spec.model
-        return [*super().slots(), skip_if_empty(model.image_embedder, model.cond_type_embed.embedding_dim)]
+        return [*super().slots(), skip_if_empty(model, "image_embedder", model.cond_type_embed.embedding_dim)]
 
     def attention(self, layer: int, stock: Any, attn: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Stock's processor builds a [tokens, tokens] mask in every layer. On the meta device that costs nothing.

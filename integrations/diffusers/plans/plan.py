@@ -186,9 +186,9 @@ def check_unused(processor: Any, args: tuple[Any, ...], kwargs: Arguments) -> No
             raise Unsupported(f"{type(processor).__name__} is given {what}, which cfgcache does not handle")
 
 
-def skip_if_empty(module: nn.Module, width: int) -> Slot:
+def skip_if_empty(owner: nn.Module, name: str, width: int) -> Slot:
     """Some quantised linear layers fail on an input with no tokens, which stock never gives them."""
-    return attribute(module, "forward", _skipping(width))
+    return attribute(owner, name, _skipping(width))  # a patch of its `forward` would compile anew in each pass
 
 
 @functools.cache

@@ -1,0 +1,128 @@
+"""diffusers changes every few weeks. No change may give a wrong result that is reported as exact."""
+
+import subprocess
+import sys
+
+import diffusers
+import pytest
+import torch
+from diffusers.models.transformers import transformer_ltx, transformer_qwenimage
+
+import cfgcache
+from tests.fixtures.counting import count_flops
+from tests.fixtures.harness import CASES, ONE_PER_FAMILY, assert_exact, assert_falls_back, build
+
+QUICK = [*ONE_PER_FAMILY, "flux", "krea2"]
+
+
+def rewrite(monkeypatch, kind, method, change):
+    """The same class of diffusers', with `change(stock, self, ...)` as that method's body."""
+    namespace = {"__name__": kind.__module__, "change": change, "stock": getattr(kind, method)}
+    exec("def call(*args, **kwargs): return change(stock, *args, **kwargs)", namespace)
+    namespace["call"].__wrapped__ = namespace["stock"]  # diffusers picks the arguments by the signature
+    monkeypatch.setattr(kind, method, namespace["call"])
+
+
+@pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in CASES])
+def test_an_untested_release_that_computes_the_same_keeps_the_saving(name, monkeypatch):
+    case = build(name)
+    tested = assert_exact(case, pack="auto")
+    monkeypatch.setattr(diffusers, "__version__", "0.99.0")
+    report = assert_exact(case, pack="auto")
+    assert report.applied == tested.applied and "checked itself" in str(report) and not tested.notes
+
+
+def test_the_proof_is_paid_once(monkeypatch):
+    case = build("ltx")
+    with cfgcache.enable(case.pipe, strict=True):
+        tested = count_flops(case)
+        monkeypatch.setattr(diffusers, "__version__", "0.99.0")
+        assert count_flops(case) > tested == count_flops(case)
+
+
+@pytest.mark.parametrize("released", [True, False])
+@pytest.mark.parametrize("factor", [1.13, 1.02])
+def test_a_processor_whose_body_has_changed(factor, released, monkeypatch):
+    if released:
+        monkeypatch.setattr(diffusers, "__version__", "0.99.0")
+    rewrite(
+        monkeypatch, transformer_ltx.LTXVideoAttnProcessor, "__call__", lambda stock, *a, **k: stock(*a, **k) * factor
+    )
+    assert assert_falls_back(build("ltx"), "does not reproduce this LTXVideoTransformer3DModel").applied == []
+
+
+def test_text_keys_that_have_come_to_depend_on_the_latents(monkeypatch):
+    def forward(stock, self, hidden_states, encoder_hidden_states, **kwargs):
+        return stock(self, hidden_states, encoder_hidden_states * hidden_states.abs().mean() * 4, **kwargs)
+
+    monkeypatch.setattr(diffusers, "__version__", "0.99.0")
+    rewrite(monkeypatch, transformer_ltx.LTXVideoTransformerBlock, "forward", forward)
+    assert_falls_back(build("ltx"), "does not reproduce")
+
+
+@pytest.mark.parametrize(("name", "block"), [("sd", "mid_block.attentions.0"), ("sana", "")])
+def test_a_processor_argument_that_is_not_understood(name, block, monkeypatch):
+    case = build(name)
+    attn = case.denoiser.get_submodule(block).transformer_blocks[0].attn2
+
+    def forward(stock, self, *args, **kwargs):
+        if self is attn:
+            batch, keys, _ = kwargs["encoder_hidden_states"].shape
+            kwargs["attention_mask"] = torch.linspace(0, -9, keys).expand(batch, 1, keys)
+        return stock(self, *args, **kwargs)
+
+    rewrite(monkeypatch, type(attn), "forward", forward)
+    assert_falls_back(case, "is given attention_mask")
+
+
+@pytest.mark.parametrize(
+    ("keywords", "reason"),
+    [
+        (lambda tokens: {"is_causal": True, "attn_mask": None}, "is given is_causal"),
+        (lambda tokens: {"attn_mask": torch.ones(1, 1, tokens, tokens, dtype=torch.bool).tril()}, "hides more than"),
+    ],
+)
+def test_joint_attention_with_a_mask_of_its_own(keywords, reason, monkeypatch):
+    dispatch = transformer_qwenimage.dispatch_attention_fn
+
+    def attend(query, *args, **kwargs):
+        return dispatch(query, *args, **kwargs | keywords(query.shape[1]))
+
+    monkeypatch.setattr(transformer_qwenimage, "dispatch_attention_fn", attend)
+    case = build("qwen-image-padded")
+    assert assert_falls_back(case, reason, true_cfg_scale=1.0).applied == []
+
+
+def test_a_missing_name_costs_only_its_family(monkeypatch):
+    case = build("ideogram4")
+    monkeypatch.setattr("cfgcache.integrations.diffusers.internals.sys", type("Sys", (), {"modules": {}}))
+    monkeypatch.setattr("cfgcache.integrations.diffusers.internals.chosen_backend", lambda _: None)
+    assert_falls_back(case, "OUTPUT_IMAGE_INDICATOR")
+    assert_exact(build("sana"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("missing", "program"),
+    [
+        (
+            "diffusers",
+            "import transformers as t\n"
+            "config = t.LlamaConfig(vocab_size=9, hidden_size=8, num_hidden_layers=1, num_attention_heads=1)\n"
+            "handle = cfgcache.enable(model := t.LlamaForCausalLM(config).eval(), strict=True)\n"
+            "model.generate(torch.tensor([[3, 4]]), guidance_scale=2.0, max_new_tokens=2)",
+        ),
+        (
+            "diffusers.models.transformers.transformer_krea2",
+            "from tests.fixtures.pipelines import sana\n"
+            "handle = cfgcache.enable((case := sana()).pipe, strict=True)\n"
+            "case()",
+        ),
+    ],
+    ids=["diffusers", "one of its models"],
+)
+def test_the_rest_works_without(missing, program):
+    # diffusers imports all its models together, so one of them can go missing only afterwards.
+    first = "import diffusers.models.transformers; " * (missing != "diffusers")
+    lines = f"import sys, torch; {first}sys.modules[{missing!r}] = None; import cfgcache", program
+    subprocess.run([sys.executable, "-c", "\n".join([*lines, "assert handle.report().applied"])], check=True)
