@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .attention.layout import as_lengths
+from .attention.memory import upload
 
 __all__ = ["Picks", "greedy", "guide", "row_indices", "select_rows"]
 
@@ -68,7 +69,7 @@ def select_rows(
         rows = list(as_lengths(indices, "indices"))
         if rows and max(rows) >= len(packed):
             raise ValueError(f"indices name row {max(rows)} but the tensor has {len(packed)} rows")
-    return packed[torch.tensor(rows, dtype=torch.long, device="cpu").to(packed.device, non_blocking=True)]
+    return packed[upload(rows, packed.device)]
 
 
 def guide(conditional: Tensor, negative: Tensor, scale: float) -> Tensor:

@@ -1,5 +1,6 @@
-"""Picks the back end for a call."""
+"""Picks the backend for a call."""
 
+import functools
 import warnings
 from collections.abc import Sequence
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from ..report import FallbackWarning
 from . import fused, sdpa, triton
-from .layout import Layout
+from .layout import FixedLayout, Layout
 from .quantised import Rows, raw
 from .source import KVSource
 from .triton import first_use
@@ -17,6 +18,7 @@ BACKENDS = ("auto", "sdpa", "fused", "triton")
 FUSED_DEVICES = {"cuda"}  # where "auto" considers the fused kernel
 # From this length on, a launch for each branch costs nothing, and SDPA may have a faster kernel than the varlen call.
 LONG_BRANCH = 2048
+LEAST_SCALE = torch.finfo(torch.float32).tiny
 
 _warned: set[str] = set()
 
@@ -28,7 +30,7 @@ def check_backend(backend: str) -> None:
 
 def compute_dtype(tensor: Rows) -> torch.dtype:
     """The dtype in which attention takes this tensor: autocast's, if that is on."""
-    kind = tensor.device.type
+    kind = "cpu" if (held := raw(tensor)).is_cpu else "cuda" if held.is_cuda else held.device.type  # the slow one last
     has_autocast = kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)  # torch 2.11 cannot trace that
     if tensor.dtype != torch.float64 and has_autocast and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
@@ -43,7 +45,7 @@ def bias_is_cheap(backend: str, like: Tensor) -> bool:
 def attend(
     q: Tensor,
     source: KVSource,
-    layout: Layout,
+    layout: Layout | FixedLayout,
     *,
     scale: float | None = None,
     key_bias: Tensor | None = None,
@@ -51,22 +53,28 @@ def attend(
     backend: str = "auto",
     tally: dict[str, int] | None = None,
 ) -> Tensor:
-    """The long form of `varlen_attention`. It trusts its inputs, and counts its calls by back end in `tally`."""
+    """The long form of `varlen_attention`. It trusts its inputs, and counts its calls by backend in `tally`."""
     dtype = compute_dtype(q)
-    q = q.to(dtype)
+    if q.dtype != dtype:
+        q = q.to(dtype)
+    if scale is not None and scale < LEAST_SCALE:  # kernels hide keys with -inf before they scale
+        q, scale = (-q, -scale) if -scale >= LEAST_SCALE else (q * scale, 1.0)
     name = _choose(backend, q, source, layout, key_bias, masks is not None)
     if tally is not None:
         tally[name] = tally.get(name, 0) + 1
     if name == "triton":
         out = triton.attend(q, source, layout, scale, key_bias)
         if first_use.is_verifiable(q):
-            first_use.verify(out, q, source, layout, scale, key_bias)
+            on_sdpa = functools.partial(attend, q, source, layout, scale=scale, key_bias=key_bias, backend="sdpa")
+            first_use.verify(out, q, source, layout, key_bias, on_sdpa)
         return out
-    sample = source.sample()
+    if isinstance(layout, FixedLayout):
+        return sdpa.attend_fixed(q, source.prefix() or (), layout, scale)
+    groups = layout.groups_in_place
     # Reading in place would convert the spare slots too.
-    in_place = name == "sdpa" and key_bias is None and raw(sample).dtype == dtype
-    groups = layout.groups_in_place if in_place else None
-    k, v = source.packed(layout, in_place=groups is not None)
+    if groups is not None and (name != "sdpa" or key_bias is not None or raw(source.sample()).dtype != dtype):
+        groups = None
+    k, v = source.packed(layout, groups is not None)
     if not k.dtype == v.dtype == dtype:
         k, v = k.to(dtype), v.to(dtype)
     if name == "fused":
@@ -74,29 +82,27 @@ def attend(
     return sdpa.attend(q, k, v, layout, scale, key_bias, groups, masks)
 
 
-def refusal(backend: str, q: Tensor, source: KVSource, key_bias: Tensor | None, masked: bool) -> str | None:
-    """Why a back end does not serve such a call, or None."""
+def why_unsupported(backend: str, q: Tensor, source: KVSource, key_bias: Tensor | None, masked: bool) -> str | None:
+    """Why a backend does not serve such a call, or None."""
     if backend in ("auto", "sdpa"):
         return None
     if masked:
         return "it takes no masks"
-    if backend == "triton":
-        return triton.refusal(q, source, key_bias)
-    return fused.refusal(q, source.sample(), key_bias)
+    return (triton if backend == "triton" else fused).why_unsupported(q, source, key_bias)
 
 
-def check_serves(
-    backend: str, q: Tensor, source: KVSource, key_bias: Tensor | None = None, masked: bool = False
-) -> None:
-    if reason := refusal(backend, q, source, key_bias, masked) or (backend == "fused" and fused.fault(q.device)):
-        raise ValueError(f"backend {backend!r} cannot serve this call: {reason}")
-
-
-def _choose(backend: str, q: Tensor, source: KVSource, layout: Layout, key_bias: Tensor | None, masked: bool) -> str:
+def _choose(
+    backend: str, q: Tensor, source: KVSource, layout: Layout | FixedLayout, key_bias: Tensor | None, masked: bool
+) -> str:
+    if backend == "sdpa" or (isinstance(layout, FixedLayout) and backend != "triton"):
+        return "sdpa"
     if backend != "auto":
-        check_serves(backend, q, source, key_bias, masked)
+        reason = why_unsupported(backend, q, source, key_bias, masked)
+        if reason := reason or (fused.fault(q.device) if backend == "fused" else None):
+            raise ValueError(f"backend {backend!r} cannot serve this call: {reason}; backend='auto' serves every call")
         return backend
-    if masked or q.device.type not in FUSED_DEVICES or not layout.ragged or fused.refusal(q, source.sample(), key_bias):
+    assert isinstance(layout, Layout)
+    if not layout.ragged or q.device.type not in FUSED_DEVICES or why_unsupported("fused", q, source, key_bias, masked):
         return "sdpa"
     if layout.groups_in_place is not None and len(layout.groups_in_place) <= 2:
         return "sdpa"  # a call for each branch, with no copy of the cache

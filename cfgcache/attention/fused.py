@@ -1,8 +1,9 @@
-"""The GPU back end: one call of torch's varlen flash kernel for all sequences."""
+"""The GPU backend: one call of torch's varlen flash kernel for all sequences."""
 
 import functools
 import inspect
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,21 +11,21 @@ from torch import Tensor
 from . import sdpa
 from .layout import Layout
 from .memory import aligned
-from .quantised import Rows
+from .source import KVSource
 
 _TOO_OLD = "it needs a GPU of compute capability 8.0 or newer"
 _NO_KERNEL = "torch has no varlen kernel"
 
 
-def refusal(q: Tensor, v: Rows, key_bias: Tensor | None) -> str | None:
+def why_unsupported(q: Tensor, source: KVSource, key_bias: Tensor | None) -> str | None:
     """Why the kernel cannot take these inputs, or None."""
-    head_dim = q.shape[2]
+    head_dim, v_dim = q.shape[2], source.sample().shape[2]
     if q.dtype not in (torch.float16, torch.bfloat16):
         return f"it needs float16 or bfloat16, got {q.dtype}"
     if key_bias is not None:
         return "it has no key_bias"
-    if head_dim % 8 or head_dim > 256 or v.shape[2] != head_dim:
-        return f"it needs one head dim, a multiple of 8 up to 256, got {head_dim} (values: {v.shape[2]})"
+    if head_dim % 8 or head_dim > 256 or v_dim != head_dim:
+        return f"it needs one head dim, a multiple of 8 up to 256, got {head_dim} (values: {v_dim})"
     return _TOO_OLD if q.is_cuda and _capability(q.device) < (8, 0) else None
 
 
@@ -51,7 +52,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float | None)
         window = (layout.window - 1, 0)
     else:
         window = (-1, 0 if layout.causal else -1)
-    out = _kernel(q.shape[1] != k.shape[1])(
+    out = _kernel(q.shape[1] != k.shape[1], max_q >= sdpa.FEW_QUERIES)(
         *(_take(q, q_rows), _take(k, k_rows), _take(v, k_rows), q_offsets, k_offsets, max_q, max_k),
         scale=scale,
         window_size=window,
@@ -67,19 +68,24 @@ _capability = functools.cache(torch.cuda.get_device_capability)
 
 
 @functools.cache
-def _kernel(grouped_heads: bool) -> Callable[..., Tensor]:
+def _kernel(grouped_heads: bool, many_queries: bool) -> Callable[..., Tensor]:
     from torch.nn.attention.varlen import varlen_attn  # loads the compiler stack, which takes seconds
 
-    # torch 2.11 takes grouped heads unasked, and has no such argument.
-    ask = grouped_heads and "enable_gqa" in inspect.signature(varlen_attn).parameters
-    return functools.partial(varlen_attn, enable_gqa=True) if ask else varlen_attn  # type: ignore[return-value]
+    options: dict[str, Any] = {}
+    if grouped_heads and "enable_gqa" in inspect.signature(varlen_attn).parameters:  # torch 2.11 takes them unasked
+        options["enable_gqa"] = True
+    # From 2.14 many queries may go to cuDNN, which plans for each new shape, unless `num_splits` is set.
+    # Few queries never do, and gain from splitting their keys.
+    if many_queries and torch.version.cuda and torch.__version__ >= "2.14":
+        options["num_splits"] = 1
+    return functools.partial(varlen_attn, **options)  # type: ignore[return-value]
 
 
 @functools.cache
 def _self_check(device: torch.device) -> str | None:
     k_lens = (70, 5, 0, 33, 140)
     many, single = (130, 0, 3, 1, 9), (1, 0, 1, 1, 1)  # torch switches kernels past 128 queries, and at 1
-    generator = torch.Generator().manual_seed(0)  # the global one decides the user's picture
+    generator = torch.Generator().manual_seed(0)  # the global one decides the user's image
     for q_lens, kv_heads, causal, window in (
         (many, 4, False, None),
         (many, 2, True, None),

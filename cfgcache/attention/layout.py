@@ -1,7 +1,7 @@
 """Where each sequence lies in the packed tensors. Planned once, read by every layer."""
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from itertools import accumulate
 from numbers import Integral
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .memory import is_capturing
+from .memory import is_capturing, upload
 from .placement import Placement
 
 # The columns of `Layout.spans`. A prefix's start is a `Placement`'s, and the bias covers the prefix and the fresh keys.
@@ -18,7 +18,10 @@ SPAN_FIELDS = ("q_start", "q_len", "k_start", "k_len", "prefix_start", "prefix_l
 
 def as_lengths(lengths: Iterable[int] | Tensor, name: str) -> tuple[int, ...]:
     try:
-        values = tuple(map(operator.index, lengths.tolist() if isinstance(lengths, Tensor) else lengths))
+        given = list(lengths.tolist() if isinstance(lengths, Tensor) else lengths)
+        if isinstance(lengths, (Set, Mapping, bytes)) or any(isinstance(length, bool) for length in given):
+            raise TypeError
+        values = tuple(map(operator.index, given))
     except TypeError:
         raise TypeError(f"{name} must be a sequence of ints, got {lengths!r}") from None
     if any(length < 0 for length in values):
@@ -75,42 +78,26 @@ class Layout:
         causal: bool = False,
         window: int | None = None,
     ) -> None:
-        if window is not None and (not isinstance(window, Integral) or window < 1):
-            raise ValueError(f"window must be an int of at least 1, got {window!r}")
-        self.device = device
-        self.placement = placement
-        self.causal = causal or window is not None
-        self.window = None if window is None else int(window)
+        self.q_lens, self.k_lens = as_lengths(q_lens, "q_lens"), as_lengths(k_lens, "k_lens")
+        self.prefix_lens = (0,) * len(self.k_lens) if prefix_lens is None else as_lengths(prefix_lens, "prefix_lens")
+        for name, lengths in (("k_lens", self.k_lens), ("the cache", self.prefix_lens)):
+            if len(lengths) != len(self.q_lens):
+                raise ValueError(f"q_lens has {len(self.q_lens)} sequences but {name} has {len(lengths)}")
+        self.device, self.placement, self.window = device, placement, window and int(window)
+        self.causal, self.page_size = causal or window is not None, placement.page_size if placement else 0
+        self.totals = list(map(operator.add, self.prefix_lens, self.k_lens))
+        self.max_q, self.max_k = max([0, *self.q_lens]), max([0, *self.totals])
+        self.groups = self._group(None)
+        self.ragged = sum(group.q_len > group.blind for group in self.groups) > 1  # more than one dense batch has work
+        # The groups as views of the cache's own tensors, where each sequence's keys are all there, in one piece.
+        whole = placement is not None and placement.pages is None and not any(self.k_lens)
+        self.groups_in_place = self._group(placement) if whole else None
         self._offsets: Offsets | None = None
         self._spans: Tensor | None = None
         self._table: Tensor | None = None
-        self.update(q_lens, k_lens, prefix_lens)
-
-    def update(self, q_lens: Iterable[int], k_lens: Iterable[int], prefix_lens: Iterable[int] | None = None) -> None:
-        """Take new lengths. While as many sequences stay non-empty, the offset tensors are rewritten in place."""
-        q_lens, k_lens = as_lengths(q_lens, "q_lens"), as_lengths(k_lens, "k_lens")
-        prefix_lens = (0,) * len(k_lens) if prefix_lens is None else as_lengths(prefix_lens, "prefix_lens")
-        for name, lengths in (("k_lens", k_lens), ("the cache", prefix_lens)):
-            if len(lengths) != len(q_lens):
-                raise ValueError(f"q_lens has {len(q_lens)} sequences but {name} has {len(lengths)}")
-        self.q_lens, self.k_lens, self.prefix_lens = q_lens, k_lens, prefix_lens
-        self.groups = self._group(None)
-        # The groups as views of the cache's own tensors, where each sequence's keys are all there, in one piece.
-        whole = self.placement is not None and self.placement.pages is None and not any(k_lens)
-        self.groups_in_place = self._group(self.placement) if whole else None
         self._prefix_rows: Tensor | None = None
         self._masks: dict[tuple[int, int], Tensor] = {}
-        old, self._offsets = self._offsets, None
-        if old is not None and (new := self.offsets).q.shape == old.q.shape:
-            self._offsets = new._replace(q=old.q.copy_(new.q), k=old.k.copy_(new.k))
-        spans, self._spans = self._spans, None
-        if spans is not None and len(spans) == len(q_lens):
-            self._spans = spans.copy_(self.spans)
-
-    @property
-    def ragged(self) -> bool:
-        """Whether the work falls into more than one dense batch."""
-        return sum(group.q_len > group.blind for group in self.groups) > 1
+        self._biases: tuple[Tensor | None, torch.dtype | None, list[Tensor]] = None, None, []
 
     @property
     def offsets(self) -> Offsets:
@@ -122,7 +109,7 @@ class Layout:
                     q_spans.append(range(q_start + blind, q_start + q_len))
                     k_spans.append(range(k_start, k_start + k_len))
             q, max_q, q_rows = self._upload(q_spans, sum(self.q_lens))
-            k, max_k, k_rows = self._upload(k_spans, sum(self.prefix_lens) + sum(self.k_lens))
+            k, max_k, k_rows = self._upload(k_spans, sum(self.totals))
             self._offsets = Offsets(q, k, max_q, max_k, q_rows, k_rows)
         return self._offsets
 
@@ -136,27 +123,24 @@ class Layout:
                 [q[i], self.q_lens[i], k[i], self.k_lens[i], places[i], self.prefix_lens[i], prefix[i] + k[i]]
                 for i in range(len(self.q_lens))
             ]
-            if is_capturing(
-                self.device
-            ):  # a graph cannot hold a copy from the host, and its values come only on replay
+            if is_capturing(self.device):  # a graph cannot hold a copy from the host
                 values = [torch.full([], value, dtype=torch.int32, device=self.device) for row in rows for value in row]
                 return torch.stack(values).view(len(rows), len(SPAN_FIELDS))
-            spans = torch.tensor(rows, dtype=torch.int32, device="cpu").view(len(rows), len(SPAN_FIELDS))
-            self._spans = spans.to(self.device, non_blocking=True)
+            self._spans = upload(rows, self.device, torch.int32).view(len(rows), len(SPAN_FIELDS))
         return self._spans
 
     @property
     def table(self) -> Tensor | None:
         """The sequences' pages, if the cache has any."""
         if self._table is None and self.placement is not None and self.placement.pages is not None:
-            self._table = self.placement.table().to(self.device, non_blocking=True)
+            self._table = upload(self.placement.table(), self.device)
         return self._table
 
     @property
     def prefix_rows(self) -> Tensor | None:
         """The cached keys' rows in the cache's tensors; None when they lie end to end."""
         if self._prefix_rows is None and self.placement is not None:
-            self._prefix_rows = self.placement.rows(self.prefix_lens).to(self.device, non_blocking=True)
+            self._prefix_rows = upload(self.placement.rows(self.prefix_lens), self.device)
         return self._prefix_rows
 
     def causal_mask(self, q_len: int, k_len: int) -> Tensor:
@@ -166,11 +150,21 @@ class Layout:
             self._masks[q_len, k_len] = mask.triu(k_len - q_len - self.window + 1) if self.window else mask
         return self._masks[q_len, k_len]
 
+    def biases(self, key_bias: Tensor | None, dtype: torch.dtype) -> Sequence[Tensor | None]:
+        """Each group's part, as [size, 1, 1, k_len]. The last bias is remembered, so it must not be written to."""
+        if key_bias is None:
+            return [None] * len(self.groups)
+        if self._biases[0] is not key_bias or self._biases[1] != dtype:
+            shapes = [(group.size, 1, 1, group.k_len) for group in self.groups]
+            parts = zip(key_bias.split_with_sizes([size * k_len for size, *_, k_len in shapes]), shapes, strict=True)
+            # Copies, since a slice can start at an address that GPU kernels reject.
+            self._biases = key_bias, dtype, [part.to(dtype, copy=True).view(shape) for part, shape in parts]
+        return self._biases[2]
+
     def _group(self, placement: Placement | None) -> list[Group]:
-        totals = list(map(operator.add, self.prefix_lens, self.k_lens))
-        k_starts = placement.starts if placement else accumulate(totals, initial=0)
+        k_starts = placement.starts if placement else accumulate(self.totals, initial=0)
         groups: list[Group] = []
-        sequences = zip(self.q_lens, totals, accumulate(self.q_lens, initial=0), k_starts, strict=False)
+        sequences = zip(self.q_lens, self.totals, accumulate(self.q_lens, initial=0), k_starts, strict=False)
         for q_len, k_len, q_start, k_start in sequences:
             if groups and (last := groups[-1]).q_len == q_len and last.k_len == k_len:
                 stride = k_start - last.k_start if last.size == 1 else last.k_stride
@@ -184,9 +178,21 @@ class Layout:
 
     def _upload(self, spans: Sequence[range], total: int) -> tuple[Tensor, int, Tensor | None]:
         lengths = [len(span) for span in spans]
-        offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
         rows = None
         if 0 < sum(lengths) < total:
             rows = torch.cat([torch.arange(span.start, span.stop, device=self.device) for span in spans])
-        # A blocking copy would wait for all the work queued on the GPU.
-        return offsets.to(self.device, non_blocking=True), max(lengths, default=0), rows
+        return upload([0, *accumulate(lengths)], self.device, torch.int32), max(lengths, default=0), rows
+
+
+class FixedLayout:
+    """One causal query for each sequence of a static cache. The lengths are in `spans` alone, so it compiles once."""
+
+    causal, max_q, table, page_size = True, 1, None, 0
+
+    def __init__(self, spans: Tensor, batches: Sequence[tuple[int, int]], window: int | None) -> None:
+        self.spans, self.batches, self.window = spans, batches, window  # a batch: how many sequences, of what capacity
+        self.max_k = max([capacity for _, capacity in batches])
+
+    @property
+    def lengths(self) -> Tensor:
+        return self.spans[:, SPAN_FIELDS.index("prefix_len")]

@@ -1,4 +1,7 @@
-"""What GPU attention kernels assume of memory."""
+"""What GPUs and their attention kernels assume of memory."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -7,6 +10,13 @@ from torch import Tensor
 def is_capturing(device: torch.device) -> bool:
     """Whether a CUDA graph is being recorded."""
     return device.type == "cuda" and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
+
+
+def upload(values: Tensor | Sequence[Any], device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
+    """A host tensor, or ints as a tensor of `dtype`, on the device."""
+    host = values if isinstance(values, Tensor) else torch.tensor(values, dtype=dtype, device="cpu")
+    # A blocking copy waits for all queued work. CUDA reads the source at once; MPS may read it after it is freed.
+    return host.to(device, non_blocking=device.type == "cuda")
 
 
 def aligned(tensor: Tensor) -> Tensor:

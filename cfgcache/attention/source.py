@@ -1,7 +1,7 @@
 """Where a layer's keys and values come from."""
 
 from itertools import chain
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, NoReturn, Protocol
 
 import torch
 from torch import Tensor
@@ -29,10 +29,7 @@ class KVSource(NamedTuple):
 
     def sample(self) -> Rows:
         """Values of the shape and dtype that a kernel would be given, but of any length."""
-        pair = self.fresh or self.prefix()
-        if pair is None:
-            raise ValueError(f"layer {self.layer} has neither cached nor fresh keys")
-        return pair[1]
+        return (self.fresh or self.prefix() or self._neither())[1]
 
     def packed(self, layout: Layout, in_place: bool = False) -> tuple[Tensor, Tensor]:
         """Keys and values for a kernel that wants each sequence in one piece: `prefix 0, fresh 0, prefix 1, ...`.
@@ -41,20 +38,20 @@ class KVSource(NamedTuple):
         """
         prefix = self.prefix()
         if prefix is None:
-            assert self.fresh is not None  # `sample` has said so
-            return self.fresh
+            return self.fresh or self._neither()
+        keys, values = prefix
         if not in_place and (rows := layout.prefix_rows) is not None:
-            prefix = _gather(prefix[0], rows), _gather(prefix[1], rows)
-        keys, values = dense(prefix[0]), dense(prefix[1])
+            keys, values = (like(held, raw(held).index_select(0, rows)) for held in prefix)
         if self.fresh is None:
-            return keys, values
-        return _interleave(keys, self.fresh[0], layout), _interleave(values, self.fresh[1], layout)
+            return dense(keys), dense(values)
+        return _interleave(dense(keys), self.fresh[0], layout), _interleave(dense(values), self.fresh[1], layout)
 
-
-def _gather(held: Rows, rows: Tensor) -> Rows:
-    return like(held, raw(held).index_select(0, rows))
+    def _neither(self) -> NoReturn:
+        raise ValueError(f"layer {self.layer} has neither cached nor fresh keys")
 
 
 def _interleave(prefix: Tensor, fresh: Tensor, layout: Layout) -> Tensor:
+    if len(layout.k_lens) == 1:
+        return torch.cat([prefix, fresh])
     pairs = zip(prefix.split_with_sizes(layout.prefix_lens), fresh.split_with_sizes(layout.k_lens), strict=True)
     return torch.cat(list(chain.from_iterable(pairs)))

@@ -1,12 +1,14 @@
 """The public short form, and the checks on what users pass."""
 
+import math
 from collections.abc import Sequence
+from numbers import Real
 
 import torch
 from torch import Tensor
 
 from .dispatch import attend, check_backend, compute_dtype
-from .layout import Layout
+from .layout import Layout, as_count
 from .source import KVSource
 
 
@@ -32,23 +34,26 @@ def varlen_attention(
     `masks` has, for each sequence, None or a [q_len, k_len] mask for all heads: True where a query may look, or
     values to add to the scores.
     """
+    check_keywords(causal, window, scale, backend)
+    check_tensors(q=q, k=k, v=v)
     layout = Layout(q_lens, k_lens, q.device, causal=causal, window=window)
-    check_inputs(q, k, v, layout, backend)
-    if key_bias is not None and (
-        key_bias.shape != k.shape[:1] or key_bias.device != k.device or not key_bias.is_floating_point()
-    ):
-        raise ValueError(
-            f"key_bias must be a floating-point [{len(k)}] tensor on {k.device}, "
-            f"got {key_bias.dtype} {list(key_bias.shape)} on {key_bias.device}"
-        )
+    check_inputs(q, k, v, layout)
+    if key_bias is not None:
+        if not isinstance(key_bias, Tensor):
+            raise TypeError(f"key_bias must be a tensor or None, got {type(key_bias).__name__}")
+        if key_bias.shape != k.shape[:1] or key_bias.device != k.device or not key_bias.is_floating_point():
+            raise ValueError(
+                f"key_bias must be a floating-point [{len(k)}] tensor on {k.device}, "
+                f"got {key_bias.dtype} {list(key_bias.shape)} on {key_bias.device}"
+            )
     masks = None if masks is None else _as_masks(masks, layout)
     return attend(q, KVSource((k, v)), layout, scale=scale, key_bias=key_bias, masks=masks, backend=backend)
 
 
 def _as_masks(masks: Sequence[Tensor | None], layout: Layout) -> list[Tensor | None] | None:
     """Each as [q_len or 1, k_len]; None if there is none."""
-    if isinstance(masks, Tensor):
-        raise TypeError("masks must be a list with an entry for each sequence, got one tensor")
+    if not isinstance(masks, Sequence):
+        raise TypeError(f"masks must be a list with an entry for each sequence, got {type(masks).__name__}")
     if len(masks) != len(layout.q_lens):
         raise ValueError(f"masks has {len(masks)} entries but q_lens has {len(layout.q_lens)} sequences")
     shaped = list(masks)
@@ -68,13 +73,32 @@ def _as_masks(masks: Sequence[Tensor | None], layout: Layout) -> list[Tensor | N
     return shaped if any(mask is not None for mask in shaped) else None
 
 
-def check_inputs(q: Tensor, k: Tensor, v: Tensor, layout: Layout, backend: str) -> None:
+def check_keywords(causal: bool, window: int | None, scale: float | None, backend: str) -> None:
     check_backend(backend)
-    for name, tensor, lengths in (("q", q, layout.q_lens), ("k", k, layout.k_lens), ("v", v, layout.k_lens)):
+    if not isinstance(causal, bool):
+        raise TypeError(f"causal must be True or False, got {causal!r}")
+    if window is not None:
+        as_count(window, "window", 1)
+    if scale is not None:
+        if isinstance(scale, bool) or not (isinstance(scale, Real) or (isinstance(scale, Tensor) and not scale.ndim)):
+            raise TypeError(f"scale must be a number or None, got {scale!r}")
+        if not abs(scale) < math.inf:
+            raise ValueError(f"scale must be finite, got {scale}")
+
+
+def check_tensors(**tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a [tokens, heads, head_dim] tensor, got {type(tensor).__name__}")
         if tensor.ndim != 3 or 0 in tensor.shape[1:] or not tensor.is_floating_point():
             raise ValueError(
                 f"{name} must be floating-point [tokens, heads, head_dim], got {tensor.dtype} {list(tensor.shape)}"
             )
+
+
+def check_inputs(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> None:
+    """That tensors which have passed `check_tensors` fit the layout and each other."""
+    for name, tensor, lengths in (("q", q, layout.q_lens), ("k", k, layout.k_lens), ("v", v, layout.k_lens)):
         if len(tensor) != sum(lengths):
             raise ValueError(f"{name} has {len(tensor)} tokens in dim 0, but its lengths sum to {sum(lengths)}")
         if compute_dtype(tensor) != compute_dtype(q) or tensor.device != q.device:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..attention import KVSource, Layout, attend, check_inputs, compute_dtype
+from ..attention import KVSource, Layout, attend, check_inputs, check_keywords, check_tensors, compute_dtype
 from ..attention.layout import as_lengths
 from ..attention.quantised import Rows, check_bits, dense, join, like, raw
 from .layers import Entries, Layers, as_range, no_such_layer, read_foreign
@@ -140,7 +140,7 @@ class NaiveCache:
         keys, values = self._keys[layer], self._values[layer]
         if keys is None and values is None:
             return None
-        if keys is None or values is None or len(keys) != len(values):
+        if keys is None or values is None or keys.shape[0] != values.shape[0]:
             raise ValueError(f"layer {layer} has {_tokens(keys)} keys but {_tokens(values)} values")
         return keys, values
 
@@ -148,7 +148,8 @@ class NaiveCache:
         """Add tokens to one layer of a cache that is not merged."""
         if self.key_values_lens is not None:
             raise ValueError("cannot append to a merged cache: split() it, append, and merge again")
-        if k.ndim != 3 or v.ndim != 3 or k.shape[:2] != v.shape[:2]:
+        check_tensors(k=k, v=v)
+        if k.shape[:2] != v.shape[:2]:
             raise ValueError(f"k and v must be [tokens, kv_heads, head_dim], got {list(k.shape)} and {list(v.shape)}")
         if held := self.stored(layer):
             _check_fresh(held, k, v, layer)
@@ -173,6 +174,8 @@ class NaiveCache:
 
         `q`, `k` and `v` hold `q_lens[i]` tokens for branch i, end to end. The keywords are `varlen_attention`'s.
         """
+        check_keywords(causal, window, scale, backend)
+        check_tensors(q=q, k=k, v=v)
         held = self.stored(layer)
         tokens = len(held[0]) if held else 0
         prefix_lens = self._lengths(tokens)
@@ -184,7 +187,7 @@ class NaiveCache:
         if planned is None or planned[0] != request:
             layout = Layout(fresh_lens, fresh_lens, q.device, prefix_lens=prefix_lens, causal=causal, window=window)
             planned = self._planned[q.device] = (request, layout)
-        check_inputs(q, k, v, planned[1], backend)
+        check_inputs(q, k, v, planned[1])
         if held:
             _check_fresh(held, k, v, layer)
         return attend(q, KVSource((k, v), self, layer), planned[1], scale=scale, backend=backend)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..attention.layout import as_count
+from ..attention.memory import upload
 from ..attention.quantised import Quantised, Rows, check_bits, quantise, row_words
 from .layers import as_range, no_such_layer
 
@@ -29,6 +30,7 @@ class Pool:
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
         self.slots, self.dtype, self.device, self.bits = slots, dtype, device, bits
+        self.revision = 0  # counts the cache's changes, so that a step knows when its slots are no longer its own
         self.numbers = as_range(num_layers)
         self.layers: list[tuple[Tensor, Tensor] | None] = [None] * len(self.numbers)
         if dtype is not None and device is not None:
@@ -47,6 +49,10 @@ class Pool:
         keys, values = (Quantised(words, self.bits, self.shape[1], self.dtype) for words in held)
         return keys, values
 
+    def check_revision(self, revision: int) -> None:
+        if revision != self.revision:
+            raise RuntimeError("the cache has changed since this step was planned: plan one for each forward")
+
     def write(self, layer: int, rows: Tensor, k: Tensor, v: Tensor) -> None:
         if not k.shape == v.shape == (len(rows), *self.shape):
             raise ValueError(f"k and v must be {[len(rows), *self.shape]}, got {list(k.shape)} and {list(v.shape)}")
@@ -63,9 +69,9 @@ class Pool:
 
     def copy(self, sources: Tensor, targets: Tensor) -> None:
         """In every layer. All the sources are read before any target is written."""
-        upload = functools.cache(lambda device: [rows.to(device, non_blocking=True) for rows in (sources, targets)])
+        rows_on = functools.cache(lambda device: (upload(sources, device), upload(targets, device)))
         for tensor in self._tensors() if len(sources) else ():
-            here, there = upload(tensor.device)
+            here, there = rows_on(tensor.device)
             tensor[there] = tensor[here]
 
     def clear(self, start: int, stop: int) -> None:

@@ -28,7 +28,6 @@ class SlotCache(ABC):
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
-        self.revision = 0  # counts changes, so that a step knows when its slots are no longer its own
         self._lengths: dict[int, int] = {}
 
     @staticmethod
@@ -87,7 +86,7 @@ class SlotCache(ABC):
         after = {sequence: self._lengths[sequence] + count for sequence, count in counts.items()}
         self._reserve(after)
         self._update(after)
-        return Step(self, self._place(list(counts)), before, list(counts.values()))
+        return Step(self.pool, self._place(list(counts)), before, list(counts.values()))
 
     def crop(self, sequence: int, length: int) -> None:
         """Keep a sequence's first `length` tokens."""
@@ -123,7 +122,7 @@ class SlotCache(ABC):
 
     def _update(self, lengths: Mapping[int, int]) -> None:
         self._lengths.update(lengths)
-        self.revision += 1
+        self.pool.revision += 1
 
     # Each of these sees the lengths as they were, and raises before it changes anything.
 

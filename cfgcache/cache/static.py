@@ -70,7 +70,7 @@ class StaticCache(SlotCache):
         with torch.inference_mode(False):  # the same two tensors at every step, which a CUDA graph can replay
             self._indices = self._indices or [tensor.new_empty(tensor.shape) for tensor in now]
         rows, spans = (kept.copy_(tensor) for kept, tensor in zip(self._indices, now, strict=True))
-        return FixedStep(step, self.capacities, rows, spans)
+        return FixedStep(self.pool, self.capacities, rows, spans)
 
     def grow(self, tokens: int) -> None:
         sequences, lengths = list(self._lengths), list(self._lengths.values())

@@ -98,7 +98,7 @@ def _calls(backends: list[str], inputs: Inputs) -> dict[str, Callable[[], Tensor
     return {
         backend: bare if backend == "triton" else partial(call, backend=backend)
         for backend in backends
-        if not dispatch.refusal(backend, inputs.q, inputs.source, inputs.key_bias, inputs.masks is not None)
+        if not dispatch.why_unsupported(backend, inputs.q, inputs.source, inputs.key_bias, inputs.masks is not None)
     }
 
 

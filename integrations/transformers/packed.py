@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cfgcache import sampling
+from cfgcache.attention.memory import upload
 from cfgcache.cache import CacheFullError, SlotCache, StaticCache
 from cfgcache.cache.step import FixedStep, Step
 from cfgcache.context import Context
@@ -138,8 +139,8 @@ class Packed:
         ids = inputs["input_ids"]
         rows, window = ids.shape
         lengths = list(cache.lengths.values())
-        places = torch.tensor([range(length, length + window) for length in lengths[rows:]], device="cpu")
-        positions = torch.cat([inputs["position_ids"].expand(rows, -1), places.to(ids.device, non_blocking=True)])
+        places = upload([range(length, length + window) for length in lengths[rows:]], ids.device)
+        positions = torch.cat([inputs["position_ids"].expand(rows, -1), places])
         # Every sequence has as many new tokens, so they make a plain batch, in the shape that a hook would expect.
         logits = self._run(self._extend(cache, window), torch.cat([ids, ids]), positions, 0, {})
         self._context.report.passes_from_cache += 2

@@ -1,4 +1,3 @@
-import itertools
 from unittest import mock
 
 import pytest
@@ -7,8 +6,8 @@ import torch.nn.functional as F
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from cfgcache import FallbackWarning, varlen_attention
-from cfgcache.attention import KVSource, Layout, attend
+from cfgcache import FallbackWarning, NaiveCache, StaticCache, varlen_attention
+from cfgcache.attention import KVSource, Layout, attend, triton
 from tests.fixtures.reference import reference_attention
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -92,6 +91,29 @@ def test_fused_head_dims(fused_device, head_dim):
     q, k, v = packed(*lens, heads=(2, 2), head_dim=head_dim, dtype=torch.float16, device=fused_device)
     out = varlen_attention(q, k, v, *lens, backend="fused")
     torch.testing.assert_close(out.cpu().double(), reference_attention(q, k, v, *lens)[0], atol=4e-3, rtol=0)
+
+
+@pytest.mark.parametrize("scale", [0, -0.3, 1e-60, -1e-60, torch.tensor(0.3)])
+@pytest.mark.parametrize("backend", ["sdpa", "fused", "triton"])
+def test_any_finite_scale(backend, scale, fused_device):
+    if backend == "triton" and (reason := triton.absence(torch.device(fused_device))):
+        pytest.skip(reason)
+    problem = {"q_lens": [7, 2], "k_lens": [7, 5], "causal": True, "scale": scale, "heads": (2, 2), "strided": None}
+    check(problem, backend, torch.float16, fused_device)
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+def test_sdpa_has_gradients_and_compiles_as_one_graph():
+    lens, options = ([3, 3, 4, 1], [2, 2, 6, 5]), {"causal": True, "scale": 0.3}
+    # Slices, so that an offset which is dropped shows.
+    tensors = [tensor.double().requires_grad_() for tensor in packed([12], [16], head_dim=4)]
+    expected, _ = reference_attention(*(tensor[1:] for tensor in tensors), *lens, **options)
+    weights = torch.randn_like(expected)
+    gradients = torch.autograd.grad(expected, tensors, weights)
+    torch.compiler.reset()
+    for function in (varlen_attention, torch.compile(varlen_attention, fullgraph=True, backend="eager")):
+        out = function(*(tensor[1:] for tensor in tensors), *lens, **options)
+        torch.testing.assert_close([out, *torch.autograd.grad(out, tensors, weights)], [expected, *gradients])
 
 
 @pytest.mark.parametrize("autocast", [False, True])
@@ -202,7 +224,7 @@ def test_a_wrong_kernel_is_caught_on_first_use(stand_in, error):
         ({"dtype": torch.float16}, {}, "no varlen kernel for cpu"),
     ],
 )
-def test_a_named_back_end_that_cannot_serve_says_why(shape, options, reason):
+def test_a_named_backend_that_cannot_serve_says_why(shape, options, reason):
     with pytest.raises(ValueError, match=reason):
         varlen_attention(*packed([2], [3], **shape), [2], [3], backend="fused", **options)
 
@@ -224,7 +246,21 @@ def test_a_named_back_end_that_cannot_serve_says_why(shape, options, reason):
         ({"masks": [None, torch.ones(2, 2)]}, ValueError, r"masks\[1\] must broadcast to \[1, 2\]"),
         ({"masks": [None, torch.ones(1, 2).long()]}, TypeError, "boolean or floating-point"),
         ({"masks": torch.ones(2, 2)}, TypeError, "an entry for each sequence"),
-        ({"window": 0}, ValueError, "window"),
+        ({"masks": iter([None, None])}, TypeError, "an entry for each sequence"),
+        ({"k": None}, TypeError, "k must be a .* tensor, got NoneType"),
+        ({"q": torch.zeros(2, 4, 16).numpy()}, TypeError, "q must be a .* tensor, got ndarray"),
+        ({"key_bias": [0.0] * 3}, TypeError, "key_bias must be a tensor or None, got list"),
+        ({"k_lens": {1, 2}}, TypeError, "k_lens must be a sequence of ints"),
+        ({"k_lens": {1: 0, 2: 0}}, TypeError, "k_lens must be a sequence of ints"),
+        ({"q_lens": [True, True]}, TypeError, "q_lens must be a sequence of ints"),
+        ({"q_lens": 2}, TypeError, "q_lens must be a sequence of ints"),
+        ({"causal": "no"}, TypeError, "causal must be True or False"),
+        ({"window": True}, TypeError, "window must be an int"),
+        ({"window": 0}, ValueError, "window must be at least 1"),
+        ({"scale": "1"}, TypeError, "scale must be a number"),
+        ({"scale": True}, TypeError, "scale must be a number"),
+        ({"scale": torch.nan}, ValueError, "scale must be finite"),
+        ({"scale": -torch.inf}, ValueError, "scale must be finite"),
         ({"backend": "flash"}, ValueError, "'auto', 'sdpa', 'fused'"),
     ],
 )
@@ -234,14 +270,26 @@ def test_bad_input_names_the_cause(change, error, text):
         varlen_attention(**good | change)
 
 
-def test_a_layout_rewrites_its_offsets_in_place(fused_device):
-    layout = Layout([1, 1], [3, 5], torch.device(fused_device), causal=True)
-    q_offsets, k_offsets = layout.offsets[:2]
-    for k_lens in ([4, 6], [9, 2]):
-        layout.update([1, 1], k_lens)
-        assert layout.offsets.q is q_offsets and layout.offsets.k is k_offsets
-        assert k_offsets.tolist() == [0, *itertools.accumulate(k_lens)]
-        q, k, v = packed([1, 1], k_lens, dtype=torch.float16, device=fused_device)
-        out = attend(q, KVSource((k, v)), layout, backend="fused")
-        expected, _ = reference_attention(q, k, v, [1, 1], k_lens)
-        torch.testing.assert_close(out.cpu().double(), expected, atol=4e-3, rtol=0)
+@pytest.mark.parametrize(
+    ("change", "error"),
+    [
+        ({"q": None}, TypeError),
+        ({"k": [1.0]}, TypeError),
+        ({"v": None}, TypeError),
+        ({"window": True}, TypeError),
+        ({"window": "3"}, TypeError),
+        ({"scale": torch.inf}, ValueError),
+    ],
+)
+@pytest.mark.parametrize("kind", ["naive", "step", "fixed step"])
+def test_the_caches_check_their_input_likewise(kind, change, error):
+    good, cache = dict(zip("qkv", packed([1], [1]), strict=True), window=1), NaiveCache(1)
+    if kind == "naive":
+        good["q_lens"] = [1]
+    else:
+        static = StaticCache(1, 2, 16, [4], dtype=torch.float32, device="cpu")
+        sequence = static.allocate()
+        cache = static.extend({sequence: 1}) if kind == "step" else static.decode()
+    cache.attend(0, **good)  # a layout planned for a window of 1 must not pass for True
+    with pytest.raises(error, match=f"{next(iter(change))} must be"):
+        cache.attend(0, **good | change)

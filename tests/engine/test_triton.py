@@ -9,7 +9,7 @@ import torch
 
 import cfgcache
 from cfgcache import NaiveCache, PagedCache, StaticCache, varlen_attention
-from cfgcache.attention import KVSource, Layout, attend, triton
+from cfgcache.attention import Layout, triton
 from cfgcache.attention.quantised import Quantised
 from cfgcache.attention.triton import first_use
 from tests.fixtures import language
@@ -143,23 +143,6 @@ def test_the_operator_compiles_and_its_fake_is_right(triton_device):
     assert_right(compiled(q, k, v, *lens, causal=True, backend="triton"), q, k, v, *lens, causal=True)
     arguments = q, k, v[..., :8], None, None, None, Layout(*lens, q.device).spans, None, 8, 4, 9, 0, 0, False, 0, 0.3
     torch.library.opcheck(torch.ops.cfgcache.varlen_attention, arguments, test_utils=("test_schema", "test_faketensor"))
-
-
-def test_new_lengths_reach_the_kernel_through_the_same_tensor(triton_device):
-    """What a CUDA graph replays: the first call's arguments, with other values in the spans."""
-    layout = Layout([1, 1], [600, 5], torch.device(triton_device))
-    q, k, v = packed([1, 1], [600, 5], heads=(2, 1), device=triton_device)
-    spans, source, graph = layout.spans, KVSource((k, v)), None
-    if triton_device == "cuda":
-        attend(q, source, layout, backend="triton")
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            out = attend(q, source, layout, backend="triton")
-    layout.update([1, 1], [2, 603])
-    if graph:
-        graph.replay()
-    else:
-        out = triton.attend_spans(q, source, spans, 1, 600, causal=False, window=None, scale=None)
-    assert_right(out, q, k, v, [1, 1], [2, 603])
 
 
 def test_a_gpus_first_result_is_compared_with_sdpa(triton_device, monkeypatch):

@@ -106,7 +106,7 @@ def test_each_layer_stays_on_its_device_and_each_device_is_planned_once():
     devices, pair = ["cpu", "meta", "cpu", "meta"], torch.randn(2, 3, 2, 8)
     paged, naive = PagedCache(4, 2, 8, 2), NaiveCache(4)
     step = paged.extend({paged.allocate(): 3})
-    with mock.patch.object(Layout, "update", autospec=True, side_effect=Layout.update) as planned:
+    with mock.patch.object(Layout, "__init__", autospec=True, side_effect=Layout.__init__) as planned:
         for layer, device in enumerate(devices):
             k, v = pair.to(device)
             naive.append(layer, k, v)

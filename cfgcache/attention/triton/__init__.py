@@ -1,4 +1,4 @@
-"""The Triton back end, as a `torch.library` operator. Triton itself is imported on first use."""
+"""The Triton backend, as a `torch.library` operator. Triton itself is imported on first use."""
 
 import importlib.util
 import sys
@@ -6,7 +6,7 @@ import sys
 import torch
 from torch import Tensor
 
-from ..layout import Layout
+from ..layout import FixedLayout, Layout
 from ..memory import is_capturing
 from ..quantised import Quantised, Rows, raw
 from ..source import KVSource
@@ -27,7 +27,7 @@ def is_interpreted() -> bool:
     return bool(INTERPRETED)
 
 
-def refusal(q: Tensor, source: KVSource, key_bias: Tensor | None) -> str | None:
+def why_unsupported(q: Tensor, source: KVSource, key_bias: Tensor | None) -> str | None:
     """Why the kernel cannot take these inputs here, or None."""
     tensors = [q, *(source.fresh or ()), *(source.prefix() or ())]
     if others := [tensor.dtype for tensor in tensors if tensor.dtype not in DTYPES]:
@@ -57,39 +57,10 @@ def _version(name: str) -> tuple[int, ...]:
     return tuple(map(int, sys.modules[name].__version__.split(".")[:2]))
 
 
-def attend(q: Tensor, source: KVSource, layout: Layout, scale: float | None, key_bias: Tensor | None) -> Tensor:
-    totals = [prefix + fresh for prefix, fresh in zip(layout.prefix_lens, layout.k_lens, strict=True)]
-    return attend_spans(
-        q,
-        source,
-        layout.spans,
-        max([0, *layout.q_lens]),
-        max([0, *totals]),
-        table=layout.table,
-        page_size=layout.placement.page_size if layout.placement else 0,
-        causal=layout.causal,
-        window=layout.window,
-        scale=scale,
-        key_bias=key_bias,
-    )
-
-
-def attend_spans(
-    q: Tensor,
-    source: KVSource,
-    spans: Tensor,
-    max_q: int,
-    max_k: int,
-    *,
-    table: Tensor | None = None,
-    page_size: int = 0,
-    causal: bool,
-    window: int | None,
-    scale: float | None,
-    key_bias: Tensor | None = None,
+def attend(
+    q: Tensor, source: KVSource, layout: Layout | FixedLayout, scale: float | None, key_bias: Tensor | None
 ) -> Tensor:
-    """`max_q` must bound the query lengths in `Layout.spans`. `max_k` only guides the split of long keys."""
-    prefix = source.prefix()
+    prefix, spans, table = source.prefix(), layout.spans, layout.table
     if is_capturing(q.device):
         _captured.extend((spans, table))
     return _operator(
@@ -100,12 +71,12 @@ def attend_spans(
         spans,
         table,
         source.sample().shape[2],
-        max_q,
-        max_k,
-        page_size,
+        layout.max_q,
+        layout.max_k,
+        layout.page_size,
         prefix[0].bits if prefix and isinstance(prefix[0], Quantised) else 0,
-        causal,
-        min(window or 0, 2**30),  # so that 32-bit places cannot overflow
+        layout.causal,
+        min(layout.window or 0, 2**30),  # so that 32-bit places cannot overflow
         q.shape[2] ** -0.5 if scale is None else float(scale),
     )
 

@@ -1,10 +1,11 @@
 """The kernel is compiled on the user's machine, so its first result for each kind of call is compared with sdpa."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from .. import sdpa
-from ..layout import Layout
+from ..layout import FixedLayout, Layout
 from ..memory import is_capturing
 from ..quantised import raw
 from ..source import KVSource
@@ -16,21 +17,18 @@ def is_verifiable(q: Tensor) -> bool:
     return q.is_cuda and not torch.compiler.is_compiling() and not is_capturing(q.device)
 
 
-def verify(out: Tensor, q: Tensor, source: KVSource, layout: Layout, scale: float | None, bias: Tensor | None) -> None:
+def verify(
+    out: Tensor, q: Tensor, source: KVSource, layout: Layout | FixedLayout, bias: Tensor | None, on_sdpa: Callable
+) -> None:
     prefix = source.prefix()
     shapes = q.device, q.dtype, q.shape[1:], source.sample().shape[1:], prefix and raw(prefix[0]).shape[2]
     features = layout.causal, *(part is None for part in (source.fresh, bias, layout.window, layout.table))
     # Few queries and many keys each have builds of their own.
-    sizes = (
-        min(max(layout.q_lens, default=0), 128).bit_length(),
-        max(layout.prefix_lens + layout.k_lens, default=0) >= 512,
-    )
-    kind = *shapes, *features, *sizes, layout.placement and layout.placement.page_size
+    kind = *shapes, *features, min(layout.max_q, 128).bit_length(), layout.max_k >= 512, layout.page_size
     if kind in _verified or not len(q):
         return
     try:
-        k, v = (tensor.to(q.dtype) for tensor in source.packed(layout))
-        expected = sdpa.attend(q, k, v, layout, scale, bias).float()
+        expected = on_sdpa().float()
         if not expected.isfinite().all():
             return  # no verdict
         agrees = bool((out - expected).norm() <= 0.03 * expected.norm())
