@@ -4,7 +4,7 @@ import copy
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, Protocol
 
 import torch
@@ -82,6 +82,14 @@ def attention_choice(model: Any, config: Any) -> tuple[str, Any]:
 
 def negative_prompt(processor: Any) -> tuple[Tensor | None, Tensor | None]:
     return processor.unconditional_context["input_ids"], processor.unconditional_context["attention_mask"]
+
+
+def unknown_argument(arguments: dict[str, Any], known: Collection[str]) -> str | None:
+    """The first that is neither known nor switched off."""
+    for name, value in arguments.items():
+        if not (name in known or value is None or (value is False and name.startswith(("output_", "synced_gpus")))):
+            return name
+    return None
 
 
 def is_users(cache: Any) -> bool:

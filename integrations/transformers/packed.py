@@ -18,7 +18,7 @@ from ..common.fallback import Unsupported
 from ..common.hooks import Hooks, watched
 from ..common.modules import is_compiled
 from . import internals, linear, storage
-from .attention import Packing
+from .attention import NO_MASK, Packing
 from .request import IMAGE_INPUTS, Request
 
 Inputs = dict[str, Any]  # what stock's loop would call the model with
@@ -48,6 +48,8 @@ class Packed:
 
     def forward(self, inputs: Inputs, window: int) -> Tensor:
         """If it raises, the cache is as it was."""
+        if unknown := internals.unknown_argument(inputs, self._request.known_inputs):
+            raise Unsupported(f"the model is given {unknown}, which cfgcache does not handle")
         if self._cache is None:
             return self._prefill(inputs, window)
         cache, lengths = self._cache, self._cache.lengths
@@ -165,8 +167,7 @@ class Packed:
         arguments = extras | {
             "input_ids" if tokens.ndim == 2 else "inputs_embeds": tokens,
             "position_ids": positions,
-            # A 4D mask is passed on as it is, so no mask gets built. Our attention does not read it.
-            "attention_mask": torch.ones(1, 1, 1, 1, dtype=torch.bool, device=tokens.device),
+            "attention_mask": torch.ones(NO_MASK, dtype=torch.bool, device=tokens.device),
             "logits_to_keep": keep,
             "use_cache": False,
             "return_dict": True,
@@ -176,7 +177,9 @@ class Packed:
         if isinstance(step, FixedStep):
             assert self._compiled is not None
             backend = "triton" if self._context.options.backend == "triton" else "sdpa"
-            logits = self._compiled(**arguments, cfgcache_packing=Packing(step, backend)).logits
+            logits = self._compiled(**arguments, cfgcache_packing=(packing := Packing(step, backend))).logits
+            if packing.fallback:
+                raise Unsupported(packing.fallback)
             report.attention_calls[backend] = report.attention_calls.get(backend, 0) + len(self._layers)
             self._context.note("compiled decode step")
         else:

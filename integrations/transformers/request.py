@@ -11,11 +11,13 @@ from ..common.fallback import Unsupported
 from . import internals
 
 IMAGE_INPUTS = ("pixel_values", "image_sizes", "mm_encoder_outputs")
-_KNOWN_ARGUMENTS = {
+_MODEL_INPUTS = {
+    *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache", "logits_to_keep", "return_dict"),
+    *(internals.CACHE, *IMAGE_INPUTS),
+}
+_LOOP_ARGUMENTS = {
     *("logits_processor", "stopping_criteria", "generation_config", "streamer", "tokenizer"),
     *("inputs_tensor", "assistant_model", "assistant_tokenizer"),
-    *("inputs_embeds", "attention_mask", "position_ids", "use_cache", "logits_to_keep", internals.CACHE),
-    *IMAGE_INPUTS,
 }
 _STOCK_SETTINGS = (
     *("output_attentions", "output_hidden_states", "prefill_chunk_size"),
@@ -32,6 +34,7 @@ class Request:
     drafts: bool
     static: bool  # whether a static cache was asked for
     static_length: int  # the least that it should hold
+    known_inputs: set[str]  # what the loop may give a forward
 
     @property
     def rows(self) -> int:
@@ -44,7 +47,18 @@ def read_request(twin: Any, input_ids: Tensor, arguments: dict[str, Any], drafts
     guidance: Any = next(iter(arguments["logits_processor"]), None)
     if type(guidance) is not UnbatchedClassifierFreeGuidanceLogitsProcessor or guidance.model is not twin:
         raise Unsupported("the call brings a guidance processor of its own")
-    _check_settings(twin, config, arguments)
+    if setting := next((name for name in _STOCK_SETTINGS if getattr(config, name, None)), None):
+        raise Unsupported(f"{setting} is set, which only transformers' own forward serves")
+    known = _MODEL_INPUTS.copy()
+    # Gemma 3's processor marks image tokens, which attend both ways. All zeros is plain text.
+    if (
+        twin.config.model_type == "gemma3"
+        and (marks := arguments.get("token_type_ids")) is not None
+        and not marks.any()
+    ):
+        known.add("token_type_ids")
+    if unknown := internals.unknown_argument(arguments, known | _LOOP_ARGUMENTS):
+        raise Unsupported(f"generate is given {unknown}, which cfgcache does not handle")
     if cache is None or not config.use_cache:
         raise Unsupported("use_cache is off")
     if type(cache) not in (DynamicCache, StaticCache) or cache.offloading:
@@ -69,18 +83,7 @@ def read_request(twin: Any, input_ids: Tensor, arguments: dict[str, Any], drafts
         raise Unsupported("the beams of one prompt have different negative prompts")
     new_tokens = config.max_length - input_ids.shape[1]
     static, static_length = type(cache) is StaticCache, getattr(config, "max_cache_len", None) or 0
-    return Request(guidance.guidance_scale, negative, pads, new_tokens, drafts, static, static_length)
-
-
-def _check_settings(model: Any, config: Any, arguments: dict[str, Any]) -> None:
-    if setting := next((name for name in _STOCK_SETTINGS if getattr(config, name, None)), None):
-        raise Unsupported(f"{setting} is set")
-    for name, value in arguments.items():
-        # Gemma 3's processor marks image tokens, which attend both ways. All zeros is plain text.
-        is_mark = name == "token_type_ids" and model.config.model_type == "gemma3"
-        is_off = value is None or (value is False and name.startswith(("output_", "synced_gpus")))
-        if not (name in _KNOWN_ARGUMENTS or is_off or (is_mark and not value.any())):
-            raise Unsupported(f"the call has {name}")
+    return Request(guidance.guidance_scale, negative, pads, new_tokens, drafts, static, static_length, known)
 
 
 def _negative(ids: Tensor | None, mask: Tensor | None, prompts: Tensor, copies: int) -> tuple[Tensor, Tensor | None]:

@@ -1,6 +1,7 @@
 """What guided `generate` leaves to stock, and what `enable` leaves untouched."""
 
 import copy
+import functools
 import gc
 import inspect
 import pickle
@@ -13,6 +14,7 @@ import pytest
 import torch
 from transformers import (
     AttentionInterface,
+    CompileConfig,
     DynamicCache,
     GenerationConfig,
     JanusForConditionalGeneration,
@@ -133,6 +135,84 @@ def test_a_patched_eager_attention(monkeypatch):
     stock = modeling_llama.eager_attention_forward
     monkeypatch.setattr(modeling_llama, "eager_attention_forward", lambda *a, **kw: (stock(*a, **kw)[0] / 2, None))
     assert_left_to_stock(build(attn_implementation="eager"), arguments().copy, "'eager'")
+
+
+def newer_release(monkeypatch, change):
+    """Llama's layers pass `change(args, keywords)` to their attention function, from code that is transformers' own."""
+
+    class Interface:
+        def get_interface(self, *names):
+            attend = ALL_ATTENTION_FUNCTIONS.get_interface(*names)
+
+            def changed(*args, **keywords):
+                args, keywords = change(args, keywords)
+                return attend(*args, **keywords)
+
+            return changed
+
+    monkeypatch.setattr(modeling_llama, "ALL_ATTENTION_FUNCTIONS", Interface())
+
+
+def favour_last_key(args):
+    return (torch.arange(args[2].shape[2]) == args[2].shape[2] - 1).expand(1, 1, args[1].shape[2], -1) * 3.0
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda args, given: (args, given | {"position_bias": favour_last_key(args)}), "position_bias"),
+        (lambda args, given: (args, given | {"is_causal": False}), "is_causal=False"),
+        (lambda args, given: (args, given | {"dropout": 1.0}), "dropout"),
+        (lambda args, given: (args, given | {"normalise": False}), "normalise"),
+        (lambda args, given: ((*args[:4], favour_last_key(args)), given), "an attention_mask of its own"),
+        (lambda args, given: ((*args, given.pop("dropout"), given.pop("scaling") * 3), given), "further positional"),
+    ],
+)
+def test_an_argument_of_attention_that_is_not_understood(change, reason, monkeypatch):
+    newer_release(monkeypatch, change)
+    model, given, reason = build(), arguments(), f"layer 0 is given {reason}"
+    stock = generate(model, **given)
+    with cfgcache.enable(model) as handle:
+        with pytest.warns(FallbackWarning, match=reason):
+            assert_same(generate(model, **given), stock)
+        assert reason in handle.report().fallbacks[0] and not handle.report().applied
+        with handle.options(strict=True), pytest.raises(FallbackError, match=reason):
+            generate(model, **given)
+
+
+def test_arguments_of_attention_that_are_named_or_switched_off_stay_fast(monkeypatch):
+    off = {"position_bias": None, "is_causal": True, "output_attentions": False}
+    names = ("value", "attention_mask")
+    newer_release(monkeypatch, lambda args, given: (args[:3], given | off | dict(zip(names, args[3:], strict=True))))
+    model, given = build(), arguments()
+    assert_same(enabled(model, given)[0], generate(model, **given))
+
+
+def test_an_argument_that_only_the_compiled_step_meets(monkeypatch):
+    bias = torch.zeros(1, 1, 1, 1)
+    newer_release(monkeypatch, lambda a, given: (a, given | {"position_bias": bias if a[1].shape[2] == 1 else None}))
+    model, given = build(num_hidden_layers=1), arguments(cache_implementation="static", max_new_tokens=3)
+    stock = generate(model, **given)
+    torch.compiler.reset()
+    config = CompileConfig(fullgraph=True, mode=None, backend="eager")
+    config._compile_all_devices = True
+    with cfgcache.enable(model), pytest.warns(FallbackWarning, match="is given position_bias"):
+        assert_same(generate(model, **given, compile_config=config), stock)
+
+
+def test_an_input_that_the_decoding_loop_adds(monkeypatch):
+    model, given = build("GPT2LMHeadModel"), arguments()
+    prepare = type(model).prepare_inputs_for_generation
+
+    @functools.wraps(prepare)
+    def with_types(self, *args, **kwargs):
+        inputs = prepare(self, *args, **kwargs)
+        return inputs | {"token_type_ids": torch.ones_like(inputs["input_ids"])}
+
+    monkeypatch.setattr(type(model), "prepare_inputs_for_generation", with_types)
+    stock = generate(model, **given)
+    with cfgcache.enable(model), pytest.warns(FallbackWarning, match="the model is given token_type_ids"):
+        assert_same(generate(model, **given), stock)
 
 
 def test_router_logits_in_the_config():
