@@ -11,13 +11,16 @@ from cfgcache import sampling
 from cfgcache.context import Context
 
 from ..common.fallback import Unsupported, is_out_of_memory
-from .internals import CACHE, is_tensor_parallel
+from . import internals
+from .internals import CACHE
 from .packed import Inputs, Packed
 from .request import Request
 
 
 class Branches(Cache):
     """Runs packed. If that fails, it moves what it holds to stock's caches and goes on with a forward for each."""
+
+    _recording = False
 
     def __init__(self, model: Any, context: Context, request: Request, packed: Packed, stock_cache: Any) -> None:
         super().__init__(layers=[])
@@ -26,7 +29,12 @@ class Branches(Cache):
         self._stock = [stock_cache, DynamicCache(config=model.config.get_text_config(decoder=True))]
         self._negatives: list[Tensor] = []  # the last forward's logits, by place in the window
         self._width = 0  # of the prompts so far, padding included
-        self._recording = False
+        # A loop that stops a step late undoes that step only in a cache that outlives the call.
+        setattr(self, internals.USER_DEFINED, internals.is_users(stock_cache))
+
+    @property
+    def is_croppable(self) -> bool:
+        return self._stock[0].is_croppable
 
     def forward(self, inputs: Inputs) -> Any:
         window = inputs["logits_to_keep"] if self._request.drafts else 1
@@ -43,7 +51,9 @@ class Branches(Cache):
     def close(self, keep: bool) -> None:
         """With `keep`, stock's cache ends as stock would have left it."""
         self._negatives = []
-        self._leave_packed(self._stock[:keep])
+        self._unpack(self._stock[:keep])
+        if not self._request.drafts:  # as stock's loop does, which sees none of our layers
+            internals.stop_recording(self._stock[0])
         self._stock = []
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
@@ -79,14 +89,14 @@ class Branches(Cache):
         except Unsupported as error:
             reason = str(error)
         except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error) or is_tensor_parallel(self._model):  # the other ranks are in mid-forward
+            if not is_out_of_memory(error) or internals.is_tensor_parallel(self._model):  # other ranks are mid-forward
                 raise
             reason = "the packed forward does not fit in memory"
         self._context.fall_back(reason)
-        self._leave_packed(self._stock)  # out here the failed forward's activations are gone
+        self._unpack(self._stock)  # out here the failed forward's activations are gone
         return None
 
-    def _leave_packed(self, targets: list[Any]) -> None:
+    def _unpack(self, targets: list[Any]) -> None:
         packed, self._packed = self._packed, None
         if packed and packed.hand_over(targets) and self._recording:
             for cache in targets:

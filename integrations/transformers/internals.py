@@ -17,6 +17,7 @@ from cfgcache.patching import Slot, attribute, unpatched
 
 # The name of the cache among a forward's arguments and outputs.
 CACHE = "cache" if hasattr(CausalLMOutputWithPast, "cache") else "past_key_values"
+USER_DEFINED = "_is_user_defined"  # marks a cache that the caller passed in
 _LOOPS = {"_sample": False, "_beam_search": False, "_assisted_decoding": True}  # whether it verifies drafts
 
 
@@ -93,7 +94,14 @@ def unknown_argument(arguments: dict[str, Any], known: Collection[str]) -> str |
 
 
 def is_users(cache: Any) -> bool:
-    return getattr(cache, "_is_user_defined", False)
+    return getattr(cache, USER_DEFINED, False)
+
+
+def stop_recording(cache: Any) -> None:
+    """Undo `activate_past_recording`, under which a sliding window keeps every token."""
+    for layer in cache.layers:
+        if hasattr(layer, "record_past"):
+            layer.record_past = False
 
 
 def is_capture_hook(hook: Any) -> bool:

@@ -1,6 +1,8 @@
 """Guided `generate` against stock, and against a cache-free reference where stock is wrong."""
 
 import copy
+import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -8,9 +10,11 @@ from transformers import (
     CompileConfig,
     DynamicCache,
     LogitsProcessorList,
+    StaticCache,
     StoppingCriteriaList,
     SuppressTokensLogitsProcessor,
 )
+from transformers.generation import utils
 
 import cfgcache
 from cfgcache.integrations.transformers import linear, storage
@@ -147,6 +151,38 @@ def test_a_cache_that_was_given_is_filled_and_can_be_continued():
     tokens, _ = enabled(model, given | {CACHE: caches[0]})
     generate(model, **given, **{CACHE: caches[1]})
     assert_same(*(generate(model, input_ids=tokens, max_new_tokens=3, **{CACHE: cache}) for cache in caches))
+
+
+@pytest.mark.skipif(not hasattr(utils, "DeferredStopCheck"), reason="this transformers never stops a step late")
+@pytest.mark.parametrize("packed_forwards", [9, 2, 4], ids=["packed", "out of memory", "only in the extra step"])
+@pytest.mark.parametrize("returned", [False, True])
+@pytest.mark.parametrize("kind", [DynamicCache, StaticCache])
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "Gemma3ForCausalLM"])
+@pytest.mark.filterwarnings("ignore::cfgcache.FallbackWarning")
+def test_a_step_past_the_end_leaves_no_trace_in_the_cache(name, kind, returned, packed_forwards, monkeypatch):
+    """On MPS, stock's loop sees an end-of-text token one step late, and then undoes that step."""
+    model, given = build(name, tie_word_embeddings=False), arguments([7], [3], return_dict_in_generate=returned)
+    given["prefix_allowed_tokens_fn"], given["eos_token_id"] = lambda _, ids: [len(ids)], 10
+    is_supported, calls = utils.DeferredStopCheck.is_supported, itertools.count()
+    monkeypatch.setattr(
+        utils.DeferredStopCheck, "is_supported", lambda _, *a, **kw: is_supported(torch.device("mps"), *a, **kw)
+    )
+    monkeypatch.setattr(torch, "Event", mock.Mock())
+    ours, stock = (kind(config=model.config, **{"max_cache_len": 20} if kind is StaticCache else {}) for _ in range(2))
+    generate(model, **given, **{CACHE: stock})
+
+    def fail(*_):
+        if next(calls) == packed_forwards:
+            raise torch.OutOfMemoryError
+
+    with cfgcache.enable(model) as handle, model.model.layers[1].register_forward_pre_hook(fail):
+        generate(model, **given, **{CACHE: ours})
+    assert "both branches in one forward" in handle.report().applied
+    assert handle.report().passes == (10 if stock.is_croppable else 8)
+    assert ours.get_seq_length() == stock.get_seq_length() == 10
+    for own, expected in zip(ours.layers, stock.layers, strict=True):
+        assert getattr(own, "record_past", None) == getattr(expected, "record_past", None)
+        torch.testing.assert_close(own.keys[:, :, :10], expected.keys[:, :, :10])
 
 
 @each_storage
