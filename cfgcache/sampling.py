@@ -1,4 +1,4 @@
-"""From packed rows to tokens: which rows to score, the guidance mix, and the greedy pick.
+"""From packed rows to tokens: which rows to score, the CFG mix, and the greedy pick.
 
 A sequence that ends in n draft tokens has a window of n + 1 rows. Each of the first n gives the target for the draft
 token after it, and the last gives the bonus token.
@@ -73,18 +73,15 @@ def select_rows(
 
 
 def guide(conditional: Tensor, negative: Tensor, scale: float) -> Tensor:
-    """transformers' mix of two branches' [..., vocabulary] logits. Each is normalised in its own dtype, as there.
+    """transformers' CFG mix of two branches' [..., vocabulary] logits. Each is normalised in its own dtype, as there.
 
     A token that both rule out stays at minus infinity.
     """
     if conditional.shape != negative.shape:
-        raise ValueError(
-            f"the conditional logits are {list(conditional.shape)} but the negative {list(negative.shape)}"
-        )
+        raise ValueError(f"conditional logits are {list(conditional.shape)} but the negative {list(negative.shape)}")
     conditional, negative = conditional.log_softmax(-1), negative.log_softmax(-1)
-    return (scale * (conditional - negative) + negative).masked_fill(
-        conditional.isneginf() & negative.isneginf(), -torch.inf
-    )
+    ruled_out = conditional.isneginf() & negative.isneginf()
+    return (scale * (conditional - negative) + negative).masked_fill(ruled_out, -torch.inf)
 
 
 def greedy(scores: Tensor, draft_lens: Ints | None = None) -> Picks:

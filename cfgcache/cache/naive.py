@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..attention import KVSource, Layout, attend, check_inputs, check_keywords, check_tensors, compute_dtype
+from ..attention import KVSource, Layout, attend, compute_dtype
 from ..attention.layout import as_lengths
 from ..attention.quantised import Rows, check_bits, dense, join, like, raw
+from ..attention.varlen import check_inputs, check_keywords, check_tensors
 from .layers import Entries, Layers, as_range, no_such_layer, read_foreign
 
 

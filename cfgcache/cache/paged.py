@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
-from ..attention import Placement
 from ..attention.layout import as_count
+from ..attention.placement import Placement
 from .pool import Pool
 from .slots import CacheFullError, SlotCache
 

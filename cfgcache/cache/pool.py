@@ -49,10 +49,6 @@ class Pool:
         keys, values = (Quantised(words, self.bits, self.shape[1], self.dtype) for words in held)
         return keys, values
 
-    def check_revision(self, revision: int) -> None:
-        if revision != self.revision:
-            raise RuntimeError("the cache has changed since this step was planned: plan one for each forward")
-
     def write(self, layer: int, rows: Tensor, k: Tensor, v: Tensor) -> None:
         if not k.shape == v.shape == (len(rows), *self.shape):
             raise ValueError(f"k and v must be {[len(rows), *self.shape]}, got {list(k.shape)} and {list(v.shape)}")

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ..attention import Placement
 from ..attention.layout import as_count
+from ..attention.placement import Placement
 from ..attention.quantised import Rows, check_bits, dense, row_words
 from .layers import as_range
 from .pool import Pool

@@ -5,8 +5,8 @@ from itertools import accumulate
 
 import torch
 
-from ..attention import Placement
 from ..attention.layout import as_count, as_lengths
+from ..attention.placement import Placement
 from .pool import Pool
 from .slots import CacheFullError, SlotCache
 from .step import FixedStep
@@ -47,9 +47,8 @@ class StaticCache(SlotCache):
         kv_bits: int | None = None,
     ) -> int:
         """The `nbytes` of a cache made with these arguments."""
-        return sum(as_lengths(capacities, "capacities")) * cls.bytes_per_token(
-            num_layers, kv_heads, head_dim, dtype, kv_bits
-        )
+        slots = sum(as_lengths(capacities, "capacities"))
+        return slots * cls.bytes_per_token(num_layers, kv_heads, head_dim, dtype, kv_bits)
 
     @property
     def usage(self) -> float:
@@ -61,9 +60,7 @@ class StaticCache(SlotCache):
             raise ValueError(f"decode needs all {len(self.capacities)} sequences allocated, got {len(self._lengths)}")
         held = self.pool.layers
         if not held or held[0] is None or None in held:
-            raise ValueError(
-                "decode needs every layer allocated: prefill first, or make the cache with a dtype and device"
-            )
+            raise ValueError("decode needs every layer allocated: prefill first, or give the cache a dtype and device")
         step = self.extend(dict.fromkeys(range(len(self.capacities)), 1))
         device = held[0][0].device
         now = step.rows(device), step.layout(device, None).spans

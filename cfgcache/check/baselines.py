@@ -1,6 +1,7 @@
 """What the back ends are held against: float64 for their results, and padded masked SDPA for their time."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -31,10 +32,7 @@ def in_float64(inputs: Inputs) -> Tensor:
 
 
 def padded_sdpa(inputs: Inputs) -> tuple[Callable[[], Tensor], Callable[[Tensor], Tensor]]:
-    """A call on a batch that is already padded to its longest sequence, and what packs its output again.
-
-    It serves workloads in which every query sees all of its sequence's keys.
-    """
+    """A call on an already padded batch, in which each query sees all its keys; and what packs the output again."""
     case, device = inputs.case, inputs.q.device
     sequences = list(inputs.q.split_with_sizes(case.q_lens)), inputs.keys, inputs.values
     q, k, v = (pad_sequence(tensors, batch_first=True).transpose(1, 2) for tensors in sequences)
@@ -42,8 +40,7 @@ def padded_sdpa(inputs: Inputs) -> tuple[Callable[[], Tensor], Callable[[Tensor]
         torch.arange(max(lengths), device=device) < torch.tensor(lengths, device=device)[:, None]
         for lengths in (case.q_lens, case.key_counts)
     )
-    mask, grouped = real_keys[:, None, None], case.heads != case.kv_heads
-    return (
-        lambda: F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=grouped),
-        lambda out: out.transpose(1, 2)[real_queries],
-    )
+    # The heads that share keys go in as queries, since a mask with `enable_gqa` would time SDPA's math kernel.
+    shape, q, mask = q.shape, q.reshape(len(q), case.kv_heads, -1, case.head_dim), real_keys[:, None, None]
+    call = partial(F.scaled_dot_product_attention, q, k, v, mask)
+    return call, lambda out: out.reshape(shape).transpose(1, 2)[real_queries]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from cfgcache.attention import compute_dtype
-from cfgcache.cache.step import FixedStep, Step
+from cfgcache.cache.step import BaseStep
 from cfgcache.patching import Slot
 
 from ..common.fallback import Unsupported
@@ -27,7 +27,7 @@ NO_MASK = (1, 1, 1, 1)  # the shape of a packed forward's mask: a 4D one is pass
 class Packing:
     """Goes down to each layer as the keyword `cfgcache_packing`."""
 
-    step: Step | FixedStep
+    step: BaseStep
     backend: str
     sharded: bool = False  # this rank has only some of the heads
     expected: Iterator[Layer] | None = None  # the layers yet to come; a compiled step goes unchecked

@@ -1,20 +1,21 @@
-"""Stands in for the cache and the guidance processor in stock's decoding loops."""
+"""What stock's decoding loops get as their cache and as their CFG logits processor."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicCache
+from transformers import Cache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from cfgcache import sampling
 from cfgcache.context import Context
 
-from ..common.fallback import Unsupported, is_out_of_memory
+from ..common.fallback import attempt
 from . import internals
 from .internals import CACHE
 from .packed import Inputs, Packed
-from .request import Request
+from .request import Request, stock_cache
 
 
 class Branches(Cache):
@@ -22,15 +23,15 @@ class Branches(Cache):
 
     _recording = False
 
-    def __init__(self, model: Any, context: Context, request: Request, packed: Packed, stock_cache: Any) -> None:
+    def __init__(self, model: Any, context: Context, request: Request, packed: Packed, cache: Any) -> None:
         super().__init__(layers=[])
         self._model, self._context, self._request = model, context, request
         self._packed: Packed | None = packed
-        self._stock = [stock_cache, DynamicCache(config=model.config.get_text_config(decoder=True))]
+        self._stock = [cache, stock_cache(model)]
         self._negatives: list[Tensor] = []  # the last forward's logits, by place in the window
         self._width = 0  # of the prompts so far, padding included
         # A loop that stops a step late undoes that step only in a cache that outlives the call.
-        setattr(self, internals.USER_DEFINED, internals.is_users(stock_cache))
+        setattr(self, internals.USER_DEFINED, internals.is_users(cache))
 
     @property
     def is_croppable(self) -> bool:
@@ -84,16 +85,13 @@ class Branches(Cache):
     def _together(self, inputs: Inputs, window: int) -> tuple[Tensor, ...] | None:
         if self._packed is None:
             return None
-        try:
-            return self._packed.forward(inputs, window).chunk(2)
-        except Unsupported as error:
-            reason = str(error)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error) or internals.is_tensor_parallel(self._model):  # other ranks are mid-forward
-                raise
-            reason = "the packed forward does not fit in memory"
-        self._context.fall_back(reason)
-        self._unpack(self._stock)  # out here the failed forward's activations are gone
+        # Under tensor parallelism the other ranks are in mid-forward, so one rank cannot try again.
+        too_big = None if internals.is_tensor_parallel(self._model) else "the packed forward does not fit in memory"
+        logits, reason = attempt(partial(self._packed.forward, inputs, window), too_big)
+        if reason is None:
+            return logits.chunk(2)
+        self._context.fall_back(reason, "running a forward for each branch")
+        self._unpack(self._stock)
         return None
 
     def _unpack(self, targets: list[Any]) -> None:

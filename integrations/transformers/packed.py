@@ -1,7 +1,7 @@
 """Both branches in one forward. Sequence i of the cache is prompt i, and sequence `rows + i` its negative."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, chain
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from cfgcache import sampling
 from cfgcache.attention.memory import upload
 from cfgcache.cache import CacheFullError, SlotCache, StaticCache
-from cfgcache.cache.step import FixedStep, Step
+from cfgcache.cache.step import BaseStep, FixedStep
 from cfgcache.context import Context
 
 from ..common.fallback import Unsupported
@@ -29,20 +29,13 @@ class Packed:
     """Each forward gives [2 * rows, window, vocabulary] logits: the window is the drafts and one row more."""
 
     def __init__(
-        self,
-        model: Any,
-        context: Context,
-        request: Request,
-        hooks: Hooks,
-        compiled: Callable[..., Any] | None,
-        largest: list[int],
+        self, model: Any, context: Context, request: Request, hooks: Hooks, compiled: Any, largest: list[int]
     ) -> None:
         self._model, self._context, self._request, self._hooks = model, context, request, hooks
         self._compiled, self._largest = compiled, largest
         # A forward that the user compiled is kept for the steps of one fixed shape.
         self._eager = functools.partial(type(model).forward, model) if is_compiled(model) else model
-        self._config = model.config.get_text_config(decoder=True)
-        self._layers = storage.layers(self._config)
+        self._layers = storage.layers(model)
         self._cache: SlotCache | None = None  # once the prompts are in it
         self._room = 0
 
@@ -92,9 +85,7 @@ class Packed:
         distinct = sorted(set(originals))
         lengths = [len(tokens) for tokens, _ in prompts]
         options = self._context.options
-        cache, self._room = storage.make(
-            self._request, self._config, self._model.dtype, lengths, distinct, options, self._largest
-        )
+        cache, self._room = storage.make(self._request, self._model, lengths, distinct, options, self._largest)
         for _ in prompts:
             cache.allocate()
 
@@ -102,12 +93,10 @@ class Packed:
         for sequences, extras in ((distinct[:opaque], images), (distinct[opaque:], {})):
             if sequences:
                 step = cache.extend({sequence: lengths[sequence] for sequence in sequences})
-                offsets = [0, *accumulate(step.counts)]
-                keep = sampling.row_indices(offsets, draft_lens=[window - 1] * len(sequences))
+                offsets, drafts = [0, *accumulate(step.counts)], [window - 1] * len(sequences)
+                keep = torch.tensor(sampling.row_indices(offsets, draft_lens=drafts), device="cpu")
                 tokens, positions = map(torch.cat, zip(*(prompts[sequence] for sequence in sequences), strict=True))
-                parts.append(
-                    self._run(step, tokens[None], positions[None], torch.tensor(keep, device="cpu"), extras)[0]
-                )
+                parts.append(self._run(step, tokens[None], positions[None], keep, extras)[0])
         cache.copy(dict(enumerate(originals)))
         if self._compiled:
             internals.pin(chain(*filter(None, cache.pool.layers)))
@@ -148,7 +137,7 @@ class Packed:
         self._context.report.passes_from_cache += 2
         return logits
 
-    def _extend(self, cache: SlotCache, window: int) -> Step | FixedStep:
+    def _extend(self, cache: SlotCache, window: int) -> BaseStep:
         while True:
             try:
                 if self._compiled and window == 1 and isinstance(cache, StaticCache):
@@ -160,9 +149,7 @@ class Packed:
                 self._room += more
                 self._context.note_cache(cache.nbytes, [cache])
 
-    def _run(
-        self, step: Step | FixedStep, tokens: Tensor, positions: Tensor, keep: Tensor | int, extras: Inputs
-    ) -> Tensor:
+    def _run(self, step: BaseStep, tokens: Tensor, positions: Tensor, keep: Tensor | int, extras: Inputs) -> Tensor:
         report = self._context.report
         arguments = extras | {
             "input_ids" if tokens.ndim == 2 else "inputs_embeds": tokens,
@@ -175,7 +162,6 @@ class Packed:
         if getattr(self._model.config, "output_router_logits", False):
             arguments["output_router_logits"] = False  # their loss would read the mask, and `generate` drops both
         if isinstance(step, FixedStep):
-            assert self._compiled is not None
             backend = "triton" if self._context.options.backend == "triton" else "sdpa"
             logits = self._compiled(**arguments, cfgcache_packing=(packing := Packing(step, backend))).logits
             if packing.fallback:

@@ -41,6 +41,10 @@ class Request:
         return len(self.negative)
 
 
+def stock_cache(model: Any) -> Any:
+    return DynamicCache(config=model.config.get_text_config(decoder=True))
+
+
 def read_request(twin: Any, input_ids: Tensor, arguments: dict[str, Any], drafts: bool) -> Request:
     """Raises `Unsupported` for a loop that should be stock's, and `ValueError` for a bad negative prompt."""
     config, cache = arguments["generation_config"], arguments.get(internals.CACHE)
@@ -65,10 +69,9 @@ def read_request(twin: Any, input_ids: Tensor, arguments: dict[str, Any], drafts
         raise Unsupported(f"the call asks for {'an offloaded' if cache.offloading else 'a'} {type(cache).__name__}")
     if cache.get_seq_length():
         raise Unsupported("the call continues from a cache that is not empty")
-    usual = DynamicCache(config=twin.config.get_text_config(decoder=True)).layers
     if any(
         own.is_sliding and own.get_max_length() != layer.get_max_length()
-        for own, layer in zip(cache.layers, usual, strict=False)
+        for own, layer in zip(cache.layers, stock_cache(twin).layers, strict=False)
         if internals.is_users(cache)
     ):
         raise Unsupported("the call's cache has other sliding windows than the model")

@@ -18,14 +18,7 @@ from .packed import Packed
 from .request import read_request
 
 
-def generate(
-    model: Any,
-    stock: Callable[..., Any],
-    begin: Callable[[], Context],
-    largest: list[int],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> Any:
+def generate(model: Any, stock: Any, begin: Callable[[], Context], largest: list[int], args: Any, kwargs: Any) -> Any:
     configs = [*args[1:2], kwargs.get("generation_config"), getattr(model, "generation_config", None)]
 
     def setting(name: str) -> Any:

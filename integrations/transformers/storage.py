@@ -4,35 +4,28 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers import DynamicCache
 
 from cfgcache.cache import PagedCache, SlotCache, StaticCache
 from cfgcache.context import Options
 
 from .attention import Layer
-from .request import Request
+from .request import Request, stock_cache
 
 # A huge `max_new_tokens` is seldom used up, so the room for new tokens starts at the larger of these, and doubles.
 FIRST_TOKENS, FIRST_BYTES = 256, 256 * 2**20
 STATIC_STEP = 64  # a static capacity is a multiple of this, so that prompts of about one length compile once
 
 
-def layers(config: Any) -> list[Layer]:
+def layers(model: Any) -> list[Layer]:
     """The attention layers, with the windows that stock's cache would keep."""
-    kept = DynamicCache(config=config).layers
-    return [(index, getattr(layer, "sliding_window", None)) for index, layer in enumerate(kept)]
+    return [(index, getattr(layer, "sliding_window", None)) for index, layer in enumerate(stock_cache(model).layers)]
 
 
 def make(
-    request: Request,
-    config: Any,
-    dtype: torch.dtype,
-    lengths: Sequence[int],
-    distinct: Sequence[int],
-    options: Options,
-    largest: list[int],
+    request: Request, model: Any, lengths: Sequence[int], distinct: Sequence[int], options: Options, largest: list[int]
 ) -> tuple[SlotCache, int]:
     """A cache for prompts of these lengths, of which some repeat others, and its room for new tokens in each."""
+    config = model.config.get_text_config(decoder=True)
     depth, heads = config.num_hidden_layers, config.num_attention_heads
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
@@ -43,7 +36,7 @@ def make(
             largest[branch] = max(largest[branch], -(-needed // STATIC_STEP) * STATIC_STEP)
         capacities = [size for size in largest for _ in range(request.rows)]
         return StaticCache(depth, kv_heads, head_dim, capacities, kv_bits=bits), room
-    step_bytes = len(lengths) * SlotCache.bytes_per_token(depth, kv_heads, head_dim, dtype, bits)
+    step_bytes = len(lengths) * SlotCache.bytes_per_token(depth, kv_heads, head_dim, model.dtype, bits)
     room = min(room, max(FIRST_TOKENS, FIRST_BYTES // step_bytes))
     if page_size is None:
         return StaticCache(depth, kv_heads, head_dim, [length + room for length in lengths], kv_bits=bits), room

@@ -124,7 +124,7 @@ def test_static_and_paged_caches_with_nan_in_spare_slots(page_size, bits, triton
             continue
         out = step.attend(0, q, k, v, window=window, backend="triton")
         k, v = map(torch.cat, zip(*filter(None, (cache.read(0, sequence) for sequence in sequences)), strict=True))
-        assert_right(out, q, k, v, counts, step.lengths, causal=True, window=window)
+        assert_right(out, q, k, v, counts, list(cache.lengths.values()), causal=True, window=window)
 
 
 @pytest.mark.parametrize("strides", [(2**30, 8), (8, 2**31)])
@@ -176,7 +176,7 @@ def test_public_calls_under_graph_capture(triton_device, monkeypatch):
             outputs = both(step)
     k.normal_(), v.normal_()
     later = cache.decode()
-    assert later.spans is step.spans and later.rows is step.rows
+    assert later.spans is step.spans and later.slots is step.slots
     if triton_device == "cuda":
         graph.replay()
     else:
