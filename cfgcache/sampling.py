@@ -1,4 +1,4 @@
-"""From packed rows to tokens: which rows to score, the guidance mix, and the greedy pick.
+"""From packed rows to tokens: which rows to score, the CFG mix, and the greedy pick.
 
 A sequence that ends in n draft tokens has a window of n + 1 rows. Each of the first n gives the target for the draft
 token after it, and the last gives the bonus token.
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .attention.layout import as_lengths
+from .attention.memory import upload
 
 __all__ = ["Picks", "greedy", "guide", "row_indices", "select_rows"]
 
@@ -68,22 +69,19 @@ def select_rows(
         rows = list(as_lengths(indices, "indices"))
         if rows and max(rows) >= len(packed):
             raise ValueError(f"indices name row {max(rows)} but the tensor has {len(packed)} rows")
-    return packed[torch.tensor(rows, dtype=torch.long, device="cpu").to(packed.device, non_blocking=True)]
+    return packed[upload(rows, packed.device)]
 
 
 def guide(conditional: Tensor, negative: Tensor, scale: float) -> Tensor:
-    """transformers' mix of two branches' [..., vocabulary] logits. Each is normalised in its own dtype, as there.
+    """transformers' CFG mix of two branches' [..., vocabulary] logits. Each is normalised in its own dtype, as there.
 
     A token that both rule out stays at minus infinity.
     """
     if conditional.shape != negative.shape:
-        raise ValueError(
-            f"the conditional logits are {list(conditional.shape)} but the negative {list(negative.shape)}"
-        )
+        raise ValueError(f"conditional logits are {list(conditional.shape)} but the negative {list(negative.shape)}")
     conditional, negative = conditional.log_softmax(-1), negative.log_softmax(-1)
-    return (scale * (conditional - negative) + negative).masked_fill(
-        conditional.isneginf() & negative.isneginf(), -torch.inf
-    )
+    ruled_out = conditional.isneginf() & negative.isneginf()
+    return (scale * (conditional - negative) + negative).masked_fill(ruled_out, -torch.inf)
 
 
 def greedy(scores: Tensor, draft_lens: Ints | None = None) -> Picks:

@@ -1,32 +1,41 @@
-"""Stands in for the cache and the guidance processor in stock's decoding loops."""
+"""What stock's decoding loops get as their cache and as their CFG logits processor."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicCache
+from transformers import Cache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from cfgcache import sampling
 from cfgcache.context import Context
 
-from ..common.fallback import Unsupported, is_out_of_memory
-from .internals import CACHE, is_tensor_parallel
+from ..common.fallback import attempt
+from . import internals
+from .internals import CACHE
 from .packed import Inputs, Packed
-from .request import Request
+from .request import Request, stock_cache
 
 
 class Branches(Cache):
     """Runs packed. If that fails, it moves what it holds to stock's caches and goes on with a forward for each."""
 
-    def __init__(self, model: Any, context: Context, request: Request, packed: Packed, stock_cache: Any) -> None:
+    _recording = False
+
+    def __init__(self, model: Any, context: Context, request: Request, packed: Packed, cache: Any) -> None:
         super().__init__(layers=[])
         self._model, self._context, self._request = model, context, request
         self._packed: Packed | None = packed
-        self._stock = [stock_cache, DynamicCache(config=model.config.get_text_config(decoder=True))]
+        self._stock = [cache, stock_cache(model)]
         self._negatives: list[Tensor] = []  # the last forward's logits, by place in the window
         self._width = 0  # of the prompts so far, padding included
-        self._recording = False
+        # A loop that stops a step late undoes that step only in a cache that outlives the call.
+        setattr(self, internals.USER_DEFINED, internals.is_users(cache))
+
+    @property
+    def is_croppable(self) -> bool:
+        return self._stock[0].is_croppable
 
     def forward(self, inputs: Inputs) -> Any:
         window = inputs["logits_to_keep"] if self._request.drafts else 1
@@ -43,7 +52,9 @@ class Branches(Cache):
     def close(self, keep: bool) -> None:
         """With `keep`, stock's cache ends as stock would have left it."""
         self._negatives = []
-        self._leave_packed(self._stock[:keep])
+        self._unpack(self._stock[:keep])
+        if not self._request.drafts:  # as stock's loop does, which sees none of our layers
+            internals.stop_recording(self._stock[0])
         self._stock = []
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
@@ -74,19 +85,16 @@ class Branches(Cache):
     def _together(self, inputs: Inputs, window: int) -> tuple[Tensor, ...] | None:
         if self._packed is None:
             return None
-        try:
-            return self._packed.forward(inputs, window).chunk(2)
-        except Unsupported as error:
-            reason = str(error)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error) or is_tensor_parallel(self._model):  # the other ranks are in mid-forward
-                raise
-            reason = "the packed forward does not fit in memory"
-        self._context.fall_back(reason)
-        self._leave_packed(self._stock)  # out here the failed forward's activations are gone
+        # Under tensor parallelism the other ranks are in mid-forward, so one rank cannot try again.
+        too_big = None if internals.is_tensor_parallel(self._model) else "the packed forward does not fit in memory"
+        logits, reason = attempt(partial(self._packed.forward, inputs, window), too_big)
+        if reason is None:
+            return logits.chunk(2)
+        self._context.fall_back(reason, "running a forward for each branch")
+        self._unpack(self._stock)
         return None
 
-    def _leave_packed(self, targets: list[Any]) -> None:
+    def _unpack(self, targets: list[Any]) -> None:
         packed, self._packed = self._packed, None
         if packed and packed.hand_over(targets) and self._recording:
             for cache in targets:
