@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import diffusers
+import torch
 import transformers
 from torch import Tensor
 
@@ -50,8 +51,8 @@ def schedulers(options: argparse.Namespace) -> None:
     """Each cell is the budget's PSNR, then that of fewer steps."""
     header("Model", "Scheduler", *BUDGETS)
     for name in options.models:
-        model = Trained(name, options.images)
-        for scheduler in model.schedulers:
+        model = Trained(name, options.images, dtype=getattr(torch, options.dtype))
+        for scheduler in options.schedulers or model.schedulers:
             with model.using(scheduler):
                 row(MODELS[name], scheduler, *against_fewer_steps(model, STEPS, BUDGETS))
 
@@ -60,15 +61,15 @@ def hard(options: argparse.Namespace) -> None:
     """The same where few steps run in full: in a short run, and with predict="guidance"."""
     header("Model", "Scheduler", "20 steps, 0.75", "20 steps, 0.5", "guidance, 0.75", "guidance, 0.65")
     for name in options.models:
-        model = Trained(name, options.images)
+        model = Trained(name, options.images, dtype=getattr(torch, options.dtype))
         for scheduler in (next(iter(model.schedulers)), "UniPC"):
             with model.using(scheduler):
                 short = against_fewer_steps(model, 20, (0.75, 0.5))
                 row(MODELS[name], scheduler, *short, *against_fewer_steps(model, STEPS, (0.75, 0.65), "guidance"))
 
 
-def peer_point(apply: Callable[[Any], None], stock: Tensor, stock_flops: int) -> Point:
-    model = Trained("flow", len(stock))
+def peer_point(apply: Callable[[Any], None], stock: Tensor, stock_flops: int, dtype: torch.dtype) -> Point:
+    model = Trained("flow", len(stock), dtype=dtype)
     apply(model.pipe)
     latents: list[Tensor] = []
     flops = count_flops(lambda: latents.append(model.latents(STEPS)))
@@ -80,7 +81,7 @@ def peers(options: argparse.Namespace) -> None:
     header("Model", "Method", "Cost: PSNR")
     panels = {}
     for name in options.models:
-        model = Trained(name, options.images)
+        model = Trained(name, options.images, dtype=getattr(torch, options.dtype))
         stock = model.draw(STEPS)
         curves = panels[MODELS[name]] = {
             "cfgcache": [budgeted(model, stock, STEPS, budget=budget) for budget in CURVE],
@@ -91,7 +92,9 @@ def peers(options: argparse.Namespace) -> None:
         }
         if name == "flow":  # none of the peers takes a UNet as shipped
             flops = count_flops(partial(model.latents, STEPS))
-            curves |= {peer: [peer_point(apply, stock, flops) for apply in PEERS[peer]] for peer in PEERS}
+            curves |= {
+                peer: [peer_point(apply, stock, flops, model.vae.dtype) for apply in PEERS[peer]] for peer in PEERS
+            }
         for method, points in curves.items():
             row(MODELS[name], method, ", ".join(f"{cost:.2f}: {value:.1f}" for cost, value in sorted(points)))
     if options.plot:
@@ -118,7 +121,7 @@ def time(options: argparse.Namespace) -> None:
     """Time as a share of stock's, without decoding: the median of the rounds, and their range."""
     header("Model", *BUDGETS)
     for name in options.models:
-        model = Trained(name, options.images)
+        model = Trained(name, options.images, dtype=getattr(torch, options.dtype))
         stock = partial(model.latents, STEPS)
 
         def ours(budget: float, pipe: Any = model.pipe, call: Any = stock) -> None:
@@ -136,7 +139,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=tables)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--images", type=int, default=16)
+    parser.add_argument("--images", "--pictures", type=int, default=16)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--schedulers", nargs="+", help="for `schedulers`; default: all")
     parser.add_argument("--rounds", type=int, default=5, help="for `time`")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="for `peers`; needs matplotlib")
     options = parser.parse_args()

@@ -29,7 +29,7 @@ def pick_device(name: str | None) -> torch.device:
         device = torch.device(name or accelerator or "cpu")
         probe = torch.ones(1, device=device)
         probe.item()
-    except Exception as error:  # each missing back end raises a type of its own
+    except Exception as error:  # each missing backend raises a type of its own
         raise CommandError(f"cannot use the device {name!r}: {first_line(error)}") from error
     return probe.device  # with its index
 

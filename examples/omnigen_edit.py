@@ -1,4 +1,4 @@
-"""Edit a picture with OmniGen. Its three guidance branches each run their text and input image once, not per step.
+"""Edit an image with OmniGen. Its three guidance branches each run their text and input image once, not per step.
 
     python examples/omnigen_edit.py photo.jpg "make it winter"
 
@@ -23,13 +23,13 @@ def main() -> None:
     parser.add_argument("--out", default="edited.png")
     options = parser.parse_args()
 
-    picture = load_image(options.image)
+    image = load_image(options.image)
     device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
     pipe = OmniGenPipeline.from_pretrained(options.model, dtype=dtype).to(device)
     handle = cfgcache.enable(pipe)
     edited = pipe(
         f"<img><|image_1|></img> {options.instruction}",
-        input_images=[picture],
+        input_images=[image],
         use_input_image_size_as_output=True,
         num_inference_steps=options.steps,
         guidance_scale=2.0,

@@ -21,10 +21,10 @@ pipe = demo.load().to(device)  # or any diffusers pipeline
 pipe.set_progress_bar_config(disable=dist.get_rank() > 0)
 handle = cfgcache.enable(pipe, group=dist.group.WORLD)
 
-# Every rank makes the same call, with the same seed, and gets the same picture.
+# Every rank makes the same call, with the same seed, and gets the same image.
 generator = torch.Generator().manual_seed(0)
-picture = pipe("a red boat on the sea at dawn", **demo.SETTINGS, generator=generator).images[0]
+image = pipe("a red boat on the sea at dawn", **demo.SETTINGS, generator=generator).images[0]
 if dist.get_rank() == 0:
-    picture.save("boat.png")
+    image.save("boat.png")
     print(handle.report())
 dist.destroy_process_group()

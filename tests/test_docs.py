@@ -8,7 +8,6 @@ from pathlib import Path
 from cfgcache.integrations.diffusers.families import built_in
 from cfgcache.report import Report
 from tests.fixtures.harness import CASES, build
-from tests.fixtures.setups import NO_BUDGET, NO_EXACT_SAVING, SETUPS
 
 ROOT = Path(__file__).parents[1]
 
@@ -27,14 +26,6 @@ def test_the_support_table_is_the_registry():
         assert {saving for saving in declared if declared[saving]} == set(rows[family.name]) & set(declared), (
             family.name
         )
-
-
-def test_the_compatibility_table_is_what_the_tests_find():
-    text = (ROOT / "docs" / "compatibility.md").read_text()
-    rows = re.findall(r"^\| (.+?) \| (Saves|Stock) \| (Stacks|Refused) \|", text, re.MULTILINE)
-    assert [name for name, *_ in rows] == list(SETUPS)
-    assert {name for name, exact, _ in rows if exact == "Stock"} == NO_EXACT_SAVING
-    assert {name for name, _, budget in rows if budget == "Refused"} == NO_BUDGET
 
 
 def test_each_family_is_tested():

@@ -9,7 +9,7 @@ from PIL import Image
 
 from cfgcache import NaiveCache
 from tests.fixtures.harness import build
-from tests.fixtures.pipelines import picture
+from tests.fixtures.pipelines import noise_image
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -41,7 +41,7 @@ def test_text_to_image(run):
 
 def test_omnigen_edit(run):
     build("omnigen").pipe.save_pretrained("model")
-    picture(48).save("photo.png")
+    noise_image(48).save("photo.png")
     assert "2 reused a cache" in run("omnigen_edit.py", "photo.png", "w1 w2", "--model", "model", "--steps", "3")
     assert Image.open("edited.png").size == (48, 48)
 

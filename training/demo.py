@@ -105,13 +105,13 @@ def fit(model: nn.Module, loss_of_batch: Callable[[], Tensor], rate: float, seco
     print(f"{step} steps in {seconds:.0f} s")
 
 
-def train_autoencoder(vae: Any, pictures: Tensor, batch: int, seconds: float) -> Tensor:
-    """Returns the pictures' latents, scaled to unit variance."""
+def train_autoencoder(vae: Any, images: Tensor, batch: int, seconds: float) -> Tensor:
+    """Returns the images' latents, scaled to unit variance."""
 
     def loss() -> Tensor:
         top, left = torch.randint(SIZE - CROP + 1, (2,)).tolist()  # it is all convolutions, so crops will do
-        picks = torch.randint(len(pictures), (batch,), device=pictures.device)
-        pixels = pictures[picks, :, top : top + CROP, left : left + CROP] / 127.5 - 1
+        picks = torch.randint(len(images), (batch,), device=images.device)
+        pixels = images[picks, :, top : top + CROP, left : left + CROP] / 127.5 - 1
         latents = vae.encode(pixels).latent.float()
         # Noise and a penalty keep the latent space smooth and centred.
         decoded = vae.decode(latents + 0.05 * torch.randn_like(latents)).sample.float()
@@ -119,7 +119,7 @@ def train_autoencoder(vae: Any, pictures: Tensor, batch: int, seconds: float) ->
 
     fit(vae, loss, 3e-3, seconds)
     with torch.no_grad():
-        latents = torch.cat([vae.encode(chunk / 127.5 - 1).latent for chunk in pictures.split(batch)])
+        latents = torch.cat([vae.encode(chunk / 127.5 - 1).latent for chunk in images.split(batch)])
     vae.register_to_config(scaling_factor=1 / latents.std().item())
     return latents * vae.config.scaling_factor
 
@@ -146,17 +146,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder")
     parser.add_argument("--seconds", type=float, default=150, help="in all; the default suits a GPU")
-    parser.add_argument("--pictures", type=int, default=60_000)
+    parser.add_argument("--images", "--pictures", type=int, default=60_000)
     parser.add_argument("--batch", type=int, default=384)
     options = parser.parse_args()
 
     with multiprocessing.Pool() as pool:
-        arrays, captions = zip(*pool.map(scene, range(options.pictures), chunksize=256), strict=True)
+        arrays, captions = zip(*pool.map(scene, range(options.images), chunksize=256), strict=True)
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    pictures = torch.from_numpy(np.stack(arrays)).to(device).permute(0, 3, 1, 2)
+    images = torch.from_numpy(np.stack(arrays)).to(device).permute(0, 3, 1, 2)
     pipe = untrained_pipeline().to(device)
-    latents = train_autoencoder(pipe.vae, pictures, max(options.batch // 2, 1), 0.25 * options.seconds)
+    latents = train_autoencoder(pipe.vae, images, max(options.batch // 2, 1), 0.25 * options.seconds)
     train_denoiser(pipe, latents, list(captions), options.batch, 0.75 * options.seconds)
     pipe.to("cpu", torch.float16, silence_dtype_warnings=True).save_pretrained(options.folder)
 

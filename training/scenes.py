@@ -1,4 +1,4 @@
-"""The demo's training data: generated pictures of one subject in a landscape, with captions."""
+"""The demo's training data: generated images of one subject in a landscape, with captions."""
 
 import math
 import random
@@ -117,7 +117,7 @@ SUBJECTS: dict[str, list[tuple[Points, Colour | None]]] = {
 
 
 def scene(seed: int) -> tuple[np.ndarray, str]:
-    """A uint8 [SIZE, SIZE, 3] picture, and a caption that names some of what is in it."""
+    """A uint8 [SIZE, SIZE, 3] image, and a caption that names some of what is in it."""
     rng = random.Random(seed)
     colour, subject, ground, time = (rng.choice(list(table)) for table in (COLOURS, SUBJECTS, GROUNDS, TIMES))
     phrases = [
@@ -137,11 +137,11 @@ def draw(seed: int, colour: str, subject: str, ground: str, time: str) -> np.nda
     horizon = rng.uniform(0.62, 0.72)
     blend = np.clip(np.linspace(0, 1 / horizon, side), 0, 1)[:, None, None]
     sky = (np.array(top) * (1 - blend) + np.array(low) * blend).astype(np.uint8)
-    picture = Image.fromarray(sky).resize((side, side))
+    image = Image.fromarray(sky).resize((side, side))
 
     def fill(points: Points, shade: Colour, brightness: float = 1.0) -> None:
         lit = tuple(int(channel * brightness) for channel in shade)
-        ImageDraw.Draw(picture).polygon([(x * side, y * side) for x, y in points], lit)
+        ImageDraw.Draw(image).polygon([(x * side, y * side) for x, y in points], lit)
 
     fill(_oval(rng.choice([0.15, 0.85]) + rng.uniform(-0.04, 0.04), sun_y, 0.075, 0.075), sun)
     for level, brightness in ((horizon, 0.85), (horizon + 0.09, 1.0)):
@@ -151,4 +151,4 @@ def draw(seed: int, colour: str, subject: str, ground: str, time: str) -> np.nda
     centre, base, size = rng.uniform(0.4, 0.6), rng.uniform(0.84, 0.9), rng.uniform(0.55, 0.68)
     for points, shade in SUBJECTS[subject]:
         fill([(centre + x * size, base - y * size) for x, y in points], shade or COLOURS[colour])
-    return np.asarray(picture.reduce(OVERSAMPLING))
+    return np.asarray(image.reduce(OVERSAMPLING))

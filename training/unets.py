@@ -49,17 +49,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prediction", choices=PREDICTIONS)
     parser.add_argument("--seconds", type=float, default=112, help="the default suits a GPU")
-    parser.add_argument("--pictures", type=int, default=60_000)
+    parser.add_argument("--images", "--pictures", type=int, default=60_000)
     parser.add_argument("--batch", type=int, default=384)
     options = parser.parse_args()
 
     with multiprocessing.Pool() as pool:
-        arrays, captions = zip(*pool.map(scene, range(options.pictures), chunksize=256), strict=True)
+        arrays, captions = zip(*pool.map(scene, range(options.images), chunksize=256), strict=True)
     torch.manual_seed(0)
     vae = demo.load().vae.to("cuda" if torch.cuda.is_available() else "cpu")
-    pictures = torch.from_numpy(np.stack(arrays)).to(vae.device).permute(0, 3, 1, 2)
+    images = torch.from_numpy(np.stack(arrays)).to(vae.device).permute(0, 3, 1, 2)
     with torch.no_grad():
-        latents = torch.cat([vae.encode(chunk / 127.5 - 1).latent for chunk in pictures.split(256)])
+        latents = torch.cat([vae.encode(chunk / 127.5 - 1).latent for chunk in images.split(256)])
     unet = train(
         options.prediction, latents * vae.config.scaling_factor, list(captions), options.batch, options.seconds
     )

@@ -263,7 +263,7 @@ def test_inference_mode():
     ],
 )
 def test_fresh_noise_is_removed_in_predicted_steps_too(name, scheduler, changes):
-    """This denoiser is sure of the clean picture, so holding its estimate loses nothing."""
+    """This denoiser is sure of the clean image, so holding its estimate loses nothing."""
     case = build(name)
     case.pipe.scheduler = scheduler = scheduler()
 

@@ -10,9 +10,9 @@ from tests.fixtures.trained import Trained, psnr
 
 def closeness(model, stock, **options):
     with cfgcache.enable(model.pipe, **options) as handle:
-        pictures = model.draw(40)
+        images = model.draw(40)
     assert handle.report().spent <= options["budget"]
-    return psnr(pictures, stock)
+    return psnr(images, stock)
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ MORE = {
     "pix2pix": composed.instruct_pix2pix,
     "cogvideox": joint.cogvideox,  # of no family
     "skip-layers": setups.skip_layers,
-    "qwen-image-edit, two pictures": lambda: with_inputs(build("qwen-image-edit"), num_images_per_prompt=2),
+    "qwen-image-edit, two images": lambda: with_inputs(build("qwen-image-edit"), num_images_per_prompt=2),
     "two prompts": lambda: build("sana", prompt=(7, 2), negative=(1, 1)),
     "two prompts, one by one": lambda: build("wan", prompt=(7, 2), negative=(1, 3)),
 }

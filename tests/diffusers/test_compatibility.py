@@ -118,14 +118,14 @@ def test_no_linear_layer_is_given_zero_tokens(name, monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "linear", lambda x, *rest: sizes.add(x.numel()) or linear(x, *rest))
     case = build(name)
     with cfgcache.enable(case.pipe, strict=True) as handle:
-        case(output_type="latent")
+        case()
     assert handle.report().applied and min(sizes) > 0
 
 
 def test_transformers_nvfp4_layer_shares_a_scale_among_rows():
-    from transformers.integrations.nvfp4 import NVFP4Linear
-
-    assert quantises_its_input(NVFP4Linear(32, 32))
+    layer = torch.nn.Module()  # its own constructor downloads a kernel
+    layer.__class__ = pytest.importorskip("transformers.integrations.nvfp4").NVFP4Linear
+    assert quantises_its_input(layer)
 
 
 def test_threads_have_their_own_options_and_reports():
@@ -135,7 +135,7 @@ def test_threads_have_their_own_options_and_reports():
         barrier.wait()
         return {}
 
-    def sibling():
+    def sharing():
         scheduler = type(case.pipe.scheduler).from_config(case.pipe.scheduler.config)
         pipe = type(case.pipe).from_pipe(case.pipe, scheduler=scheduler)
         return Case(pipe, case.inputs | {"prompt_embeds": torch.randn(1, 77, 24), "output_type": "latent"})
@@ -146,8 +146,8 @@ def test_threads_have_their_own_options_and_reports():
         with cfgcache.enable(own.pipe, strict=True) as handle, handle.options(**options):
             return own(num_inference_steps=14, **more), handle.report()
 
-    jobs = [(sibling(), options) for options in ({}, {"budget": 0.75}, {"kv_bits": 8}, None)]
-    alone = [work(*job) for job in jobs]
+    jobs = [(sharing(), options) for options in ({}, {"budget": 0.75}, {"kv_bits": 8}, None)]
+    alone = [work(*job, callback_on_step_end=lambda *_: {}) for job in jobs]
     with ThreadPoolExecutor(4) as pool:
         together = list(pool.map(lambda job: work(*job, callback_on_step_end=in_step), jobs))
     for (got, report), (expected, own_report) in zip(together, alone, strict=True):

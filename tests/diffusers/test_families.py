@@ -22,7 +22,7 @@ from tests.fixtures.harness import (
     predictions,
     worst_error,
 )
-from tests.fixtures.pipelines import picture, words
+from tests.fixtures.pipelines import noise_image, words
 
 MASKED = ["sana", "pixart-alpha", "ltx"]
 CROSS = [*MASKED, "sd", "wan"]
@@ -121,13 +121,13 @@ def test_cross_layers_see_only_the_tokens_that_matter():
     assert seen == {"to_k": [(1, 7 + 1)], "to_q": [(1, 16)] * 3}
 
 
-@pytest.mark.parametrize(("name", "later"), [("omnigen-edit", [3 * (1 + 4)] * 2), ("cosmos3", [0] * 4)])
-def test_the_prefix_runs_once(name, later):
+@pytest.mark.parametrize(("name", "branches", "later"), [("omnigen-edit", 1, [3 * (1 + 4)] * 2), ("cosmos3", 2, [])])
+def test_the_prefix_runs_once(name, branches, later):
     case, tokens = build(name), []
     case.denoiser.layers[1].mlp.register_forward_hook(lambda _, args, out: tokens.append(out.shape[:-1].numel()))
     with cfgcache.enable(case.pipe, pack=False):
         case()
-    assert tokens[len(later) // 2 :] == later and tokens[0] > later[0]
+    assert tokens[branches:] == later and tokens[0] > max(later, default=0)
 
 
 class HostReads(TorchDispatchMode):
@@ -181,7 +181,7 @@ def test_an_unseen_write_is_noticed_by_its_count():
 
 
 @pytest.mark.parametrize("name", CROSS)
-def test_prompt_batches_and_several_pictures_per_prompt(name):
+def test_prompt_batches_and_several_images_per_prompt(name):
     case = build(name, prompt=(7, 1, 12), negative=(1, 5, 1))
     count = "num_videos_per_prompt" if name in ("ltx", "wan") else "num_images_per_prompt"
     assert assert_exact(case).passes_from_cache
@@ -193,18 +193,18 @@ def test_omnigen_batches():
     tag = "<img><|image_1|></img>"
     case = build("omnigen")
     assert assert_exact(case, prompt=[words(3), words(60)], input_images=[None, None], num_images_per_prompt=2)
-    prompts, images = [f"{words(3)} {tag}", f"{tag} {words(9)}"], [[picture(48)], [picture(32)]]
+    prompts, images = [f"{words(3)} {tag}", f"{tag} {words(9)}"], [[noise_image(48)], [noise_image(32)]]
     assert assert_exact(case, prompt=prompts, input_images=images, num_images_per_prompt=2).passes_from_cache == 2
 
 
 def test_cosmos3_video_from_an_image():
-    assert assert_exact(build("cosmos3"), image=picture(32), num_frames=5).passes_from_cache == 4
+    assert assert_exact(build("cosmos3"), image=noise_image(32), num_frames=5).passes_from_cache == 4
 
 
 def test_cosmos3_with_actions():
     case = build("cosmos3", action_gen=True, action_dim=64)
     action = diffusers.CosmosActionCondition(
-        mode="policy", chunk_size=4, domain_name="bridge_orig_lerobot", resolution_tier=256, image=picture(32)
+        mode="policy", chunk_size=4, domain_name="bridge_orig_lerobot", resolution_tier=256, image=noise_image(32)
     )
     report = assert_exact(case, action=action, height=None, width=None, num_frames=None, output_type="latent")
     assert report.passes_from_cache == 4

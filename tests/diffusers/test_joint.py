@@ -99,7 +99,7 @@ def test_sd3_with_skip_layer_guidance_and_with_t5():
     [
         ("krea2", "txt_in.linear_1", [1, 1]),
         ("lumina2", "context_refiner.0.attn.to_q", [1, 1]),
-        ("lumina2", "noise_refiner.0.attn.to_q", [1, 1, 1, 1]),  # the first step shows that a sibling comes
+        ("lumina2", "noise_refiner.0.attn.to_q", [1, 1, 1, 1]),  # the first step shows that another branch comes
         ("z-image", "context_refiner.0.attention.to_q", [2]),
         ("z-image", "noise_refiner.0.attention.to_q", [1, 1, 1]),
         ("sd", "down_blocks.0.resnets.0.conv1", None),
@@ -119,7 +119,7 @@ def test_a_stage_runs_once_for_each_input(name, path, rows):
         assert [shape[0] for shape in last_call(case, path)] == rows
 
 
-def test_one_folded_prompt_for_two_pictures():
+def test_one_folded_prompt_for_two_images():
     assert assert_exact(build("sd3"), guidance_scale=1.0, num_images_per_prompt=2).applied == [
         "identical tokens folded"
     ]
@@ -150,7 +150,7 @@ def test_unet_weights_that_change_between_two_branches():
         assert worst_error(pipe(text), expected) < 1e-4 and handle.report().passes_from_cache == 3
 
 
-def test_z_image_does_not_share_a_padded_picture():
+def test_z_image_does_not_share_a_padded_image():
     assert assert_exact(build("z-image", size=64)).applied == ["text stages computed once"]
 
 

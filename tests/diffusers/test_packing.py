@@ -13,7 +13,7 @@ from peft import LoraConfig
 import cfgcache
 from cfgcache.integrations.diffusers.plans.prefix import PrefixPlan
 from tests.fixtures.harness import PACKED, assert_exact, assert_falls_back, build, predictions, worst_error
-from tests.fixtures.pipelines import picture
+from tests.fixtures.pipelines import noise_image
 from tests.fixtures.probes import at_step, budgeted
 
 SEQUENTIAL = [*PACKED, "qwen-image-padded", "wan", "wan-image", "wan2.2-5b-image", "modular-wan"]
@@ -60,7 +60,7 @@ def test_each_branch_attends_at_its_own_length(name, shorter):
 
 
 @pytest.mark.parametrize("name", ["qwen-image-edit", "flux", "flux-kontext", "flux-controlnet", "flux2", "krea2"])
-def test_several_pictures_for_one_prompt(name):
+def test_several_images_for_one_prompt(name):
     """Some of these pipelines leave arguments at one row."""
     assert assert_exact(build(name), pack=True, num_images_per_prompt=2).passes_packed == 2
 
@@ -71,9 +71,9 @@ def test_several_images_for_several_prompts():
 
 
 def test_cosmos3_with_an_image_and_with_actions():
-    assert assert_exact(build("cosmos3"), pack=True, image=picture(32), num_frames=5).passes_packed == 2
+    assert assert_exact(build("cosmos3"), pack=True, image=noise_image(32), num_frames=5).passes_packed == 2
     action = diffusers.CosmosActionCondition(
-        mode="policy", chunk_size=4, domain_name="bridge_orig_lerobot", resolution_tier=256, image=picture(32)
+        mode="policy", chunk_size=4, domain_name="bridge_orig_lerobot", resolution_tier=256, image=noise_image(32)
     )
     unset = {"height": None, "width": None, "num_frames": None, "output_type": "latent"}
     assert assert_exact(build("cosmos3", action_gen=True, action_dim=64), True, action=action, **unset).passes_packed

@@ -13,7 +13,7 @@ from unittest import mock
 import diffusers
 import torch
 
-from tests.fixtures.pipelines import Case, picture, words
+from tests.fixtures.pipelines import Case, noise_image, words
 
 from . import parts
 from .discovery import pipeline_class
@@ -99,7 +99,7 @@ def _components(kind, recipe, base):
 
 
 def frames(count=5, size=32, seed=0):
-    return [picture(size, seed + index) for index in range(count)]
+    return [noise_image(size, seed + index) for index in range(count)]
 
 
 def prompts():
@@ -121,9 +121,9 @@ def _inputs(kind, recipe, base):
         **{"height": size, "width": size, "num_frames": 5, "output_type": "np", "strength": 0.75},
         **{"num_inference_steps": 3, "prior_num_inference_steps": 2, "guidance_scale": 4.0, "true_cfg_scale": 4.0},
         **{"clean_caption": False, "use_resolution_binning": False, "max_area": size**2, "_auto_resize": False},
-        **{"image": picture(size), "control_image": picture(size, 2), "original_image": picture(size, 3)},
+        **{"image": noise_image(size), "control_image": noise_image(size, 2), "original_image": noise_image(size, 3)},
         **{"video": frames(5, size), "negative_prompt": None},
-        **{name: picture(size, 1).convert("L") for name in ("mask_image", "control_mask")},
+        **{name: noise_image(size, 1).convert("L") for name in ("mask_image", "control_mask")},
         **lent,
     }
     if "strength" in names:

@@ -12,7 +12,7 @@ from diffusers.pipelines.ltx2.pipeline_ltx2_ic_lora import LTX2ReferenceConditio
 from tests.fixtures import joint_pipelines as joint
 from tests.fixtures import more_pipelines as more
 from tests.fixtures import pipelines
-from tests.fixtures.pipelines import picture, words
+from tests.fixtures.pipelines import noise_image, words
 
 from .assembly import Recipe, each, frames, prompts
 from .outcomes import (
@@ -68,10 +68,10 @@ _CLOZE = {
     "prompt": ...,
     "task_prompt": words(4),
     "content_prompt": words(3, 1),
-    "image": [frames(2), [picture(32, 3), None]],
+    "image": [frames(2), [noise_image(32, 3), None]],
 }
 _CLOZE_PARTS = _channels(288) | {"resolution": 32}
-_REFERENCE = {"image_reference": picture(64, 4)}
+_REFERENCE = {"image_reference": noise_image(64, 4)}
 RECIPES |= {
     **each("Flux{,Img2Img,Inpaint,Kontext,KontextInpaint,ControlNet}", Recipe(PACKED, _flux)),
     "FluxKontextInpaint-reference": Recipe(PACKED, _flux, inputs=_REFERENCE),
@@ -99,7 +99,7 @@ RECIPES |= {
     "LTXI2VLongMultiPrompt": Recipe(
         CROSS | MASKED,
         _ltx_with_encoder,
-        inputs=prompts() | _WINDOWS | {"prompt": f"{words(7)} | {words(4, 2)}", "cond_image": picture(64)},
+        inputs=prompts() | _WINDOWS | {"prompt": f"{words(7)} | {words(4, 2)}", "cond_image": noise_image(64)},
     ),
     "LTX2": Recipe(IMAGE_STAGES, joint.ltx2),
     "LTX2ImageToVideo": Recipe(IMAGE_STAGES, joint.ltx2, inputs={"image_crf": 0}),
@@ -183,7 +183,7 @@ RECIPES |= {
     "WanImageToVideo-last-frame": Recipe(
         CROSS | FOLDED_KEYS | IMAGE_KEYS | left("encoder_hidden_states_image has 2 rows"),
         partial(_wan_image, pos_embed_seq_len=10),
-        inputs={"last_image": picture(32, 5)},
+        inputs={"last_image": noise_image(32, 5)},
     ),
     "LucyEdit": Recipe(_WAN, partial(pipelines.wan, in_channels=32)),
 }

@@ -61,7 +61,7 @@ class _Processor:
 
 
 _NO_VIDEO = {"video": ...}
-_NO_PICTURES = {"image": ..., "video": ...}
+_NO_IMAGES = {"image": ..., "video": ...}
 _FLOW_SIGMAS = {"prediction_type": "flow_prediction", "use_flow_sigmas": True}
 _GUIDER = partial(diffusers.ClassifierFreeGuidance, 4.0)
 _VISION = {"image_encoder": {}, "feature_extractor": {}}
@@ -165,7 +165,7 @@ _add(
     prepare=lambda case: case.pipe.vae.register_to_config(cache_mag_vae=True),
 )
 
-_HELIOS = _NO_PICTURES | {"height": 64, "width": 64}
+_HELIOS = _NO_IMAGES | {"height": 64, "width": 64}
 _add("Helios", {"rope_dim": (4, 6, 6)}, _HELIOS, scheduler={"stages": 1, "stage_range": [0, 1]})
 _add(
     "HeliosPyramid",

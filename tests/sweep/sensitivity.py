@@ -38,7 +38,7 @@ def _another(value):
 
 
 def unheeded_inputs(case, first):
-    """The prompts and pictures whose change moves the first prediction by less than ten times the tolerance."""
+    """The prompts and images whose change moves the first prediction by less than ten times the tolerance."""
     given = [name for name in _INPUTS if case.inputs.get(name) is not None]
     changed = {name: _first_prediction(case, **{name: _another(case.inputs[name])}) for name in given}
     return [name for name in given if not worst_error([changed[name]], [first]) > 1e-3]

@@ -7,7 +7,7 @@ import torch
 import transformers
 from diffusers.pipelines.kandinsky.text_encoder import MCLIPConfig, MultilingualCLIP
 
-from tests.fixtures.pipelines import picture, stable_diffusion, words
+from tests.fixtures.pipelines import noise_image, stable_diffusion, words
 
 from . import parts
 from .assembly import Recipe, each, expand, frames, prompts
@@ -16,7 +16,7 @@ from .parts import WIDTH
 
 _SD = CROSS | IMAGE_STAGES
 _XL = CROSS | FOLDED_KEYS | CONSTANT  # the negative is SDXL's default, all zeros
-_NO_LAYER = left("has no attention layer that reads the condition")
+_OTHER_BLOCKS = left("the UNet has down_block_types=")
 _OTHER_PROCESSOR = left("is not a known Stable Diffusion attention processor")
 
 _sd = partial(stable_diffusion, 32, cross_attention_dim=WIDTH)
@@ -58,13 +58,13 @@ RECIPES = {
     ),
     "StableDiffusionImageVariation": Recipe(_SD | CONSTANT, _sd, _VISION),
     "StableDiffusionUpscale": Recipe(
-        CROSS, partial(_sd, in_channels=7, num_class_embeds=30), inputs={"image": picture(8)}
+        CROSS, partial(_sd, in_channels=7, num_class_embeds=30), inputs={"image": noise_image(8)}
     ),
     "StableDiffusionLatentUpscale": Recipe(
-        _NO_LAYER,
+        _OTHER_BLOCKS,
         None,
         {"unet": _LATENT_UPSCALER, "scheduler": {"prediction_type": "sample"}},
-        prompts() | {"image": picture(64)},
+        prompts() | {"image": noise_image(64)},
     ),
     "StableUnCLIP": Recipe(CROSS, _unclip, {"prior_scheduler": diffusers.DDPMScheduler}, prompts()),
     "StableUnCLIPImg2Img": Recipe(CROSS, _unclip, _VISION, prompts()),
@@ -95,7 +95,7 @@ RECIPES |= {
 
 # LEDITS++ swaps the attention processors when it inverts an image.
 def _invert(case):
-    case.pipe.invert(picture(64), num_inversion_steps=3, skip=0.0, generator=torch.Generator().manual_seed(0))
+    case.pipe.invert(noise_image(64), num_inversion_steps=3, skip=0.0, generator=torch.Generator().manual_seed(0))
 
 
 _EDITS = {"prompt": ..., "editing_prompt": [words(4), words(2, 1)], "reverse_editing_direction": [False, True]}
@@ -137,7 +137,7 @@ def _deepfloyd(name):
     inputs = {"height": 16, "width": 16} if name in ("IF", "IFSuperResolution") else {}
     if "SuperResolution" in name:
         unet |= {"in_channels": 6, "class_embed_type": "timestep"}
-    return Recipe(_NO_LAYER, None, {"unet": unet, "scheduler": {"variance_type": "learned_range"}}, inputs)
+    return Recipe(_OTHER_BLOCKS, None, {"unet": unet, "scheduler": {"variance_type": "learned_range"}}, inputs)
 
 
 def _multilingual_clip():
@@ -154,7 +154,7 @@ def _kandinsky(name):
     if "Controlnet" in name:
         unet |= {"in_channels": 8, "addition_embed_type": "image_hint"}
         inputs["hint"] = partial(torch.rand, 1, 3, 64, 64)
-    return Recipe(_NO_LAYER, None, {"unet": unet, "text_encoder": _multilingual_clip, **_DDIM}, inputs)
+    return Recipe(_OTHER_BLOCKS, None, {"unet": unet, "text_encoder": _multilingual_clip, **_DDIM}, inputs)
 
 
 RECIPES |= {name: _deepfloyd(name) for name in expand("IF{,Img2Img,Inpainting}{,SuperResolution}")}

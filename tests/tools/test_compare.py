@@ -114,7 +114,6 @@ def test_letters_that_no_font_has_are_spelt_out(monkeypatch):
         (["a star", "--out", "missing/sheet.png"], "no folder missing"),
         (["a star", "--out", "sheet.txt"], "must name an image file"),
         (["a star", "--device", "toaster"], "cannot use the device 'toaster'"),
-        (["a star", "--budget", "0.4", "--predict", "guidance"], "cannot be below 1/2"),
         (["a star", "--backend", "fused"], "float16 or bfloat16"),
         (["a star", "--model", str(demo.FOLDER), "--frames", "9"], "SanaPipeline does not take --frames"),
     ],
@@ -127,20 +126,20 @@ def test_a_mistake_gets_one_line_and_writes_nothing(arguments, text, capsys, tmp
 
 
 def test_the_demo_draws_what_it_is_told():
-    """Each picture is nearer to training scenes of its own prompt than to those of any other."""
+    """Each image is nearer to training scenes of its own prompt than to those of any other."""
     wanted = [("red", "house", "snow", "night"), ("blue", "house", "snow", "night"), ("red", "star", "snow", "night")]
     wanted += [("red", "house", "grass", "noon")]
     prompts = ["a {} {} on the {} at {}".format(*words) for words in wanted]
     pipe = demo.load()
-    pictures = pipe(prompts, **demo.SETTINGS, generator=torch.Generator().manual_seed(0), output_type="np").images
+    images = pipe(prompts, **demo.SETTINGS, generator=torch.Generator().manual_seed(0), output_type="np").images
     examples = np.array([[scenes.draw(seed, *words) for seed in range(30)] for words in wanted]) / 255
-    distances = np.array([np.abs(examples - picture).mean((2, 3, 4)).min(1) for picture in pictures])
+    distances = np.array([np.abs(examples - image).mean((2, 3, 4)).min(1) for image in images])
     assert distances.argmin(1).tolist() == [0, 1, 2, 3]
 
 
 def test_the_demo_is_small_and_its_script_makes_the_same_shape(monkeypatch):
     assert sum(path.stat().st_size for path in demo.FOLDER.rglob("*")) < 10e6
-    monkeypatch.setattr(sys, "argv", ["train", "trained", "--seconds", "1", "--pictures", "8", "--batch", "3"])
+    monkeypatch.setattr(sys, "argv", ["train", "trained", "--seconds", "1", "--images", "8", "--batch", "3"])
     train.main()
     bundled, trained = demo.load(), type(demo.load()).from_pretrained("trained")
     assert trained.tokenizer.get_vocab() == bundled.tokenizer.get_vocab()

@@ -63,19 +63,20 @@ class OmniGenPlan(PrefixPlan):
         if self.context.options.kv_bits:
             self.context.note_quantised()
         k, v = KVSource((k, attn.to_v(flat).view(k.shape)), self.cache, layer).packed(self.layout(q))
-        layout, time_mask = self._after_prefix(tokens, device)
+        layout, time_mask = self._after_prefix(tokens, q)
         out = self.attend(layer, q, KVSource((k, v)), layout)
         # The time tokens do not see the image. They are so few that one masked call over all keys serves them.
         q, k, v = (x.transpose(0, 1)[None] for x in (q[::tokens], k, v))
         out[::tokens] = F.scaled_dot_product_attention(q, k, v, time_mask)[0].transpose(0, 1)
         return attn.to_out[0](out.reshape(batch, tokens, -1))
 
-    def _after_prefix(self, tokens: int, device: torch.device) -> tuple[Layout, Tensor]:
+    def _after_prefix(self, tokens: int, q: Tensor) -> tuple[Layout, Tensor]:
         """For keys that lie as `prefix 0, time 0, image 0, prefix 1, ...`; and which of them each time token sees."""
-        if (tokens, device) not in self._joined:
+        if (tokens, device := q.device) not in self._joined:
             sizes = [length + tokens for length in self.lengths]
             seen = (torch.arange(size, device=device)[None] <= size - tokens for size in sizes)
-            self._joined[tokens, device] = Layout([tokens] * len(sizes), sizes, device), torch.block_diag(*seen)
+            mask = torch.block_diag(*seen).to(q.dtype).log()  # or SDPA would convert it in every layer
+            self._joined[tokens, device] = Layout([tokens] * len(sizes), sizes, device), mask
         return self._joined[tokens, device]
 
 

@@ -1,1 +1,1 @@
-"""One plan per attention layout. A plan stands in for the stock processor during a pass."""
+"""One plan per attention layout. A plan patches the stock processor during a pass."""

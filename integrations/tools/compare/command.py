@@ -1,4 +1,4 @@
-"""Run stock and cfgcache on one seed, show the pictures or texts side by side, and print what each cost."""
+"""Run stock and cfgcache on one seed, show the images or texts side by side, and print what each cost."""
 
 import argparse
 import dataclasses
@@ -38,7 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0)
     add("--dtype", choices=["float32", "float16", "bfloat16"], help="default: half for a --model on CUDA, else float32")
     add("--device", help="default: the accelerator, if there is one")
-    add("--backend", choices=BACKENDS, default="auto", help="the attention back end")
+    add("--backend", choices=BACKENDS, default="auto", help="the attention backend")
     add("--kv-bits", type=int, choices=[8, 4], help="quantise the cached keys and values")
     add("--budget", nargs="+", type=_budget, default=[], metavar="SHARE", help="also try these, beside fewer steps")
     add("--predict", choices=PREDICTIONS, default="all", help="what a budget predicts (default: all)")
@@ -156,7 +156,7 @@ def _check_demo(options: argparse.Namespace) -> None:
         vocabulary = "; ".join(f"{name}: {', '.join(words)}" for name, words in WORDS.items())
         raise CommandError(f"the demo model does not know {', '.join(map(repr, unknown))}. It knows {vocabulary}")
     if options.image or options.frames or options.size not in (None, (SIZE, SIZE)):
-        raise CommandError(f"the demo model only draws {SIZE}x{SIZE} pictures from text; name another with --model")
+        raise CommandError(f"the demo model only draws {SIZE}x{SIZE} images from text; name another with --model")
 
 
 def _open_image(path: Path) -> Image.Image:

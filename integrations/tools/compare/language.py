@@ -15,7 +15,7 @@ import cfgcache
 from cfgcache.cli import CommandError, first_line, table
 
 NEW_TOKENS, SCALE = 64, 1.5
-PICTURE_FLAGS = ("image", "size", "frames", "budget", "out")
+IMAGE_FLAGS = ("image", "size", "frames", "budget", "out")
 
 
 def is_language_model(name: str) -> bool:
@@ -36,7 +36,7 @@ def is_language_model(name: str) -> bool:
 
 
 def run(options: argparse.Namespace, device: torch.device, dtype: torch.dtype, settings: dict[str, Any]) -> None:
-    if flag := next((flag for flag in PICTURE_FLAGS if getattr(options, flag)), None):
+    if flag := next((flag for flag in IMAGE_FLAGS if getattr(options, flag)), None):
         raise CommandError(f"a language model does not take --{flag}")
     model, tokenizer = _load(options.model, device, dtype)
     prompt = _encode(tokenizer, options.prompt, "the prompt").to(device)

@@ -1,4 +1,4 @@
-"""The labelled picture sheet."""
+"""The labelled image sheet."""
 
 import textwrap
 import unicodedata
@@ -10,9 +10,9 @@ from PIL import Image, ImageDraw, ImageFont
 
 from .trial import Take, Trial
 
-MIN_TILE = 256  # smaller pictures are enlarged by whole pixels
+MIN_TILE = 256  # smaller images are enlarged by whole pixels
 MAX_FRAMES = 4
-GAIN = 10  # of the difference pictures
+GAIN = 10  # of the difference images
 # Wide-ranging fonts of Linux, macOS and Windows, for prompts that Pillow's own Latin one cannot draw.
 FONTS = ("DejaVuSans.ttf", "NotoSansCJK-Regular.ttc", "Arial Unicode.ttf", "arial.ttf", "msyh.ttc", "malgun.ttf")
 

@@ -16,7 +16,7 @@ from cfgcache.report import Report
 
 @dataclass(eq=False)
 class Take:
-    """One way to draw the picture."""
+    """One way to draw the image."""
 
     name: str
     arguments: dict[str, Any]
@@ -36,11 +36,11 @@ class Trial:
         return self.stock.seconds / take.seconds
 
     def max_difference(self, take: Take) -> float:
-        """In levels of an 8-bit picture."""
+        """In levels of an 8-bit image."""
         return 255 * float(np.abs(self.stock.frames - take.frames).max())
 
     def psnr(self, take: Take) -> float | None:
-        """In dB; None for identical pictures."""
+        """In dB; None for identical images."""
         error = float(np.square(self.stock.frames - take.frames).mean(dtype=np.float64))
         return -10 * math.log10(error) if error else None
 
@@ -75,14 +75,14 @@ def _draw(pipe: Any, take: Take, seed: int) -> None:
             torch.manual_seed(seed)  # some pipelines sample their image latents without the generator
             start = time.perf_counter()
             output = pipe(**take.arguments, generator=torch.Generator().manual_seed(seed), output_type="np")[0]
-            taken = time.perf_counter() - start  # the pictures are on the host, so the device has finished
+            taken = time.perf_counter() - start  # the images are on the host, so the device has finished
     except (ValueError, TypeError, torch.OutOfMemoryError) as error:
         raise CommandError(f"{type(pipe).__name__} failed: {error}") from error
     frames = np.asarray(output, dtype=np.float32)
     if frames.ndim < 3 or frames.shape[-1] not in (1, 3, 4):
-        raise CommandError(f"{type(pipe).__name__} does not make pictures: its output has shape {frames.shape}")
+        raise CommandError(f"{type(pipe).__name__} does not make images: its output has shape {frames.shape}")
     if not np.isfinite(frames).all():
-        raise CommandError(f"the {take.name} picture holds NaN; try a wider --dtype")
+        raise CommandError(f"the {take.name} image holds NaN; try a wider --dtype")
     take.frames, take.seconds = frames.reshape(-1, *frames.shape[-3:]), min(take.seconds, taken)
     if handle:
         take.report = handle.report()

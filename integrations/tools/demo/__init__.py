@@ -9,11 +9,11 @@ import torch
 FOLDER = Path(__file__).parent / "model"
 SIZE = 128
 WORDS = {
-    "colours": ["red", "orange", "yellow", "green", "blue", "purple", "pink", "white", "black"],
     "subjects": [
         *("lighthouse", "house", "tree", "boat", "balloon", "car", "rocket", "mushroom"),
         *("circle", "square", "triangle", "star"),
     ],
+    "colours": ["red", "orange", "yellow", "green", "blue", "purple", "pink", "white", "black"],
     "grounds": ["grass", "sand", "snow", "sea"],
     "times": ["dawn", "noon", "dusk", "night"],
     "and": ["a", "an", "the", "at", "on", "in"],
