@@ -66,6 +66,7 @@ def test_fused_matches_float64(fused_device, backend, problem, dtype):
     check(problem, backend, dtype, fused_device)
 
 
+@pytest.mark.slow
 @settings(with_fixtures, max_examples=40)
 @given(problem=problems(), dtype=st.sampled_from(list(TOLERANCE)), biased=st.booleans())
 def test_triton_matches_float64(triton_device, problem, dtype, biased):

@@ -1,4 +1,4 @@
-"""The Triton back end, beyond the cases that test_attention.py gives every back end."""
+"""The Triton backend, beyond the cases that test_attention.py gives every backend."""
 
 import subprocess
 import sys
@@ -236,9 +236,10 @@ def test_a_whole_generate(storage, triton_device):
     assert report.attention_calls == {"triton": 6}
 
 
-def test_the_kernel_builds_for_real_cards():
+@pytest.mark.slow
+def test_the_kernel_builds_for_real_gpus():
     """In a process of its own, since this one has Triton's interpreter."""
-    command = [sys.executable, "-m", "benchmarks.builds"]
+    command = [sys.executable, "-m", "tests.engine.builds"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert all(f"| {card} |" in done.stdout for card in ("sm_80", "sm_89", "sm_90", "gfx942"))
+    assert all(f"| {gpu} |" in done.stdout for gpu in ("sm_80", "sm_89", "sm_90", "gfx942"))

@@ -1,4 +1,4 @@
-"""Fits the kernel's tiles and splits to a card, and launches it. Importing this file imports Triton."""
+"""Fits the kernel's tiles and splits to a GPU, and launches it. Importing this file imports Triton."""
 
 import functools
 import math
@@ -16,7 +16,7 @@ MOST_SPLITS, KEYS_PER_SPLIT = 32, 256
 DECODE_ROWS = 64  # with up to this many (token, query head) pairs, a sequence is one tile and its keys may be split
 
 
-class Card(NamedTuple):
+class GPU(NamedTuple):
     shared_bytes: int  # for one program
     processors: int
 
@@ -58,11 +58,11 @@ class Problem(NamedTuple):
 
 
 def run(problem: Problem, out: Tensor) -> None:
-    card = _card(out.device)
-    splits = split_count(problem, card)
+    gpu = _gpu(out.device)
+    splits = split_count(problem, gpu)
     parts, stats = buffers(out, splits)
     with torch.cuda.device(out.device) if out.is_cuda else nullcontext():
-        for tiles in fitting_tiles(problem, card):
+        for tiles in fitting_tiles(problem, gpu):
             programs, named = arguments(problem, tiles, splits, parts, stats)
             try:
                 kernel.attention[(programs,)](**named, num_warps=tiles.warps, num_stages=tiles.stages)
@@ -70,12 +70,12 @@ def run(problem: Problem, out: Tensor) -> None:
             except triton.OutOfResources:  # another compiler may need more than `fitting_tiles` reckons
                 continue
         else:
-            raise ValueError(f"backend 'triton' has no tile that fits {card.shared_bytes} bytes of shared memory")
+            raise ValueError(f"backend 'triton' has no tile that fits {gpu.shared_bytes} bytes of shared memory")
         if stats is not None:
             kernel.combine[(out.shape[0] * out.shape[1],)](**combine_arguments(problem, parts, stats, out))
 
 
-def fitting_tiles(problem: Problem, card: Card) -> Iterator[Tiles]:
+def fitting_tiles(problem: Problem, gpu: GPU) -> Iterator[Tiles]:
     """The likely fastest first."""
     width = max(_block(problem.q.shape[2]), _block(problem.v_dim)) * problem.q.itemsize  # bytes
     rows, keys = (32, 16) if problem.q.dtype == torch.float32 else (128, 64) if width <= 256 else (64, 32)
@@ -85,7 +85,7 @@ def fitting_tiles(problem: Problem, card: Card) -> Iterator[Tiles]:
     while True:
         for stages in (3, 2, 1):
             # The queries, the stages of keys and values in flight, and room to change a tile's layout.
-            if (rows + 2 * stages * keys) * width + rows * keys * problem.q.itemsize <= card.shared_bytes:
+            if (rows + 2 * stages * keys) * width + rows * keys * problem.q.itemsize <= gpu.shared_bytes:
                 yield Tiles(rows, keys, 8 if rows * width >= 128 * 128 else 4, stages)
             if stages == 2 and keys > 32:
                 break  # smaller tiles do better than none in flight
@@ -94,12 +94,12 @@ def fitting_tiles(problem: Problem, card: Card) -> Iterator[Tiles]:
         rows, keys = (rows // 2, keys) if keys <= 32 and rows > 16 else (rows, keys // 2)
 
 
-def split_count(problem: Problem, card: Card) -> int:
-    """Enough programs to keep the card busy. The kernel cuts each sequence by its real length, whatever `max_k` is."""
+def split_count(problem: Problem, gpu: GPU) -> int:
+    """Enough programs to keep the GPU busy. The kernel cuts each sequence by its real length, whatever `max_k` is."""
     if problem.rows > DECODE_ROWS:
         return 1
     keys = min(problem.max_k, problem.window or problem.max_k)
-    wanted = triton.cdiv(8 * card.processors, len(problem.spans) * problem.kv_heads)
+    wanted = triton.cdiv(8 * gpu.processors, len(problem.spans) * problem.kv_heads)
     return max(1, min(wanted, keys // KEYS_PER_SPLIT, MOST_SPLITS))
 
 
@@ -164,8 +164,8 @@ def _block(dim: int) -> int:
 
 
 @functools.cache
-def _card(device: torch.device) -> Card:
+def _gpu(device: torch.device) -> GPU:
     if kernel.INTERPRETED:
-        return Card(shared_bytes=227 * 1024, processors=4)
+        return GPU(shared_bytes=227 * 1024, processors=4)
     properties = triton.runtime.driver.active.utils.get_device_properties(device.index)
-    return Card(properties["max_shared_mem"], properties["multiprocessor_count"])
+    return GPU(properties["max_shared_mem"], properties["multiprocessor_count"])
