@@ -69,7 +69,7 @@ class Quantised:
         codes, groups = self.words[..., :count].view(torch.uint8), self.words[..., count:]
         if self.bits == 4:
             codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
-        scale, offset = (_spread(half, self.head_dim) for half in (groups & _HIGH_HALF, groups << 16))
+        scale, offset = (_per_dim(half, self.head_dim) for half in (groups & _HIGH_HALF, groups << 16))
         return offset.addcmul_(codes[..., : self.head_dim], scale).to(self.dtype)
 
 
@@ -87,7 +87,7 @@ def quantise(values: Tensor, bits: int) -> Quantised:
     # Rounded outwards on their bits, which `torch.compile` cannot skip as it may a cast.
     offset = (low.view(torch.int32) + (low < 0).int() * 0xFFFF) & _HIGH_HALF
     scale = (((high - offset.view(torch.float32)) / (2**bits - 1)).view(torch.int32) + 0xFFFF) & _HIGH_HALF
-    steps = (wide - _spread(offset, head_dim)) / _spread(scale, head_dim)
+    steps = (wide - _per_dim(offset, head_dim)) / _per_dim(scale, head_dim)
     codes = steps.nan_to_num(0).round().clamp(0, 2**bits - 1).to(torch.uint8)
     codes = F.pad(codes, (0, -head_dim % (32 // bits)))
     if bits == 4:
@@ -113,7 +113,7 @@ def join(parts: Sequence[Rows]) -> Rows:
     return like(parts[0], torch.cat([raw(part) for part in parts]))
 
 
-def _spread(bits: Tensor, head_dim: int) -> Tensor:
+def _per_dim(bits: Tensor, head_dim: int) -> Tensor:
     """From the bits of a float32 for each group, to a float32 for each dim."""
     owners = (torch.arange(head_dim, device=bits.device) // GROUP).clamp(max=bits.shape[-1] - 1)
     return bits.view(torch.float32).index_select(-1, owners)

@@ -91,9 +91,8 @@ def check_tensors(**tensors: Tensor) -> None:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a [tokens, heads, head_dim] tensor, got {type(tensor).__name__}")
         if tensor.ndim != 3 or 0 in tensor.shape[1:] or not tensor.is_floating_point():
-            raise ValueError(
-                f"{name} must be floating-point [tokens, heads, head_dim], got {tensor.dtype} {list(tensor.shape)}"
-            )
+            got = f"{tensor.dtype} {list(tensor.shape)}"
+            raise ValueError(f"{name} must be floating-point [tokens, heads, head_dim], got {got}")
 
 
 def check_inputs(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> None:
@@ -103,10 +102,7 @@ def check_inputs(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> None:
             raise ValueError(f"{name} has {len(tensor)} tokens in dim 0, but its lengths sum to {sum(lengths)}")
         if compute_dtype(tensor) != compute_dtype(q) or tensor.device != q.device:
             raise ValueError(f"{name} is {tensor.dtype} on {tensor.device}, but q is {q.dtype} on {q.device}")
-    if k.shape[1] != v.shape[1] or q.shape[1] % k.shape[1]:
-        raise ValueError(
-            f"k and v need the same number of heads, and it must divide q's: got {k.shape[1]}, {v.shape[1]} "
-            f"and {q.shape[1]}"
-        )
+    if (heads := k.shape[1]) != v.shape[1] or q.shape[1] % heads:
+        raise ValueError(f"k and v need as many heads, a divisor of q's {q.shape[1]}, got {heads} and {v.shape[1]}")
     if q.shape[2] != k.shape[2]:
         raise ValueError(f"q has head dim {q.shape[2]} but k has {k.shape[2]}")

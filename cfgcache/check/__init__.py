@@ -1,1 +1,1 @@
-"""`cfgcache check`: the attention back ends on this device. It needs torch alone."""
+"""`cfgcache check`: the attention backends on this device. It needs torch alone."""

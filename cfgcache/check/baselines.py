@@ -1,4 +1,4 @@
-"""What the back ends are held against: float64 for their results, and padded masked SDPA for their time."""
+"""What the backends are held against: float64 for their results, and padded masked SDPA for their time."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""Check every attention back end on this device against float64, and time each on real shapes."""
+"""Check every attention backend on this device against float64, and time each on real shapes."""
 
 import argparse
 import statistics
@@ -56,7 +56,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _check(backends: list[str], device: torch.device, dtypes: list[torch.dtype], faults: list[str]) -> None:
-    print("\nThe largest relative difference from float64; - where a back end does not serve the call")
+    print("\nThe largest relative difference from float64; - where a backend does not serve the call")
     _row("", backends)
     for name, case in CHECKS.items():
         for dtype in dtypes if name in PLAIN else dtypes[:1]:

@@ -27,16 +27,16 @@ class Driver(Protocol):
     def forward(self, *args: Any, **kwargs: Any) -> Any: ...
 
 
-def twin(model: Any, driver: Driver) -> Any:
+def patched_view(model: Any, driver: Driver) -> Any:
     """The model, with all of its attributes shared, whose decoding loops and calls go to one thread's driver."""
-    double = object.__new__(_twin_class(model.__class__))
-    object.__setattr__(double, "__dict__", vars(model))
-    object.__setattr__(double, "_driver", driver)
-    return double
+    view = object.__new__(_view_class(model.__class__))
+    object.__setattr__(view, "__dict__", vars(model))
+    object.__setattr__(view, "_driver", driver)
+    return view
 
 
 @functools.cache
-def _twin_class(stock: Any) -> Any:
+def _view_class(stock: Any) -> Any:
     def driven(name: str) -> Callable[..., Any]:
         @functools.wraps(getattr(stock, name))  # `generate` picks a loop's arguments by its signature
         def loop(self: Any, input_ids: Tensor, **arguments: Any) -> Any:

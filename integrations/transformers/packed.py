@@ -76,10 +76,10 @@ class Packed:
         images = {name: inputs[name] for name in IMAGE_INPUTS if inputs.get(name) is not None}
         has_images = "pixel_values" in images or bool(images.get("mm_encoder_outputs"))
         # With images or embeddings, a prompt is more than its tokens, and gets other arguments than a negative.
-        opaque = rows if has_images or inputs.get("inputs_embeds") is not None else 0
+        embedded = rows if has_images or inputs.get("inputs_embeds") is not None else 0
         seen: dict[Any, int] = {}
         originals = [
-            index if index < opaque else seen.setdefault(tuple(torch.cat(prompt).tolist()), index)
+            index if index < embedded else seen.setdefault(tuple(torch.cat(prompt).tolist()), index)
             for index, prompt in enumerate(prompts)
         ]
         distinct = sorted(set(originals))
@@ -90,7 +90,7 @@ class Packed:
             cache.allocate()
 
         parts = []
-        for sequences, extras in ((distinct[:opaque], images), (distinct[opaque:], {})):
+        for sequences, extras in ((distinct[:embedded], images), (distinct[embedded:], {})):
             if sequences:
                 step = cache.extend({sequence: lengths[sequence] for sequence in sequences})
                 offsets, drafts = [0, *accumulate(step.counts)], [window - 1] * len(sequences)

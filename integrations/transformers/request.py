@@ -45,18 +45,18 @@ def stock_cache(model: Any) -> Any:
     return DynamicCache(config=model.config.get_text_config(decoder=True))
 
 
-def read_request(twin: Any, input_ids: Tensor, arguments: dict[str, Any], drafts: bool) -> Request:
+def read_request(model: Any, input_ids: Tensor, arguments: dict[str, Any], drafts: bool) -> Request:
     """Raises `Unsupported` for a loop that should be stock's, and `ValueError` for a bad negative prompt."""
     config, cache = arguments["generation_config"], arguments.get(internals.CACHE)
     guidance: Any = next(iter(arguments["logits_processor"]), None)
-    if type(guidance) is not UnbatchedClassifierFreeGuidanceLogitsProcessor or guidance.model is not twin:
-        raise Unsupported("the call brings a guidance processor of its own")
+    if type(guidance) is not UnbatchedClassifierFreeGuidanceLogitsProcessor or guidance.model is not model:
+        raise Unsupported("logits_processor has a CFG processor of its own; pass only guidance_scale")
     if setting := next((name for name in _STOCK_SETTINGS if getattr(config, name, None)), None):
-        raise Unsupported(f"{setting} is set, which only transformers' own forward serves")
+        raise Unsupported(f"{setting} is set, which cfgcache does not handle")
     known = _MODEL_INPUTS.copy()
     # Gemma 3's processor marks image tokens, which attend both ways. All zeros is plain text.
     if (
-        twin.config.model_type == "gemma3"
+        model.config.model_type == "gemma3"
         and (marks := arguments.get("token_type_ids")) is not None
         and not marks.any()
     ):
@@ -64,19 +64,19 @@ def read_request(twin: Any, input_ids: Tensor, arguments: dict[str, Any], drafts
     if unknown := internals.unknown_argument(arguments, known | _LOOP_ARGUMENTS):
         raise Unsupported(f"generate is given {unknown}, which cfgcache does not handle")
     if cache is None or not config.use_cache:
-        raise Unsupported("use_cache is off")
+        raise Unsupported("use_cache is False, and the branches share a forward only with a cache")
     if type(cache) not in (DynamicCache, StaticCache) or cache.offloading:
-        raise Unsupported(f"the call asks for {'an offloaded' if cache.offloading else 'a'} {type(cache).__name__}")
+        raise Unsupported(f"cfgcache cannot fill {'an offloaded' if cache.offloading else 'a'} {type(cache).__name__}")
     if cache.get_seq_length():
         raise Unsupported("the call continues from a cache that is not empty")
     if any(
         own.is_sliding and own.get_max_length() != layer.get_max_length()
-        for own, layer in zip(cache.layers, stock_cache(twin).layers, strict=False)
+        for own, layer in zip(cache.layers, stock_cache(model).layers, strict=False)
         if internals.is_users(cache)
     ):
         raise Unsupported("the call's cache has other sliding windows than the model")
     if drafts and arguments.get("inputs_embeds") is not None:
-        raise Unsupported("the call has both drafts and inputs_embeds")
+        raise Unsupported("the call has both assisted decoding and inputs_embeds; pass input_ids")
 
     copies = max(config.num_beams, config.num_return_sequences)
     negative, mask = _negative(*internals.negative_prompt(guidance), input_ids, copies)
@@ -112,9 +112,9 @@ def _left_pads(mask: Tensor | None, tokens: Tensor, name: str) -> list[int]:
     if mask is None:
         return [0] * len(tokens)
     if mask.shape != tokens.shape[:2]:
-        raise Unsupported(f"the {name}'s attention mask has another shape than the {name}")
+        raise Unsupported(f"the {name} is {list(tokens.shape[:2])} but its attention mask is {list(mask.shape)}")
     pads = (mask == 0).sum(1)
     places = torch.arange(mask.shape[1], device=mask.device)
     if not (mask[:, -1].all() and (mask == (places >= pads[:, None])).all()):
-        raise Unsupported(f"a {name} is masked other than by padding on the left")
+        raise Unsupported(f"a {name} is masked other than by left padding; set the tokenizer's padding_side to 'left'")
     return pads.tolist()

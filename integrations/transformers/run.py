@@ -17,6 +17,8 @@ from .internals import CACHE
 from .packed import Packed
 from .request import read_request
 
+_OWN_LOOP = "the call has a decoding loop of its own"
+
 
 def generate(model: Any, stock: Any, begin: Callable[[], Context], largest: list[int], args: Any, kwargs: Any) -> Any:
     configs = [*args[1:2], kwargs.get("generation_config"), getattr(model, "generation_config", None)]
@@ -28,22 +30,22 @@ def generate(model: Any, stock: Any, begin: Callable[[], Context], largest: list
         return stock(*args, **kwargs)
     context, run = begin(), None
     if setting("guidance_scale") in (None, 1):
-        context.note_fallback("the call has no guidance_scale other than 1")
+        context.note_fallback("the call has no guidance_scale other than 1, so there is no CFG to speed up")
     elif context.options.pack is False:
         context.note_fallback("pack is False")
     else:
         try:
             if kwargs.get("custom_generate") is not None or setting("cache_implementation") == "paged":
-                raise Unsupported("the call has a decoding loop of its own")
+                raise Unsupported(f"{_OWN_LOOP} (custom_generate, or continuous batching)")
             run = Run(model, context, largest)
         except Unsupported as error:
             context.fall_back(str(error))
     if run is None:
         return stock(*args, **kwargs)
     if context.options.budget < 1:
-        context.overspend("generate has no passes to predict")
+        context.overspend("a budget is for diffusion pipelines, and generate has no passes to predict")
     if context.options.group is not None:
-        context.fall_back("group spreads only a pipeline's branches", "running both branches on every rank")
+        context.fall_back("group (CFG parallel) is for diffusion pipelines", "running both branches on every rank")
     return run.generate(args, kwargs)
 
 
@@ -52,17 +54,17 @@ class Run:
         self._model, self._context, self._largest = model, context, largest
         self._family = support.family(model)
         self._hooks = support.hooks_to_watch(model)
-        self._twin: Any = None
+        self._view: Any = None
 
     def generate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._context.report.families.append(self._family)
         try:
-            self._twin = internals.twin(self._model, self)
-            output = type(self._model).generate(self._twin, *args, **kwargs)
+            self._view = internals.patched_view(self._model, self)
+            output = type(self._model).generate(self._view, *args, **kwargs)
         finally:
-            self._twin = None  # a cycle would keep the model alive
+            self._view = None  # a cycle would keep the model alive
         if not self._context.report.passes and not self._context.report.fallbacks:
-            self._context.fall_back("the call has a decoding loop of its own")
+            self._context.fall_back(_OWN_LOOP)
         return output
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -72,7 +74,7 @@ class Run:
     def loop(self, stock: Callable[..., Any], drafts: bool, input_ids: Tensor, arguments: dict[str, Any]) -> Any:
         model, context, config = self._model, self._context, arguments["generation_config"]
         try:
-            request = read_request(self._twin, input_ids, arguments, drafts)
+            request = read_request(self._view, input_ids, arguments, drafts)
             compiled = self._compiled_step(request.static, arguments)
         except Unsupported as error:
             context.fall_back(str(error))
@@ -89,7 +91,7 @@ class Run:
             # Ranks that measured their matmuls differently could round their way to different tokens.
             flips = () if compiled or internals.is_tensor_parallel(model) else linear.slots(model)
             with patched([attention.slot(), *flips]):
-                output = stock(self._twin, input_ids, **arguments | {CACHE: branches, "logits_processor": processors})
+                output = stock(self._view, input_ids, **arguments | {CACHE: branches, "logits_processor": processors})
             keep = bool(config.return_dict_in_generate or internals.is_users(cache))
         finally:
             branches.close(keep)
@@ -102,9 +104,9 @@ class Run:
         model, config = self._model, arguments["generation_config"]
         by_user = is_compiled(model)
         if by_user and not static:
-            raise Unsupported('the model is compiled, and a packed step compiles with cache_implementation="static"')
+            raise Unsupported('the model is compiled; pass cache_implementation="static" to compile both branches')
         if not by_user and not internals.would_compile(model, arguments, config):
             return None
         if self._hooks:
-            raise Unsupported(f"compiling would hide an edit by the hook on {next(iter(self._hooks))}")
+            raise Unsupported(f"{next(iter(self._hooks))} has a forward hook, whose edits a compiled step would hide")
         return model if by_user else model.get_compiled_call(config.compile_config)

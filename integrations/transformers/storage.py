@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from cfgcache.cache import PagedCache, SlotCache, StaticCache
 from cfgcache.context import Options
@@ -50,15 +51,9 @@ def hand_over(cache: SlotCache, pads: Sequence[int], targets: Sequence[Any]) -> 
     rows = len(pads) // 2
     for layer in range(len(cache.pool.layers)):
         for branch, target in enumerate(targets):
-            sequences = range(branch * rows, (branch + 1) * rows)
-            pairs = [cache.read(layer, sequence) or () for sequence in sequences]
-            keys, values = (
-                torch.stack([_pad(tensor, pads[row]) for tensor, row in zip(tensors, sequences, strict=True)])
-                for tensors in zip(*pairs, strict=True)
-            )
-            target.update(keys, values, layer)
+            padded = [
+                [F.pad(tensor.transpose(0, 1), (0, 0, pads[row], 0)) for tensor in cache.read(layer, row) or ()]
+                for row in range(branch * rows, (branch + 1) * rows)
+            ]
+            target.update(*map(torch.stack, zip(*padded, strict=True)), layer)
         cache.pool.layers[layer] = None  # so that the two never need more memory than one
-
-
-def _pad(packed: torch.Tensor, count: int) -> torch.Tensor:
-    return torch.nn.functional.pad(packed.transpose(0, 1), (0, 0, count, 0))

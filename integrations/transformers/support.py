@@ -42,11 +42,11 @@ def family(model: Any) -> str:
     """Raises `Unsupported` for a model of none."""
     name, config = type(model).__name__, model.config.get_text_config(decoder=True)
     if method := internals.replaced_method(model):
-        raise Unsupported(f"{name} has a {method} of its own, which may apply guidance in its own way")
+        raise Unsupported(f"{name} has a {method} of its own, which may apply CFG in its own way")
     if feature := _feature(model, config):
         raise Unsupported(f"{name} has {feature}")
     if name not in FAMILIES or not type(model).__module__.startswith("transformers.models."):
-        raise Unsupported(f"{name} is not of a supported family")
+        raise Unsupported(f"{name} is not of a supported family, which docs/generate.md lists")
     choice, function = internals.attention_choice(model, config)
     if choice.startswith("paged") or not modules.is_library_code(function, "transformers"):
         raise Unsupported(f"the attention implementation {choice!r} is not one of transformers' plain ones")
@@ -61,17 +61,17 @@ def hooks_to_watch(model: Any) -> Hooks:
     for name, module in named:
         # peft adds its layers in training mode, with their dropout.
         if module.training and (module is model or getattr(module, "p", 0) or getattr(module, "attention_dropout", 0)):
-            raise Unsupported(f"{name} is in training mode")
+            raise Unsupported(f"{name} is in training mode; call model.eval()")
         if modules.quantises_its_input(module):
-            raise Unsupported(f"{name} quantises its input, which would tie the branches together")
+            raise Unsupported(f"{name} quantises its input, so one branch would change the other's result")
         if not (isinstance(module, nn.Linear) or modules.is_library_code(_unwrapped(module), "transformers")):
-            raise Unsupported(f"{name} has a forward from outside transformers")
+            raise Unsupported(f"{name} has a forward from outside transformers, which may mix the branches' tokens")
     tables = {"every module": modules.hook_tables(None)}
     for name, module in modules.customised(named):
         if (what := modules.foreign_forward(module)) and not internals.is_sharded_by_feature(module):
             raise Unsupported(f"{name} {what}")
         if module is not model and modules.is_compiled(module):
-            raise Unsupported(f"{name} is compiled by itself")
+            raise Unsupported(f"{name} is compiled by itself; compile the whole model instead")
         tables[name] = modules.hook_tables(module)
     return {
         name: pair

@@ -66,7 +66,7 @@ def test_merge_names_the_branch_that_does_not_fit(odd, text):
         NaiveCache.merge([filled(0), filled(3), filled(2, **odd)])
 
 
-def test_merge_refuses_half_filled_caches_and_nothing():
+def test_merge_rejects_half_filled_caches_and_nothing():
     half = filled(3)
     half.value_cache[1] = None
     with pytest.raises(ValueError, match=r"branch 1 .* layer 1 has 3 keys and 0 values"):
@@ -128,7 +128,7 @@ def test_from_object_takes_a_transformers_cache(kind):
     assert held_bytes(cache) == k.nbytes + v.nbytes
 
 
-def test_from_object_refuses_what_it_cannot_hold():
+def test_from_object_rejects_what_it_cannot_hold():
     batched = DynamicCache()
     batched.update(*torch.randn(2, 3, 2, 5, 8), 0)
     with pytest.raises(ValueError, match="batch size 1, got 3"):

@@ -18,7 +18,7 @@ def quick(monkeypatch):
     monkeypatch.setattr(triton, "absence", lambda _: "left out")
 
 
-def test_it_checks_and_times_each_back_end(fused_device, capsys):
+def test_it_checks_and_times_each_backend(fused_device, capsys):
     assert main(["check", "--device", fused_device]) == 0
     out = capsys.readouterr().out
     rows = {line[:38].strip(): line[38:].split() for line in out.splitlines()}

@@ -151,7 +151,7 @@ def test_generate_loses_a_little_and_says_so(page_size):
 
 
 @pytest.mark.parametrize("bits", [0, 2, 8.0, True, "8"])
-def test_other_widths_are_refused(bits):
+def test_other_widths_are_rejected(bits):
     for make in (lambda: NaiveCache(1, kv_bits=bits), lambda: cfgcache.enable(None, kv_bits=bits)):
         with pytest.raises(ValueError, match="kv_bits must be 8, 4 or None"):
             make()

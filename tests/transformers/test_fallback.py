@@ -1,4 +1,4 @@
-"""What guided `generate` leaves to stock, and what `enable` leaves untouched."""
+"""Where guided `generate` falls back to stock, and what `enable` leaves untouched."""
 
 import copy
 import functools
@@ -330,10 +330,10 @@ def test_nothing_is_left_behind():
     with pytest.raises(ZeroDivisionError):
         generate(model, **given, logits_processor=LogitsProcessorList([lambda *_: 1 / 0]))
     assert "get_interface" not in vars(ALL_ATTENTION_FUNCTIONS)
-    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        assert twin.generate.__self__ is twin
-        assert_same(generate(twin, **given), stock, tolerance=0)
-        assert_same(enabled(twin, given)[0], stock)
+    for clone in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert clone.generate.__self__ is clone
+        assert_same(generate(clone, **given), stock, tolerance=0)
+        assert_same(enabled(clone, given)[0], stock)
     handle.disable()
     assert vars(model) == before
     cfgcache.enable(model)
