@@ -105,6 +105,15 @@ def test_drafts_change_no_score(drafter, page_size):
     assert ours[CACHE].get_seq_length() == 12 + 23
 
 
+@pytest.mark.parametrize("implementation", ["eager", "flex_attention", "flash_attention_2"])
+@pytest.mark.parametrize("name", ["Gemma3ForCausalLM", "GPT2LMHeadModel", "OPTForCausalLM"])
+def test_no_attention_implementation_brings_an_argument_that_means_a_fallback(name, implementation):
+    model, given = build(name), arguments([6, 3], [2, 2], max_new_tokens=2)
+    stock = generate(model, **given)
+    model.config._attn_implementation = implementation  # its kernel never runs, so it need not be installed
+    assert_same(enabled(model, given)[0], stock)
+
+
 def test_streamers_stopping_criteria_and_early_ends():
     model, given = build(), arguments([7, 4], [3, 3], max_new_tokens=12)
     given["eos_token_id"] = generate(model, **given).sequences[0, 9].item()
