@@ -60,7 +60,7 @@ def attend_fixed(q: Tensor, held: Sequence[Rows], layout: FixedLayout, scale: fl
         k, v = (_batch(dense(rows[slot : slot + size * capacity]).to(q.dtype), size, capacity) for rows in held)
         age = layout.lengths[first : first + size, None, None, None] - torch.arange(1, capacity + 1, device=q.device)
         visible = age >= 0 if layout.window is None else (age >= 0) & (age < layout.window)
-        parts.append(_kernel(q[first : first + size, :, None], k, v, visible, False, scale)[:, :, 0])
+        parts.append(kernel(q[first : first + size, :, None], k, v, visible, False, scale)[:, :, 0])
         first, slot = first + size, slot + size * capacity
     return torch.cat(parts)
 
@@ -105,7 +105,7 @@ def _attend(
             is_causal = seeing == k_len and not windowed and mask is None
             mask = None if is_causal else _both(mask, layout.causal_mask(seeing, k_len))
         keys, values = _batch(k, size, k_len, k_start, k_stride), _batch(v, size, k_len, k_start, k_stride)
-        out = _kernel(_batch(q, size, seeing, q_start + blind, q_len), keys, values, mask, is_causal, scale)
+        out = kernel(_batch(q, size, seeing, q_start + blind, q_len), keys, values, mask, is_causal, scale)
         if may_hide_all and mask is not None and not q.is_cpu:  # not every GPU kernel gives these rows zeros
             out = out.masked_fill((~mask if mask.dtype == torch.bool else mask.isneginf()).all(-1, keepdim=True), 0)
         parts.append(_packed(F.pad(out, (0, 0, blind, 0)) if blind else out))
@@ -114,7 +114,7 @@ def _attend(
     return torch.cat(parts) if parts else q.new_zeros(0, q.shape[1], v.shape[2])
 
 
-def _kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None) -> Tensor:
+def kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None) -> Tensor:
     (size, heads, q_len, head_dim), (_, kv_heads, k_len, _) = q.shape, k.shape
     # Only flash takes grouped heads. With a mask or in fp32, `enable_gqa` gets the math kernel, which keeps all scores.
     grouped, takes_grouped = heads != kv_heads, mask is None

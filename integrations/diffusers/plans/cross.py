@@ -1,5 +1,6 @@
 """Cross-attention whose keys depend on the prompt alone."""
 
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
@@ -7,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cfgcache.attention import KVSource, Layout, bias_is_cheap
+from cfgcache.attention import KVSource, Layout, bias_is_cheap, sdpa
+from cfgcache.attention.dispatch import compute_dtype
 from cfgcache.cache import NaiveCache
 
 from ...common.fallback import Unsupported
@@ -15,6 +17,13 @@ from ..batching import MASK, TEXT, Arguments
 from ..branches import DenoiserCall
 from .plan import AttentionPlan, check_unused
 from .text_keys import TextKeys, padding_mask, select_keys
+
+
+@dataclass(frozen=True)
+class _Dense:
+    k: Tensor  # [rows, heads, keys, head_dim], a view of the cache
+    v: Tensor
+    bias: Tensor | None
 
 
 class CrossPlan(AttentionPlan):
@@ -40,8 +49,11 @@ class CrossPlan(AttentionPlan):
         self.attends = [length > 1 or not (self.answers_by_constant and own_kernel) for length in keys.lengths]
         self.cache.key_values_lens = [n * attends for n, attends in zip(keys.lengths, self.attends, strict=True)]
         self.bias = None if keys.bias is None else self._rows(keys.bias.split_with_sizes(keys.lengths), True)
-        self.constants: dict[int, Tensor] = {}  # [one-key rows, 1, width]
-        self.spans = [(attends, len(list(rows))) for attends, rows in groupby(self.attends)]
+        self._spans = [(attends, len(list(rows))) for attends, rows in groupby(self.attends)]
+        self._sizes = [size for _, size in self._spans]
+        self._asking = [place for place, (attends, _) in enumerate(self._spans) if attends]
+        self.constants: dict[int, list[Tensor | None]] = {}  # [rows, 1, width] for each span of one-key rows
+        self._dense: dict[tuple[int, int], _Dense | None] = {}
         self._biases: dict[torch.device, Tensor] = {}
         self._layouts: dict[tuple[Any, ...], Layout] = {}
 
@@ -71,7 +83,7 @@ class CrossPlan(AttentionPlan):
         **kwargs: Any,
     ) -> Tensor:
         check_unused(stock, args, kwargs)
-        batch, tokens = hidden_states.shape[:2]
+        batch, tokens, _ = hidden_states.shape
         if batch != len(self.lengths):
             raise Unsupported(f"the denoiser got {batch} latents but {len(self.lengths)} prompts")
         if self.cache.key_cache[layer] is None and layer not in self.constants:
@@ -79,17 +91,13 @@ class CrossPlan(AttentionPlan):
         if not self.constants:
             return _project_out(attn, self.mix(layer, attn, hidden_states))
 
-        parts = hidden_states.split_with_sizes([size for _, size in self.spans])
-        asking = [part for part, (attends, _) in zip(parts, self.spans, strict=True) if attends]
-        outputs = {False: self.constants[layer].expand(-1, tokens, -1)}
-        if asking:
-            outputs[True] = _project_out(attn, self.mix(layer, attn, _cat(asking)))
-        taken, ordered = {False: 0, True: 0}, []
-        for attends, size in self.spans:
-            whole = outputs[attends]
-            ordered.append(whole if size == len(whole) else whole.narrow(0, taken[attends], size))
-            taken[attends] += size
-        return torch.cat(ordered)
+        parts, answers = hidden_states.split_with_sizes(self._sizes), list[Tensor]()
+        if len(self._asking) == 1:
+            answers = [_project_out(attn, self.mix(layer, attn, parts[self._asking[0]]))]
+        elif self._asking:
+            together = _project_out(attn, self.mix(layer, attn, torch.cat([parts[place] for place in self._asking])))
+            answers = list(together.split_with_sizes([self._sizes[place] for place in self._asking]))
+        return torch.cat([answers.pop(0) if c is None else c.expand(-1, tokens, -1) for c in self.constants[layer]])
 
     def fill(self, layer: int, stock: Any, attn: Any, context: Tensor) -> None:
         context = torch.cat([row[:length] for row, length in zip(context, self.lengths, strict=True)])[None]
@@ -104,7 +112,9 @@ class CrossPlan(AttentionPlan):
             self.cache.key_cache[layer] = self._rows(keys, True).unflatten(1, (attn.heads, -1))
             self.cache.value_cache[layer] = self._rows(values, True).unflatten(1, (attn.heads, -1))
         if not all(self.attends):
-            self.constants[layer] = _project_out(attn, self._rows(values, False)[:, None])
+            sizes = [size * (not attends) for attends, size in self._spans]
+            outputs = _project_out(attn, self._rows(values, False)[:, None]).split_with_sizes(sizes)
+            self.constants[layer] = [output if size else None for output, size in zip(outputs, sizes, strict=True)]
 
     def uses_fused_weights(self, stock: Any, attn: Any) -> bool:
         return type(stock).__name__ == "FusedAttnProcessor2_0"
@@ -119,6 +129,14 @@ class CrossPlan(AttentionPlan):
 
     def attend_over(self, cache: NaiveCache, layer: int, q: Tensor, heads: int, bias: Tensor | None) -> Tensor:
         batch, tokens, _ = q.shape
+        if (place := (id(cache), layer)) not in self._dense:
+            self._dense[place] = self._as_dense(cache, layer, q, bias)
+        if dense := self._dense[place]:
+            self.count("sdpa")
+            out = sdpa.kernel(
+                q.view(batch, tokens, heads, -1).transpose(1, 2), dense.k, dense.v, dense.bias, False, None
+            )
+            return out.transpose(1, 2).reshape(batch, tokens, -1)
         key = (id(cache), tokens, q.device)  # a UNet has one query length per resolution
         if key not in self._layouts:
             lengths = [length for length in cache.key_values_lens or () if length]
@@ -129,6 +147,15 @@ class CrossPlan(AttentionPlan):
             bias = self._biases[q.device]
         q, source = q.reshape(batch * tokens, heads, -1), KVSource(None, cache, layer)
         return self.attend(layer, q, source, self._layouts[key], key_bias=bias).reshape(batch, tokens, -1)
+
+    def _as_dense(self, cache: NaiveCache, layer: int, q: Tensor, bias: Tensor | None) -> "_Dense | None":
+        """Rows of one length are the usual case, where the host's time in `attend` would outweigh the saving."""
+        if not self.is_on_sdpa(layer) or cache.kv_bits or len(set(cache.key_values_lens or ()) - {0}) > 1:
+            return None
+        k, v = (x.unflatten(0, (len(q), -1)).transpose(1, 2) for x in cache.read(layer) or ())
+        if {q.dtype, k.dtype, v.dtype, q.dtype if bias is None else bias.dtype} != {compute_dtype(q)}:
+            return None
+        return _Dense(k, v, None if bias is None else bias.to(q.device, copy=True).view(len(q), 1, 1, -1))
 
     def _rows(self, by_row: Any, attends: bool) -> Tensor:
         return _cat([row for row, flag in zip(by_row, self.attends, strict=True) if flag == attends])

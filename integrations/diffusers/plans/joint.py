@@ -93,9 +93,8 @@ class JointPlan(AttentionPlan):
         queries, keys, layout, real = self._packings[shape]
         if not self.filled and attn_mask is not None and not attn_mask.is_meta:
             self._hidden.append(_hides_a_token(attn_mask, real))
-        if keys is None and not self.spec.backends[layer] and self.context.options.backend in ("auto", "sdpa"):
-            tally = self.context.report.attention_calls
-            tally["sdpa"] = tally.get("sdpa", 0) + 1
+        if keys is None and self.is_on_sdpa(layer):
+            self.count("sdpa")
             return F.scaled_dot_product_attention(query, key, value, scale=scale, enable_gqa=enable_gqa)
         q, k, v = (_rows(*pair) for pair in ((query, queries), (key, keys), (value, keys)))
         out = self.attend(layer, q, KVSource((k, v)), layout, scale=scale)

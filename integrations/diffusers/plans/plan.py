@@ -168,21 +168,29 @@ class AttentionPlan(Plan):
         for saving in self.applied:
             self.context.note(saving)
 
+    def is_on_sdpa(self, layer: int) -> bool:
+        """Whether a batch of equal lengths goes to SDPA, so that a plan may call that itself."""
+        return not self.spec.backends[layer] and self.context.options.backend in ("auto", "sdpa")
+
+    def count(self, backend: str) -> None:
+        tally = self.context.report.attention_calls
+        tally[backend] = tally.get(backend, 0) + 1
+
     def attend(self, layer: int, q: Tensor, source: KVSource, layout: Layout, **options: Any) -> Tensor:
         if self.context.options.kv_bits and source.prefix():
             self.context.note_quantised()
         chosen, tally = self.spec.backends[layer], self.context.report.attention_calls
         if chosen is None:
             return attend(q, source, layout, backend=self.context.options.backend, tally=tally, **options)
-        tally[f"diffusers {chosen}"] = tally.get(f"diffusers {chosen}", 0) + 1
+        self.count(f"diffusers {chosen}")
         return _dispatch(chosen, q, source, layout, options.get("scale"))
 
 
 def check_unused(processor: Any, args: tuple[Any, ...], kwargs: Arguments) -> None:
     """For a processor's arguments beyond those that a plan reads."""
-    for name, value in (*enumerate(args), *kwargs.items()):
+    for value in (*args, *kwargs.values()):
         if value is not None:
-            what = name if isinstance(name, str) else "a further argument"
+            what = next((name for name in kwargs if kwargs[name] is value), "a further argument")
             raise Unsupported(f"{type(processor).__name__} is given {what}, which cfgcache does not handle")
 
 
