@@ -17,19 +17,25 @@ settings.load_profile("seeded")
 torch.backends.cudnn.allow_tf32 = False
 
 
+def is_online(config):
+    return config.getoption("markexpr").startswith("hub")
+
+
 def pytest_configure(config):
-    if config.getoption("markexpr") == "not hub":
+    if not is_online(config):
         os.environ["HF_HUB_OFFLINE"] = "1"
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
         torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"))
-        elif not item.get_closest_marker("hub"):
+        elif item.get_closest_marker("hub"):
+            item.add_marker(pytest.mark.skipif(not is_online(config), reason="downloads a model; run pytest -m hub"))
+        else:
             item.add_marker(pytest.mark.cpu)
 
 

@@ -66,6 +66,7 @@ def test_one_merged_forward_equals_three_serial_ones():
     assert torch.pdist(serial.flatten(1)).min() > 0.1
 
 
+@pytest.mark.slow
 def test_two_ranks(tmp_path):
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     command = [*launch, "--nproc-per-node", "2", EXAMPLES / "two_ranks.py"]

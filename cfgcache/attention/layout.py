@@ -84,7 +84,7 @@ class Layout:
             if len(lengths) != len(self.q_lens):
                 raise ValueError(f"q_lens has {len(self.q_lens)} sequences but {name} has {len(lengths)}")
         self.device, self.placement, self.window = device, placement, window and int(window)
-        self.causal, self.page_size = causal or window is not None, placement.page_size if placement else 0
+        self.causal, self.page_size = bool(causal) or window is not None, placement.page_size if placement else 0
         self.totals = list(map(operator.add, self.prefix_lens, self.k_lens))
         self.max_q, self.max_k = max([0, *self.q_lens]), max([0, *self.totals])
         self.groups = self._group(None)

@@ -1,7 +1,7 @@
 """The public short form, and the checks on what users pass."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from numbers import Real
 
 import torch
@@ -52,7 +52,7 @@ def varlen_attention(
 
 def _as_masks(masks: Sequence[Tensor | None], layout: Layout) -> list[Tensor | None] | None:
     """Each as [q_len or 1, k_len]; None if there is none."""
-    if not isinstance(masks, Sequence):
+    if isinstance(masks, Tensor) or not isinstance(masks, Collection):
         raise TypeError(f"masks must be a list with an entry for each sequence, got {type(masks).__name__}")
     if len(masks) != len(layout.q_lens):
         raise ValueError(f"masks has {len(masks)} entries but q_lens has {len(layout.q_lens)} sequences")
@@ -75,7 +75,7 @@ def _as_masks(masks: Sequence[Tensor | None], layout: Layout) -> list[Tensor | N
 
 def check_keywords(causal: bool, window: int | None, scale: float | None, backend: str) -> None:
     check_backend(backend)
-    if not isinstance(causal, bool):
+    if causal not in (True, False, None):
         raise TypeError(f"causal must be True or False, got {causal!r}")
     if window is not None:
         as_count(window, "window", 1)

@@ -12,7 +12,10 @@ from tests.fixtures import joint_pipelines as joint
 from tests.fixtures.harness import CASES, ONE_PER_FAMILY, build, worst_error
 from tests.fixtures.probes import NOT_EXACT, STEPS, at_step, budgeted, frozen, stock, wrapped
 
-pytestmark = [pytest.mark.filterwarnings(NOT_EXACT), pytest.mark.filterwarnings("ignore::FutureWarning")]
+pytestmark = [
+    pytest.mark.slow,
+    [pytest.mark.filterwarnings(NOT_EXACT), pytest.mark.filterwarnings("ignore::FutureWarning")],
+]
 
 TWO = {"prompt": (7, 5), "negative": (3, 2)}
 GUIDED = {

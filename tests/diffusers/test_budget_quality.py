@@ -7,6 +7,8 @@ import pytest
 import cfgcache
 from tests.fixtures.trained import Trained, psnr
 
+pytestmark = pytest.mark.slow
+
 
 def closeness(model, stock, **options):
     with cfgcache.enable(model.pipe, **options) as handle:

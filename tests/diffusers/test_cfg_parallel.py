@@ -21,6 +21,8 @@ from tests.fixtures.harness import CASES, build, predictions, worst_error
 from tests.fixtures.probes import Poisoning
 from tests.fixtures.ranks import Ranks, pairs
 
+pytestmark = pytest.mark.slow
+
 
 def with_inputs(case, **more):
     case.inputs |= more

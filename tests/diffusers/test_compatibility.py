@@ -21,7 +21,7 @@ from tests.fixtures.harness import CASES, assert_exact, assert_falls_back, build
 from tests.fixtures.pipelines import Case, embeddings
 from tests.fixtures.setups import NO_BUDGET, NO_EXACT_SAVING, SETUPS
 
-pytestmark = pytest.mark.filterwarnings("ignore::cfgcache.FallbackWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::cfgcache.FallbackWarning")]
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,8 @@ from tests.fixtures.harness import assert_exact, assert_falls_back, build, predi
 from tests.fixtures.pipelines import Case, embeddings
 from tests.fixtures.probes import STEPS, Poisoning, budgeted
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():

@@ -23,6 +23,7 @@ def test_peaks(name):
 
 
 @pytest.mark.parametrize("name", ["cosmos3", "sana"])
+@pytest.mark.slow
 def test_flat_over_50_calls_without_the_garbage_collector(name):
     case, left = build(name), set()
     gc.disable()

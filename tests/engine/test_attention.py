@@ -1,5 +1,6 @@
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -294,3 +295,10 @@ def test_the_caches_check_their_input_likewise(kind, change, error):
     cache.attend(0, **good)  # a layout planned for a window of 1 must not pass for True
     with pytest.raises(error, match=f"{next(iter(change))} must be"):
         cache.attend(0, **good | change)
+
+
+@pytest.mark.parametrize("causal", [0, 1, None, np.True_])
+def test_causal_may_be_any_plain_truth_value(causal):
+    q = torch.randn(4, 1, 8)
+    expected = varlen_attention(q, q, q, [4], [4], causal=bool(causal))
+    assert torch.equal(varlen_attention(q, q, q, [4], [4], causal=causal), expected)

@@ -18,6 +18,8 @@ from .assembly import assemble, expand
 from .discovery import guided_pipelines
 from .sensitivity import unheeded_inputs
 
+pytestmark = pytest.mark.slow
+
 RECIPES = unets.RECIPES | families.RECIPES | others.RECIPES
 NEED_TORCHVISION = expand("OmniGen Cosmos{TextToWorld,VideoToWorld,2TextToImage,2VideoToWorld,2_5_PredictBase}")
 # None of these has a denoiser of a supported family.

@@ -33,6 +33,7 @@ def compare(capsys, *arguments):
     return json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_the_first_run():
     command = [sys.executable, "-m", "cfgcache", "compare", "A red house, at night.", "--steps", "4"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cfgcache.attention import KVSource, Layout, bias_is_cheap, sdpa
-from cfgcache.attention.dispatch import compute_dtype
+from cfgcache.attention import KVSource, Layout, bias_is_cheap, compute_dtype, sdpa
 from cfgcache.cache import NaiveCache
 
 from ...common.fallback import Unsupported
