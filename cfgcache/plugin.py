@@ -56,12 +56,16 @@ class Handle:
         """Override keywords of `enable` inside the block, and in the tasks and `to_thread` calls that it starts."""
         replace(self._current_options(), **changes)  # raises on a bad one
         block = _Scope(weakref.ref(self), changes)
-        _scopes.set((*_scopes.get(), block))
+        token = _scopes.set((*_scopes.get(), block))
         try:
             yield
         finally:
-            # Not `reset`, since generators can leave their blocks out of order, or in another context.
-            _scopes.set(tuple(scope for scope in _scopes.get() if scope is not block))
+            others = tuple(scope for scope in _scopes.get() if scope is not block)  # generators leave out of order
+            try:
+                _scopes.reset(token)
+            except ValueError:  # or in another context, and the one that entered still holds the block
+                block.changes = None
+            _scopes.set(others)
             if block.report:
                 self._keep(block.report)
 
@@ -95,7 +99,8 @@ class Handle:
         rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else None
         report = Report(self._name, budget=float(options.budget), rank=rank)
         for scope in self._own_scopes():
-            scope.report = report
+            if scope.changes is not None:
+                scope.report = report
         self._keep(report)
         return Context(options, report, self._warned)
 

@@ -121,6 +121,14 @@ def is_library_code(function: Any, library: str) -> bool:
     return _home(function).startswith((f"{library}.", *_LAYER_LIBRARIES))
 
 
+def is_patched(kind: type, name: str, library: str) -> bool:
+    """Whether other code has replaced or wrapped this method on the library's class."""
+    method = getattr(kind, name, None)
+    while method is not None and is_library_code(method := unpatched(method), library):
+        method = getattr(method, "__wrapped__", None)
+    return method is not None
+
+
 def library_class(kind: type, library: str) -> type | None:
     """The library's own class that `kind` acts as: itself, or a base of which it changes only the setup."""
     for place, base in enumerate(kind.__mro__):

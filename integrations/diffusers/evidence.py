@@ -59,7 +59,7 @@ class Evidence:
     def __init__(self, trusting: bool) -> None:
         self.trusting = trusting
         self._verdicts: dict[Hashable, tuple[bool, int]] = {}  # with the times in a row that each was reached
-        self._gaps: list[Tensor] = []  # above 0 where a trusted claim was wrong
+        self._gaps: list[Tensor] = []  # true where a trusted claim was wrong
 
     def same(self, claim: Hashable, a: Any, b: Any) -> bool:
         return self.equal(claim, _pairs(flatten(a), flatten(b)))
@@ -71,7 +71,7 @@ class Evidence:
         before, streak = self._verdicts.get(claim, (False, 0))
         if self.trusting and streak >= PROOFS and claim is not None:
             if before:
-                self._gaps += [_gap(a, b) for a, b in pairs if a is not b and a.numel()]
+                self._gaps += [_differs(a, b) for a, b in pairs if a is not b and a.numel()]
             return before
         verdict = all(a is b or torch.equal(a, b) for a, b in pairs)
         self._verdicts[claim] = verdict, streak + 1 if verdict == before else 1
@@ -83,7 +83,7 @@ class Evidence:
     def held(self) -> bool:
         """Whether all that was trusted was so. This waits for the device."""
         gaps, self._gaps = self._gaps, []
-        return not gaps or not (torch.stack([gap.to(gaps[0].device) for gap in gaps]) > 0).any()
+        return not gaps or not torch.stack([gap.to(gaps[0].device) for gap in gaps]).any()
 
 
 def same(a: Any, b: Any) -> bool:
@@ -110,5 +110,5 @@ def _pairs(a: tuple[list[Any], Any], b: tuple[list[Any], Any]) -> Pairs | None:
     return pairs
 
 
-def _gap(a: Tensor, b: Tensor) -> Tensor:
-    return torch.dist(a, b, torch.inf) if a.is_floating_point() else (a != b).any()
+def _differs(a: Tensor, b: Tensor) -> Tensor:
+    return ((a - b).abs() > 0 if a.is_floating_point() else a != b).any()  # NaN in both is no difference

@@ -48,7 +48,8 @@ def call_counting_cache(model: nn.Module, hooked: Iterable[nn.Module]) -> str | 
         if getattr(model, mark, False):
             return name
     hooks = (hook for module in hooked for hook in diffusers_hooks(module).values())
-    return next((type(hook).__name__ for hook in hooks if hook._is_stateful), None)
+    cache = next((vars(model).get("_cache_config") or hook for hook in hooks if hook._is_stateful), None)
+    return cache and type(cache).__name__.removesuffix("Config")
 
 
 def has_slow_weights(model: nn.Module) -> bool:

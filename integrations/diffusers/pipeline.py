@@ -15,7 +15,7 @@ from diffusers.configuration_utils import ConfigMixin
 from cfgcache.context import Context
 from cfgcache.distributed import Group
 
-from ..common.modules import library_class
+from ..common.modules import is_patched, library_class
 from . import internals
 from .layers.cfg_parallel import settings_of
 from .run import Run
@@ -46,7 +46,8 @@ def _stock_class(pipe: Any) -> Any:
 def _runs_user_code(pipe: Any, arguments: tuple[Any, ...]) -> bool:
     """Whether the loop has a callback, or a pipeline, scheduler, guider or block that is not plain diffusers."""
     parts = pipe, getattr(pipe, "scheduler", None), getattr(pipe, "guider", None), *internals.modular_blocks(pipe)
-    return any(map(callable, arguments)) or any(_is_custom(part) for part in parts if part is not None)
+    is_given_code = any(map(callable, arguments)) or is_patched(_stock_class(pipe), "__call__", "diffusers")
+    return is_given_code or any(_is_custom(part) for part in parts if part is not None)
 
 
 def _is_custom(part: Any) -> bool:

@@ -30,12 +30,11 @@ from .layers.layer import CountPasses, Layer
 from .layers.packing import Packing
 from .spec import DenoiserSpec, parameter_names
 
-BUDGET_HINT = (
-    "the exact mode saves nothing on this call; budget=0.5 would skip half of its passes, at a little fidelity"
-)
+NOTHING_TO_SAVE = "the exact mode found no padding and no repeated work to skip in this call"
+BUDGET_HINT = "budget=0.5 halves the passes of a run of 20 steps or more, and changes the image a little"
 WRONGLY_TRUSTED = (
-    "the pipeline changed its denoiser's arguments in mid-loop in a way that cfgcache had ruled out, so this call's "
-    "result is discarded. Call it again: cfgcache now compares this pipeline's arguments at every step"
+    "this call is discarded: its denoiser's arguments changed late in the loop, as a patched diffusers function may "
+    "make them. Call it again, and cfgcache will compare this pipeline's arguments at every step"
 )
 
 
@@ -56,9 +55,11 @@ class Run:
         self.keywords = self._budget.watch(keywords) if self._budget else keywords  # to call the pipeline with
         self._group = group if group and group.size > 1 else None
         self._kv_cache = KVCache(context)
+        models = {model: name for name, model in vars(pipe).items() if isinstance(model, nn.Module)}
         # diffusers' own guiders and blocks hook the model between its passes.
         may_change = user_code or hasattr(pipe, "guider") or bool(internals.modular_blocks(pipe))
-        models = {model: name for name, model in vars(pipe).items() if isinstance(model, nn.Module)}
+        may_change |= modules.is_patched(type(getattr(pipe, "scheduler", None)), "step", "diffusers")
+        may_change |= any(table for model in models for table in modules.hook_tables(model))
         specs = [
             DenoiserSpec(name, model, may_change, bool(self._budget or self._group)) for model, name in models.items()
         ]
@@ -81,7 +82,7 @@ class Run:
                 if self._budget:
                     self._budget.finish()
                 elif not report.applied:
-                    self._context.explain(BUDGET_HINT)
+                    report.notes += [BUDGET_HINT] if report.fallbacks else [NOTHING_TO_SAVE, BUDGET_HINT]
             finally:
                 _thread.run = outer
                 if self._budget:

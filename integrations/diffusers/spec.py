@@ -104,7 +104,7 @@ class DenoiserSpec:
         """That a pass may be left out, or run on another rank."""
         self._check_inference()
         if self.block_cache:
-            raise Unsupported(f"the denoiser has a cache of its own ({self.block_cache}), which counts on every pass")
+            raise Unsupported(f"the denoiser has a cache of its own ({self.block_cache}), which must see every pass")
 
     @_check
     def check_splittable(self) -> None:

@@ -96,6 +96,14 @@ def test_a_denoiser_that_mixes_its_rows_is_not_shrunk():
         assert_spends_all(case, "cannot be run without the others", 0.75, "guidance")
 
 
+def test_a_denoiser_that_refuses_one_branch_costs_what_stock_does():
+    case = joint.cogvideox()
+    with wrapped(case.pipe, lambda forward, given, _: (given["hidden_states"][1], forward(**given))[1]):
+        assert_spends_all(case, "cannot be run without the others", 0.75, "guidance")
+        with pytest.warns(cfgcache.FallbackWarning):
+            assert budgeted(case, 0.75, "guidance")[1].spent == 1
+
+
 def test_an_output_that_is_not_a_tensor():
     case = joint.cogvideox()
     with wrapped(case.pipe, lambda forward, arguments, _: (*forward(**arguments), object())):

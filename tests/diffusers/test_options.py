@@ -64,3 +64,23 @@ def test_one_handles_options_do_not_reach_another(served):
     with cfgcache.enable(other.pipe) as own, handle.options(budget=0.5):
         case(**STEPS), other(**STEPS)
         assert (handle.report().spent, own.report().spent) == (0.5, 1)
+
+
+def test_a_generator_that_is_closed_elsewhere_leaves_nothing_on(served):
+    case, handle = served
+
+    def stream():
+        with handle.options(budget=0.5):
+            yield
+
+    next(opened := stream())
+    asyncio.run(asyncio.to_thread(opened.close))
+    case(**STEPS)
+    assert handle.report().exact
+
+
+def test_a_task_does_not_overwrite_its_parents_report(served):
+    case, handle = served
+    case(**STEPS)
+    asyncio.run(asyncio.to_thread(case, num_inference_steps=2))
+    assert handle.report().passes == 20

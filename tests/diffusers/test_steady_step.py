@@ -1,10 +1,14 @@
 """What a steady step asks of the host and the device, counted; and what happens if its trust is misplaced."""
 
+from functools import wraps
+
 import diffusers
 import pytest
 import torch
 
 import cfgcache
+from cfgcache.integrations.diffusers.evidence import Evidence
+from tests.fixtures.composed_pipelines import controlnet
 from tests.fixtures.counting import steady_step
 from tests.fixtures.harness import CASES, build, predictions, worst_error
 
@@ -93,3 +97,34 @@ def test_misplaced_trust_never_returns_an_image(monkeypatch):
             case(num_inference_steps=10)
         assert worst_error(predictions(case, num_inference_steps=10), expected) < 1e-4
     assert "image stages shared" in handle.report().applied
+
+
+def test_infinities_do_not_hide_misplaced_trust():
+    evidence, mask = Evidence(trusting=True), torch.tensor([0, -torch.inf])
+    assert all(evidence.same("claim", mask, mask.clone()) for _ in range(3)) and evidence.held()
+    assert evidence.same("claim", mask, mask + 1) and not evidence.held()
+
+
+@pytest.mark.parametrize("place", ["__call__", "step", "a hook on another model"])
+def test_user_code_on_a_class_or_another_model_may_change_the_weights(place, monkeypatch):
+    case, calls = controlnet(), []
+    weight = case.denoiser.mid_block.attentions[0].transformer_blocks[0].attn2.to_v.weight
+
+    def flip(*_):
+        calls.append(None)
+        if len(calls) % 8 in (5, 0):
+            weight.neg_()
+        return {}
+
+    kind, name = (type(case.pipe), "__call__") if place == "__call__" else (type(case.pipe.scheduler), "step")
+    stock = getattr(kind, name)
+    if place == "__call__":
+        monkeypatch.setattr(kind, name, wraps(stock)(lambda *a, **k: stock(*a, **k, callback_on_step_end=flip)))
+    elif place == "step":
+        monkeypatch.setattr(kind, name, wraps(stock)(lambda *a, **k: (flip(), stock(*a, **k))[1]))
+    else:
+        case.pipe.controlnet.register_forward_hook(lambda *_: flip() or None)
+    expected = predictions(case, num_inference_steps=8)
+    with cfgcache.enable(case.pipe, strict=True) as handle:
+        assert worst_error(predictions(case, num_inference_steps=8), expected) < 1e-4
+    assert handle.report().caches_built > 1

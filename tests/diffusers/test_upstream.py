@@ -6,21 +6,26 @@ import sys
 import diffusers
 import pytest
 import torch
-from diffusers.models.transformers import transformer_ltx, transformer_qwenimage
+from diffusers.models.transformers import transformer_ltx, transformer_lumina2, transformer_qwenimage
 
 import cfgcache
 from tests.fixtures.counting import count_flops
-from tests.fixtures.harness import CASES, ONE_PER_FAMILY, assert_exact, assert_falls_back, build
+from tests.fixtures.harness import (
+    CASES,
+    ONE_PER_FAMILY,
+    assert_exact,
+    assert_falls_back,
+    build,
+    predictions,
+    rewritten,
+    worst_error,
+)
 
 QUICK = [*ONE_PER_FAMILY, "flux", "krea2"]
 
 
 def rewrite(monkeypatch, kind, method, change):
-    """The same class of diffusers', with `change(stock, self, ...)` as that method's body."""
-    namespace = {"__name__": kind.__module__, "change": change, "stock": getattr(kind, method)}
-    exec("def call(*args, **kwargs): return change(stock, *args, **kwargs)", namespace)
-    namespace["call"].__wrapped__ = namespace["stock"]  # diffusers picks the arguments by the signature
-    monkeypatch.setattr(kind, method, namespace["call"])
+    monkeypatch.setattr(kind, method, rewritten(kind, method, change))
 
 
 @pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in CASES])
@@ -49,6 +54,33 @@ def test_a_processor_whose_body_has_changed(factor, released, monkeypatch):
         monkeypatch, transformer_ltx.LTXVideoAttnProcessor, "__call__", lambda stock, *a, **k: stock(*a, **k) * factor
     )
     assert assert_falls_back(build("ltx"), "does not reproduce this LTXVideoTransformer3DModel").applied == []
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_changed_processor_in_a_compiled_model(dtype, monkeypatch):
+    rewrite(
+        monkeypatch, transformer_ltx.LTXVideoAttnProcessor, "__call__", lambda stock, *a, **k: stock(*a, **k) * 1.04
+    )
+    case = build("ltx").to("cpu", dtype)
+    case.denoiser.compile_repeated_blocks(backend="eager")
+    with cfgcache.enable(case.pipe, strict=True), pytest.raises(cfgcache.FallbackError, match="does not reproduce"):
+        case()
+
+
+@pytest.mark.parametrize("pack", [False, "auto"])
+@pytest.mark.filterwarnings("ignore::cfgcache.FallbackWarning")
+def test_an_image_stage_that_has_come_to_read_the_prompt(pack, monkeypatch):
+    def forward(stock, self, hidden_states, timestep, encoder_hidden_states):
+        time, caption = stock(self, hidden_states, timestep, encoder_hidden_states)
+        return time + caption[:, 0, : time.shape[1]], caption
+
+    monkeypatch.setattr(diffusers, "__version__", "0.99.0")
+    rewrite(monkeypatch, transformer_lumina2.Lumina2CombinedTimestepCaptionEmbedding, "forward", forward)
+    case = build("lumina2")
+    expected = predictions(case, num_inference_steps=5)
+    with cfgcache.enable(case.pipe, pack=pack) as handle:
+        assert worst_error(predictions(case, num_inference_steps=5), expected) < 1e-4
+    assert "does not reproduce" in str(handle.report())
 
 
 def test_text_keys_that_have_come_to_depend_on_the_latents(monkeypatch):

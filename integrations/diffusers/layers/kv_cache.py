@@ -12,7 +12,7 @@ from ..branches import DenoiserCall, Forward
 from ..plans.plan import Plan
 from ..plans.stages import Stages
 from .layer import Layer
-from .proof import prove
+from .proof import prove_plan, prove_sharing
 
 
 class KVCache(Layer):
@@ -38,6 +38,8 @@ class KVCache(Layer):
         except BaseException:
             self.release()  # the cache may be half filled
             raise
+        if self._stages.sharing and not call.spec.is_tested:
+            prove_sharing(call, plan, forward, output, self._stages.sharing)
         plan.record(first)
         return output
 
@@ -47,7 +49,7 @@ class KVCache(Layer):
         elif call.spec.compiled and reason != self.out_of_memory:  # a usual choice, and the budget is the gain
             self.context.note_fallback(reason)
         else:
-            self.context.fall_back(reason, "running each real pass in full")
+            self.context.fall_back(reason, "applying the budget without the exact savings")
 
     def end_step(self, scheduler: Any, arguments: Arguments) -> None:
         self._stages.release()
@@ -74,7 +76,7 @@ class KVCache(Layer):
                 raise Unsupported(reason)
             plan = Plan(call)
         if not spec.is_tested and (plan.is_active or call.parts):
-            prove(call, plan, forward)
+            prove_plan(call, plan, forward)
         parts = [self._plans[key][0] for part in call.parts if (key := (part.key, spec.why_not_plain)) in self._plans]
         if len(parts) == len(call.parts) > 0:
             plan.adopt(parts)

@@ -68,7 +68,7 @@ class Plan:
     def obstacle(self, call: DenoiserCall) -> str | None:
         """What in the way that the model is run rules this plan out."""
         if self.spec.block_cache:
-            return f"the denoiser has a cache of its own ({self.spec.block_cache}), which keeps stock's shapes"
+            return f"the denoiser has a cache of its own ({self.spec.block_cache}), which needs the padded shapes"
         if self.spec.compiled:
             return f"the denoiser is compiled, and {self.family.name}'s exact savings would undo its fusions"
         return None

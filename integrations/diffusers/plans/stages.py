@@ -49,6 +49,7 @@ class _Inputs:
 class Stages:
     def __init__(self, context: Context) -> None:
         self._context = context
+        self.sharing = ""  # how the last pass shared image stages, if it did
         self._wanted: set[Chain] = set()  # those that a later call has been seen to need
         self._last: dict[Hashable, _Inputs] = {}  # of the last pass in this step that computed its image stages
 
@@ -60,7 +61,7 @@ class Stages:
         self._last = {}
 
     def patches(self, plan: Plan, call: DenoiserCall) -> Patches:
-        spec = call.spec
+        spec, self.sharing = call.spec, ""
         offload = "under group offload a module's call moves its neighbours' weights"
         if reason := spec.why_not_plain or (spec.is_group_offloaded and offload):
             if plan.saves and not plan.applied:
@@ -70,6 +71,8 @@ class Stages:
             stages = plan.family.image_stages(spec.model, call.arguments)
             text, image = spec.chains(plan.text_stages), spec.chains(stages or ())
         found = {} if stages is None else self._share(call, image, plan.family.image_inputs)
+        if self.sharing:
+            self._context.note("image stages shared")
         for chain in text:
             self._context.note("text stages computed once")
             if chain in plan.stages:
@@ -84,14 +87,14 @@ class Stages:
         now, last = _Inputs(given, call.rows, call.listed, (call.branch, call.key)), self._last.get(source)
         if chains and last and (rows := _find(call, now, last)):
             if all(chain in last.kept for chain in chains):
-                self._context.note("image stages shared")
+                self.sharing = "between calls"
                 kept = {chain: take_rows(last.kept[chain], last.rows, rows) for chain in chains}
                 return {module: partial(_reuse, kept[chain], chain, module) for chain in chains for module in chain}
             self._wanted.update(chains)
 
         found: Patches = {}
         if chains and (period := _period(call, now)):
-            self._context.note("image stages shared")
+            self.sharing = "in a batch"
             found = {module: partial(_repeat, spec.is_users, now.rows, period) for chain in chains for module in chain}
         if call.is_last or (spec.may_change and "" not in spec.sources):  # then their weights are not watched
             return found

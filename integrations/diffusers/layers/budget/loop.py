@@ -111,9 +111,10 @@ class Budget(Layer):
 
     def _run(self, call: DenoiserCall, forward: Forward) -> Any:
         self._controlnets.deliver(call.arguments)
+        output = forward(call)
         self._rows_run += call.rows
         self.report.spent = self._rows_run / self._rows_asked
-        return forward(call)
+        return output
 
     def _predicted(self, history: BranchHistory, call: DenoiserCall, forward: Forward) -> Any:
         assert self._sampler
@@ -230,7 +231,7 @@ class Budget(Layer):
         if self._real is not None:
             return
         count, length = math.floor(affordable + 1e-6), len(sampler.steps)
-        least, when = MIN_REAL_STEPS, ""
+        least, when = MIN_REAL_STEPS, f", since a budget never runs fewer than {MIN_REAL_STEPS}"
         if self._guidance_only:
             least = max(least, math.ceil(MULTISTEP_GUIDANCE * length * sampler.multistep))
             when = ' with predict="guidance", which also runs the conditional branch in all others'
