@@ -112,7 +112,7 @@ REAL = {
     "OmniGen text to image, 1024 px": partial(omnigen_real, 1024),
     "Cosmos3 image, 1024 px, prompt of 375": partial(cosmos3_real, 512, prompt=375),
     "Cosmos3 image, 1024 px, prompt of 1,500": partial(cosmos3_real, 512, prompt=1500),
-    "Cosmos3 video, 960 px (the area of 720p), 189 frames": partial(cosmos3_real, 480, prompt=375, frames=189),
+    "Cosmos3 video, 960 px, 189 frames, prompt of 1,500": partial(cosmos3_real, 480, prompt=1500, frames=189),
     "Sana 1.6B, 1024 px": partial(sana_real, 256),
     "Sana 1.6B, 1024 px, 4 prompts": partial(sana_real, 256, prompt=(30, 12, 21, 45), negative=(1,) * 4),
     "PixArt-Sigma, 1024 px": partial(

@@ -11,15 +11,5 @@ from .report import FallbackError, FallbackWarning
 # In a checkout this folder hides the installed package, and only that one holds `cfgcache.integrations`.
 __path__ = extend_path(__path__, __name__)
 
-__all__ = [
-    "CacheFullError",
-    "FallbackError",
-    "FallbackWarning",
-    "NaiveCache",
-    "PagedCache",
-    "StaticCache",
-    "disable",
-    "enable",
-    "sampling",
-    "varlen_attention",
-]
+__all__ = ["FallbackError", "FallbackWarning", "disable", "enable"]
+__all__ += ["CacheFullError", "NaiveCache", "PagedCache", "StaticCache", "sampling", "varlen_attention"]  # the blocks

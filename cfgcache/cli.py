@@ -9,13 +9,11 @@ from importlib.metadata import entry_points
 
 import torch
 
+from .report import first_line
+
 
 class CommandError(Exception):
     """A failure that the user can mend, shown as one line with no traceback."""
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def table(rows: Mapping[str, str]) -> str:

@@ -6,9 +6,25 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
+T = TypeVar("T")
 _lock = threading.RLock()
+
+
+class PerThread(threading.local, Generic[T]):
+    """What a patch acts on in this thread. Unlike a `ContextVar`, it can be read in compiled code."""
+
+    def __init__(self, value: T) -> None:
+        self.value = value
+
+    @contextmanager
+    def set(self, value: T) -> Iterator[None]:
+        outer, self.value = self.value, value
+        try:
+            yield
+        finally:
+            self.value = outer
 
 
 class Patch:

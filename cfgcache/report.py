@@ -82,3 +82,7 @@ class Report:
         return "\n".join(
             f"{'' if index else label:<18}{line}" for label, lines in rows.items() for index, line in enumerate(lines)
         )
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -71,10 +71,7 @@ def read_foreign(obj: Any) -> tuple[Layers, Layers]:
             raise ValueError(f"key_cache has {len(keys)} layers but value_cache has {len(values)}")
         if not keys.keys() == values.keys() == set(range(len(keys))):
             raise ValueError(f"layers must be numbered from 0, got keys {list(keys)} and values {list(values)}")
-        return (
-            Layers([_packed(keys[layer]) for layer in range(len(keys))]),
-            Layers([_packed(values[layer]) for layer in range(len(values))]),
-        )
+        return Layers([_packed(keys[n]) for n in sorted(keys)]), Layers([_packed(values[n]) for n in sorted(keys)])
     if hasattr(obj, "layers") and hasattr(obj, "get_seq_length"):
         pairs = [_read_transformers_layer(layer, index) for index, layer in enumerate(obj.layers)]
         return Layers([key for key, _ in pairs]), Layers([value for _, value in pairs])

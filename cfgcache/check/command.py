@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..attention import attend, dispatch, fused, triton
-from ..cli import CommandError, first_line, pick_device
+from ..cli import CommandError, pick_device
+from ..report import first_line
 from .baselines import in_float64, padded_sdpa
 from .cases import CHECKS, PLAIN, WORKLOADS, Case, Inputs
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from cfgcache.report import FallbackError
+from cfgcache.report import FallbackError, first_line
 
 
 class Unsupported(Exception):
@@ -36,7 +36,7 @@ def as_unsupported(reason: str) -> Iterator[None]:
     except (AttributeError, AssertionError, ImportError, LookupError, RuntimeError, TypeError, ValueError) as error:
         if isinstance(error, FallbackError) or is_out_of_memory(error):
             raise
-        raise Unsupported(f"{reason} ({type(error).__name__}: {_first_line(error)})") from error
+        raise Unsupported(f"{reason} ({type(error).__name__}: {first_line(error)})") from error
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -46,10 +46,6 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def is_shape_error(error: Exception) -> bool:
-    line = _first_line(error).lower()
+    line = first_line(error).lower()
     named = isinstance(error, RuntimeError) and ("size" in line or "shape" in line)
     return (named and not is_out_of_memory(error)) or isinstance(error, IndexError)
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0]

@@ -1,28 +1,20 @@
 """Hooks may look. One that edits was written for stock's tokens and stock's calls, which a fast path changes."""
 
 import functools
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 
-from cfgcache.patching import Slot, patched
+from cfgcache.patching import PerThread, Slot, patched
 
 from .fallback import Unsupported, is_shape_error
 from .modules import edit_count
 from .trees import tensors
 
 Hooks = Mapping[str, tuple[dict[int, Any], ...]]  # `hook_tables`, by the name of their module
-
-
-class _Thread(threading.local):
-    watching = False
-    by_value = False
-
-
-_thread = _Thread()
+_by_value = PerThread[bool | None](None)  # None outside `watched`
 
 
 @contextmanager
@@ -37,20 +29,15 @@ def watched(hooks: Hooks, by_value: bool = False) -> Iterator[None]:
         for table in tables
         for key in list(table)
     ]
-    outer = _thread.watching, _thread.by_value
-    try:
-        _thread.watching, _thread.by_value = True, by_value
-        with patched(slots):
-            yield
-    finally:
-        _thread.watching, _thread.by_value = outer
+    with _by_value.set(by_value), patched(slots):
+        yield
 
 
 def _watch(name: str, hook: Any, module: nn.Module, /, *given: Any) -> Any:
-    if not _thread.watching:
+    if _by_value.value is None:
         return hook(module, *given)
     before = _marks(given)
-    copies = [(tensor, tensor.clone()) for tensor in tensors(given) if _thread.by_value]
+    copies = [(tensor, tensor.clone()) for tensor in tensors(given) if _by_value.value]
     try:
         result = hook(module, *given)
     except (IndexError, RuntimeError) as error:

@@ -34,7 +34,7 @@ def register_family(
     if (family := family_of(model)) and not family.registered:
         raise ValueError(f"{model.__name__} already has the built-in family {family.name}")
     text, image = _patterns("text_stages", text_stages), _patterns("image_stages", image_stages)
-    stacked = _strings("batched", batched or ())
+    stacked = _patterns("batched", batched or ())
     _, *parameters = inspect.signature(model.forward).parameters.values()
     if any(parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) for parameter in parameters):
         raise ValueError(f"{model.__name__}.forward must name all its arguments, with no *args or **kwargs")
@@ -58,15 +58,10 @@ def register_family(
     )
 
 
-def _strings(keyword: str, values: Iterable[str]) -> tuple[str, ...]:
-    strings = (values,) if isinstance(values, str) else tuple(values)
-    if not all(isinstance(value, str) for value in strings):
-        raise TypeError(f"{keyword} must hold strings, got {strings!r}")
-    return strings
-
-
 def _patterns(keyword: str, values: Iterable[str]) -> tuple[str, ...]:
-    patterns = _strings(keyword, values)
+    patterns = (values,) if isinstance(values, str) else tuple(values)
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"{keyword} must hold strings, got {patterns!r}")
     for pattern in patterns:
         try:
             re.compile(pattern)

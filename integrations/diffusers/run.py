@@ -4,7 +4,6 @@ pipe(...) -> Run -> Tracker -> budget -> cfg_parallel -> packing -> kv_cache -> 
 """
 
 import functools
-import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,7 +14,7 @@ from torch import nn
 
 from cfgcache.context import Context
 from cfgcache.distributed import Group
-from cfgcache.patching import Slot, attribute, method, patched, unpatched
+from cfgcache.patching import PerThread, Slot, attribute, method, patched, unpatched
 
 from ..common import modules
 from ..common.fallback import attempt
@@ -23,7 +22,7 @@ from . import internals
 from .batching import Arguments
 from .branches import DenoiserCall, Forward, Tracker
 from .evidence import Evidence
-from .layers.budget import Budget
+from .layers.budget.loop import Budget
 from .layers.cfg_parallel import CfgParallel
 from .layers.kv_cache import KVCache
 from .layers.layer import CountPasses, Layer
@@ -37,12 +36,7 @@ WRONGLY_TRUSTED = (
     "make them. Call it again, and cfgcache will compare this pipeline's arguments at every step"
 )
 
-
-class _Thread(threading.local):
-    run: "Run | None" = None
-
-
-_thread = _Thread()
+_run = PerThread["Run | None"](None)
 _distrusted: weakref.WeakSet[Any] = weakref.WeakSet()  # pipelines
 
 
@@ -60,9 +54,8 @@ class Run:
         may_change = user_code or hasattr(pipe, "guider") or bool(internals.modular_blocks(pipe))
         may_change |= modules.is_patched(type(getattr(pipe, "scheduler", None)), "step", "diffusers")
         may_change |= any(table for model in models for table in modules.hook_tables(model))
-        specs = [
-            DenoiserSpec(name, model, may_change, bool(self._budget or self._group)) for model, name in models.items()
-        ]
+        watch_all = bool(self._budget or self._group)
+        specs = [DenoiserSpec(name, model, may_change, watch_all) for model, name in models.items()]
         self._note_families([spec for spec in specs if spec.is_denoiser])
         self._layers = {spec: layers for spec in specs if (layers := self._layers_for(spec))}
         self._specs = {spec.module: spec for spec in self._layers}
@@ -72,10 +65,9 @@ class Run:
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        outer, report = _thread.run, self._context.report
-        with self._patches:
+        report = self._context.report
+        with self._patches, _run.set(self):
             try:
-                _thread.run = self
                 self._install()
                 yield
                 self._verify()
@@ -84,7 +76,6 @@ class Run:
                 elif not report.applied:
                     report.notes += [BUDGET_HINT] if report.fallbacks else [NOTHING_TO_SAVE, BUDGET_HINT]
             finally:
-                _thread.run = outer
                 if self._budget:
                     self._budget.end_loop()
                 self._release()
@@ -213,7 +204,7 @@ class Run:
 
 
 def _forward(module: nn.Module, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return _thread.run.forward(module, stock, args, kwargs) if _thread.run else stock(*args, **kwargs)
+    return _run.value.forward(module, stock, args, kwargs) if _run.value else stock(*args, **kwargs)
 
 
 def _step_slot(scheduler: Any) -> Slot:
@@ -224,12 +215,12 @@ def _step_slot(scheduler: Any) -> Slot:
 
 
 def _step(stock: Any, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if _thread.run:
-        _thread.run.step(scheduler, args, kwargs)
+    if _run.value:
+        _run.value.step(scheduler, args, kwargs)
     return stock(scheduler, *args, **kwargs)
 
 
 def _decode(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if _thread.run:
-        _thread.run.decode()
+    if _run.value:
+        _run.value.decode()
     return stock(*args, **kwargs)

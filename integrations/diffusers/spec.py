@@ -61,6 +61,7 @@ class DenoiserSpec:
         self.latents = family.latents if family else next(filter(LATENTS.fullmatch, self.parameters), "")
         self.time = family.time if family else next(filter(TIME.fullmatch, self.parameters), "")
         self.is_denoiser = bool(family or re.search("unet|transformer", name))
+        self.is_users = bool(family and family.registered)  # its modules are taken on trust, and its stages checked
         self.is_controlnet = "controlnet" in name
         self.may_change = may_change  # between two passes
         self.sources = ("",) if watch_all or not family else family.sources  # of the weights that are watched
@@ -166,11 +167,6 @@ class DenoiserSpec:
             raise Unsupported(f"no module of {type(self.model).__name__} is named {stage!r}")
         return [(module,) for chain in chains for module in chain]  # each link's inputs can then be compared
 
-    @property
-    def is_users(self) -> bool:
-        """Whether it came from `register_family`, whose word is taken for its modules and checked for its stages."""
-        return self.family is not None and self.family.registered
-
     def _named(self, pattern: str) -> list[str]:
         return list(filter(re.compile(pattern).fullmatch, list(self._modules)[1:]))
 
@@ -221,10 +217,10 @@ class DenoiserSpec:
 
     def _why_not_plain(self) -> str | None:
         """What in the whole model could treat a row or a call by its place, against what packing and sharing assume."""
-        if self.compiled or self.block_cache:
-            return "the denoiser " + (
-                "is compiled" if self.compiled else f"has a cache of its own ({self.block_cache})"
-            )
+        if self.compiled:
+            return "the denoiser is compiled"
+        if self.block_cache:
+            return f"the denoiser has a cache of its own ({self.block_cache})"
         if self._foreign or len(self.watched_hooks) < len(self.inner_hooks):
             return "a module or a hook is not one that cfgcache knows"
         if self._quantising:
@@ -254,10 +250,8 @@ class DenoiserSpec:
     def _is_known_processor(self, processor: Any) -> bool:
         kind = type(processor)
         is_named = self.family is not None and kind.__name__ in self.family.processors
-        is_diffusers = kind.__module__.startswith("diffusers.models.") and modules.is_library_code(
-            kind.__call__, "diffusers"
-        )
-        return self.is_users or (is_named and is_diffusers)
+        is_diffusers = kind.__module__.startswith("diffusers.models.")
+        return self.is_users or (is_named and is_diffusers and modules.is_library_code(kind.__call__, "diffusers"))
 
     def _returns_image_tokens(self, name: str) -> bool:
         """Whether it is among the blocks, and is no part of a layer that a plan replaces."""

@@ -5,16 +5,18 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from transformers import PreTrainedModel
+
 from cfgcache.context import Context
 from cfgcache.patching import Patch
+
+from .run import generate
 
 # How a call begins, and the largest static capacities so far, at which a compiled step has been built.
 _enabled: weakref.WeakKeyDictionary[Any, tuple[Callable[[], Context], list[int]]] = weakref.WeakKeyDictionary()
 
 
 def accepts(target: Any) -> bool:
-    from transformers import PreTrainedModel
-
     return isinstance(target, PreTrainedModel)
 
 
@@ -43,6 +45,4 @@ def _is_wrapped(model: Any) -> bool:
 def _generate(model: Any, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
     if model not in _enabled:  # someone kept the wrapper past `disable`
         return stock(*args, **kwargs)
-    from .run import generate  # late, so that the command line's --help does not import transformers
-
     return generate(model, stock, *_enabled[model], args, kwargs)

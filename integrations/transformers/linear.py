@@ -3,30 +3,21 @@
 import functools
 import itertools
 import statistics
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cfgcache.patching import Slot, attribute, unpatched
+from cfgcache.patching import PerThread, Slot, attribute, unpatched
 
 MOST_ROWS = 63
 LEAST_WEIGHTS = 2**16  # under this the call costs more than the product
 MARGIN = 0.9  # the flipped form must take at most this share of the time
 
 _is_faster: dict[tuple[Any, ...], bool] = {}  # measured once in a process, so that a call repeats bit for bit
-
-
-class _Thread(threading.local):
-    used: list[bool] | None = None  # while this thread is in a packed forward
-
-
-_thread = _Thread()
+flips = PerThread[list[bool] | None](None)  # in a packed forward, it grows with each use of the flipped form
 
 
 def slots(model: nn.Module) -> list[Slot]:
@@ -43,19 +34,8 @@ def slots(model: nn.Module) -> list[Slot]:
     ]
 
 
-@contextmanager
-def flipping() -> Iterator[list[bool]]:
-    """The list is left empty unless the flipped form was used."""
-    outer = _thread.used
-    try:
-        _thread.used = used = list[bool]()
-        yield used
-    finally:
-        _thread.used = outer
-
-
 def _forward(layer: nn.Linear, kind: tuple[Any, ...], alike: list[nn.Linear], stock: Any, /, input: Tensor) -> Tensor:
-    if _thread.used is None or not 1 < (rows := input.numel() // layer.in_features) <= MOST_ROWS:
+    if flips.value is None or not 1 < (rows := input.numel() // layer.in_features) <= MOST_ROWS:
         return stock(input)
     if input.dtype != layer.weight.dtype or torch.is_autocast_enabled("cpu"):
         return stock(input)
@@ -64,7 +44,7 @@ def _forward(layer: nn.Linear, kind: tuple[Any, ...], alike: list[nn.Linear], st
         _is_faster[key] = _measure(input, alike)
     if not _is_faster[key]:
         return stock(input)
-    _thread.used.append(True)
+    flips.value.append(True)
     return _flipped(input, layer.weight, layer.bias)
 
 

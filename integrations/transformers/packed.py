@@ -171,7 +171,7 @@ class Packed:
         else:
             step.tally, expected = report.attention_calls, iter(self._layers)
             packing = Packing(step, self._context.options.backend, internals.is_tensor_parallel(self._model), expected)
-            with watched(self._hooks, by_value=True), linear.flipping() as flipped:
+            with watched(self._hooks, by_value=True), linear.flips.set(flipped := list[bool]()):
                 logits = self._eager(**arguments, cfgcache_packing=packing).logits
             if missed := next(expected, None):
                 raise Unsupported(f"layer {missed[0]} does not use transformers' attention interface")

@@ -14,7 +14,8 @@ from tests.fixtures.probes import NOT_EXACT, STEPS, at_step, budgeted, frozen, s
 
 pytestmark = [
     pytest.mark.slow,
-    [pytest.mark.filterwarnings(NOT_EXACT), pytest.mark.filterwarnings("ignore::FutureWarning")],
+    pytest.mark.filterwarnings(NOT_EXACT),
+    pytest.mark.filterwarnings("ignore::FutureWarning"),
 ]
 
 TWO = {"prompt": (7, 5), "negative": (3, 2)}

@@ -133,7 +133,7 @@ def test_a_lora_scale(how):
 def test_a_graph_that_goes_past_cfgcache_is_noticed(monkeypatch):
     case = build("ltx")
     compiled(case, "blocks")
-    monkeypatch.setattr(operator, "serving", lambda *_: nullcontext())
+    monkeypatch.setattr(operator.output_count, "set", lambda _: nullcontext())
     assert_falls_back(case, "does not call cfgcache's attention")
 
 

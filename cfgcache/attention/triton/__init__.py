@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -86,36 +87,26 @@ def _readable(rows: Rows) -> Tensor:
     return tensor if tensor.stride(2) == 1 else tensor.contiguous()
 
 
-@torch.library.custom_op("cfgcache::varlen_attention", mutates_args=())
-def _operator(
-    q: Tensor,
-    k: Tensor | None,
-    v: Tensor | None,
-    k_cache: Tensor | None,
-    v_cache: Tensor | None,
-    bias: Tensor | None,
-    spans: Tensor,
-    table: Tensor | None,
-    v_dim: int,
-    max_q: int,
-    max_k: int,
-    page_size: int,
-    bits: int,
-    causal: bool,
-    window: int,
-    scale: float,
-) -> Tensor:
+_SCHEMA = (  # the fields of `launch.Problem`
+    "(Tensor q, Tensor? k, Tensor? v, Tensor? k_cache, Tensor? v_cache, Tensor? bias, Tensor spans, Tensor? table, "
+    "SymInt v_dim, SymInt max_q, SymInt max_k, SymInt page_size, SymInt bits, bool causal, SymInt window, float scale)"
+)
+
+
+@torch.library.custom_op("cfgcache::varlen_attention", mutates_args=(), schema=f"{_SCHEMA} -> Tensor")
+def _operator(q: Tensor, *rest: Any) -> Tensor:
     if reason := absence(q.device):  # which compiled code could not ask
         raise ValueError(f"backend 'triton' cannot serve this call: {reason}")
     from . import launch
 
-    out = q.new_empty(*q.shape[:2], v_dim)
+    out = _output(q, *rest)
     if len(q):
-        tensors = q, k, v, k_cache, v_cache, bias, spans, table
-        launch.run(launch.Problem(*tensors, v_dim, max_q, max_k, page_size, bits, causal, window, scale), out)
+        launch.run(launch.Problem(q, *rest), out)
     return out
 
 
-@_operator.register_fake
-def _(q: Tensor, *rest: object) -> Tensor:
-    return q.new_empty(*q.shape[:2], rest[7])  # type: ignore[call-overload]
+def _output(q: Tensor, *rest: Any) -> Tensor:
+    return q.new_empty(*q.shape[:2], rest[7])
+
+
+_operator.register_fake(_output)

@@ -121,42 +121,19 @@ def arguments(problem: Problem, tiles: Tiles, splits: int, out: Tensor, stats: T
         for name, (token, head) in strides.items():
             named |= {f"{name}_token": token // align, f"{name}_head": head // align}
     (tokens, heads, k_dim), count = problem.q.shape, triton.cdiv(problem.rows, tiles.rows)
-    return len(problem.spans) * problem.kv_heads * splits * count, named | {
-        "out": out,
-        "stats": stats,
-        "table_width": 0 if problem.table is None else problem.table.shape[1],
-        "tokens": tokens,
-        "kv_heads": problem.kv_heads,
-        "tiles": count,
-        "splits": splits,
-        "window": problem.window,
-        "scale": problem.scale,
-        "SHARING": heads // problem.kv_heads,
-        "K_DIM": k_dim,
-        "V_DIM": problem.v_dim,
-        "K_BLOCK": _block(k_dim),
-        "V_BLOCK": _block(problem.v_dim),
-        "ROWS": tiles.rows,
-        "KEYS": tiles.keys,
-        "CAUSAL": problem.causal,
-        "WINDOWED": int(problem.window > 0),
-        "PAGE": problem.page_size,
-        "BITS": problem.bits,
-    }
+    named |= {"out": out, "stats": stats, "table_width": 0 if problem.table is None else problem.table.shape[1]}
+    named |= {"tokens": tokens, "kv_heads": problem.kv_heads, "SHARING": heads // problem.kv_heads}
+    named |= {"tiles": count, "splits": splits, "ROWS": tiles.rows, "KEYS": tiles.keys}
+    named |= {"K_DIM": k_dim, "V_DIM": problem.v_dim, "K_BLOCK": _block(k_dim), "V_BLOCK": _block(problem.v_dim)}
+    named |= {"CAUSAL": problem.causal, "window": problem.window, "WINDOWED": int(problem.window > 0)}
+    named |= {"scale": problem.scale, "PAGE": problem.page_size, "BITS": problem.bits}
+    return len(problem.spans) * problem.kv_heads * splits * count, named
 
 
 def combine_arguments(problem: Problem, parts: Tensor, stats: Tensor, out: Tensor) -> dict[str, Any]:
-    return {
-        "parts": parts,
-        "stats": stats,
-        "out": out,
-        "rows": out.shape[0] * out.shape[1],
-        "splits": len(parts),
-        "V_DIM": problem.v_dim,
-        "V_BLOCK": _block(problem.v_dim),
-        "SPLITS": MOST_SPLITS,
-        "BIASED": problem.bias is not None,
-    }
+    named = {"parts": parts, "stats": stats, "out": out, "rows": out.shape[0] * out.shape[1], "splits": len(parts)}
+    widths = {"V_DIM": problem.v_dim, "V_BLOCK": _block(problem.v_dim), "SPLITS": MOST_SPLITS}
+    return named | widths | {"BIASED": problem.bias is not None}
 
 
 def _block(dim: int) -> int:

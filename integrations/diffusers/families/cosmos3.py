@@ -49,19 +49,10 @@ class Cosmos3Plan(PrefixPlan):
         return [*super().slots(), *(skip_if_empty(layer, "mlp", model.config.hidden_size) for layer in model.layers)]
 
     def attention(
-        self,
-        layer: int,
-        stock: Any,
-        attn: Any,
-        /,
-        und: Tensor,
-        gen: Tensor,
-        rotary: tuple[Tensor, ...],
-        *args: Any,
-        **kwargs: Any,
+        self, stock: Any, attn: Any, /, und: Tensor, gen: Tensor, rotary: tuple[Tensor, ...], *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         check_unused(stock, args, kwargs)
-        heads = (-1, attn.head_dim)
+        layer, heads = self.spec.layers[attn], (-1, attn.head_dim)
         if not self.filled:
             k = attn.norm_k(attn.to_k(und).unflatten(-1, heads))
             if attn.k_norm_und_for_gen is not None:

@@ -30,10 +30,10 @@ class HunyuanVideo15Plan(JointPlan):
         model = self.spec.model
         return [*super().slots(), skip_if_empty(model, "image_embedder", model.cond_type_embed.embedding_dim)]
 
-    def attention(self, layer: int, stock: Any, attn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def attention(self, stock: Any, attn: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Stock's processor builds a [tokens, tokens] mask in every layer. On the meta device that costs nothing.
         kwargs["attention_mask"] = torch.empty(kwargs["attention_mask"].shape, dtype=torch.bool, device="meta")
-        return super().attention(layer, stock, attn, *args, **kwargs)
+        return super().attention(stock, attn, *args, **kwargs)
 
 
 FAMILY = Family(

@@ -38,7 +38,6 @@ class OmniGenPlan(PrefixPlan):
 
     def attention(
         self,
-        layer: int,
         stock: Any,
         attn: Any,
         /,
@@ -49,7 +48,8 @@ class OmniGenPlan(PrefixPlan):
         **kwargs: Any,
     ) -> Tensor:
         check_unused(stock, (), kwargs)
-        (batch, tokens, _), device, head_dim = hidden_states.shape, hidden_states.device, image_rotary_emb[0].shape[-1]
+        (batch, tokens, _), device = hidden_states.shape, hidden_states.device
+        layer, head_dim = self.spec.layers[attn], image_rotary_emb[0].shape[-1]
         if not self.filled:
             rows, columns = self.rows.to(device), self.columns.to(device)
             prefix, rotate = hidden_states[rows, columns], Rotary(*(x.to(device)[columns] for x in image_rotary_emb))

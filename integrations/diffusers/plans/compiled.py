@@ -6,28 +6,21 @@ serves every block, step and prompt, and it has no break.
 
 import ast
 import functools
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from cfgcache.patching import PerThread
+
 from ...common.fallback import Unsupported
 from ...common.trees import tree_map
 
 Serve = Callable[[int, tuple[Any, ...], dict[str, Any]], Any]  # (layer, args, kwargs)
-
-
-class _Thread(threading.local):
-    def __init__(self) -> None:  # torch 2.11 would trace a class's default in place of the thread's value
-        # Of a layer; 0 outside a compiled pass. Graphs are guarded on it, so other threads get stock's.
-        self.outputs = 0
-        self.serve: Serve | None = None
-
-
-thread = _Thread()
+# Of a layer; 0 outside a compiled pass. Graphs are guarded on it, so other threads get stock's.
+output_count = PerThread(0)
+serve = PerThread[Serve | None](None)
 
 
 @functools.cache
@@ -37,22 +30,12 @@ def token(layer: int) -> Tensor:
         return torch.tensor([layer], device="cpu")
 
 
-@contextmanager
-def serving(serve: Serve, outputs: int) -> Iterator[None]:
-    outer = thread.serve, thread.outputs
-    try:
-        thread.serve, thread.outputs = serve, outputs
-        yield
-    finally:
-        thread.serve, thread.outputs = outer
-
-
 def call(layer: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """This is traced. Each output has the shape and dtype of the tensor argument at its place."""
     tensors: list[Tensor] = []
     nest, kind = _describe((args, kwargs), tensors), tensors[0].device.type
     autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-    outputs = _operator(layer, tensors, nest, thread.outputs, autocast)
+    outputs = _operator(layer, tensors, nest, output_count.value, autocast)
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
@@ -75,14 +58,14 @@ _parse = functools.cache(ast.literal_eval)
 def _operator(
     layer: Tensor, tensors: list[Tensor], nest: str, outputs: int, autocast: torch.dtype | None
 ) -> list[Tensor]:
-    assert thread.serve is not None
+    assert serve.value is not None
     if tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
         raise Unsupported("a CUDA graph would replay one call's cache")
     given = iter(tensors)
     args, kwargs = tree_map(lambda leaf: next(given) if leaf is ... else leaf, _parse(nest))
     # A compiled graph runs with autocast off, since its casts are already in it.
     with torch.autocast(tensors[0].device.type, autocast, enabled=autocast is not None):
-        result = thread.serve(int(layer), args, kwargs)
+        result = serve.value(int(layer), args, kwargs)
     results = result if outputs > 1 else [result]
     return [out.to(like.dtype).contiguous() for out, like in zip(results, tensors, strict=False)]
 

@@ -1,6 +1,6 @@
 """Cross-attention whose keys depend on the prompt alone."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
@@ -17,12 +17,7 @@ from ..branches import DenoiserCall
 from .plan import AttentionPlan, check_unused
 from .text_keys import TextKeys, padding_mask, select_keys
 
-
-@dataclass(frozen=True)
-class _Dense:
-    k: Tensor  # [rows, heads, keys, head_dim], a view of the cache
-    v: Tensor
-    bias: Tensor | None
+Kernel = Callable[[Tensor], Tensor]  # attention over one layer's cache, of [rows, heads, tokens, head_dim]
 
 
 class CrossPlan(AttentionPlan):
@@ -52,7 +47,7 @@ class CrossPlan(AttentionPlan):
         self._sizes = [size for _, size in self._spans]
         self._asking = [place for place, (attends, _) in enumerate(self._spans) if attends]
         self.constants: dict[int, list[Tensor | None]] = {}  # [rows, 1, width] for each span of one-key rows
-        self._dense: dict[tuple[int, int], _Dense | None] = {}
+        self._dense: dict[tuple[int, int], Kernel | None] = {}
         self._biases: dict[torch.device, Tensor] = {}
         self._layouts: dict[tuple[Any, ...], Layout] = {}
 
@@ -71,18 +66,10 @@ class CrossPlan(AttentionPlan):
         return {TEXT: self.text, MASK: None} if MASK in arguments else {TEXT: self.text}
 
     def attention(
-        self,
-        layer: int,
-        stock: Any,
-        attn: Any,
-        /,
-        hidden_states: Tensor,
-        encoder_hidden_states: Tensor,
-        *args: Any,
-        **kwargs: Any,
+        self, stock: Any, attn: Any, /, hidden_states: Tensor, encoder_hidden_states: Tensor, *args: Any, **kwargs: Any
     ) -> Tensor:
         check_unused(stock, args, kwargs)
-        batch, tokens, _ = hidden_states.shape
+        layer, (batch, tokens, _) = self.spec.layers[attn], hidden_states.shape
         if batch != len(self.lengths):
             raise Unsupported(f"the denoiser got {batch} latents but {len(self.lengths)} prompts")
         if self.cache.key_cache[layer] is None and layer not in self.constants:
@@ -132,10 +119,7 @@ class CrossPlan(AttentionPlan):
             self._dense[place] = self._as_dense(cache, layer, q, bias)
         if dense := self._dense[place]:
             self.count("sdpa")
-            out = sdpa.kernel(
-                q.view(batch, tokens, heads, -1).transpose(1, 2), dense.k, dense.v, dense.bias, False, None
-            )
-            return out.transpose(1, 2).reshape(batch, tokens, -1)
+            return dense(q.view(batch, tokens, heads, -1).transpose(1, 2)).transpose(1, 2).reshape(batch, tokens, -1)
         key = (id(cache), tokens, q.device)  # a UNet has one query length per resolution
         if key not in self._layouts:
             lengths = [length for length in cache.key_values_lens or () if length]
@@ -147,14 +131,15 @@ class CrossPlan(AttentionPlan):
         q, source = q.reshape(batch * tokens, heads, -1), KVSource(None, cache, layer)
         return self.attend(layer, q, source, self._layouts[key], key_bias=bias).reshape(batch, tokens, -1)
 
-    def _as_dense(self, cache: NaiveCache, layer: int, q: Tensor, bias: Tensor | None) -> "_Dense | None":
+    def _as_dense(self, cache: NaiveCache, layer: int, q: Tensor, bias: Tensor | None) -> Kernel | None:
         """Rows of one length are the usual case, where the host's time in `attend` would outweigh the saving."""
         if not self.is_on_sdpa(layer) or cache.kv_bits or len(set(cache.key_values_lens or ()) - {0}) > 1:
             return None
         k, v = (x.unflatten(0, (len(q), -1)).transpose(1, 2) for x in cache.read(layer) or ())
         if {q.dtype, k.dtype, v.dtype, q.dtype if bias is None else bias.dtype} != {compute_dtype(q)}:
             return None
-        return _Dense(k, v, None if bias is None else bias.to(q.device, copy=True).view(len(q), 1, 1, -1))
+        mask = None if bias is None else bias.to(q.device, copy=True).view(len(q), 1, 1, -1)
+        return lambda queries: sdpa.kernel(queries, k, v, mask, False, None)
 
     def _rows(self, by_row: Any, attends: bool) -> Tensor:
         return _cat([row for row, flag in zip(by_row, self.attends, strict=True) if flag == attends])

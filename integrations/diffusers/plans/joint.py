@@ -61,7 +61,8 @@ class JointPlan(AttentionPlan):
             raise Unsupported("attention is given a mask that hides more than the text's padding")
         return output
 
-    def attention(self, layer: int, stock: Any, attn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def attention(self, stock: Any, attn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        layer = self.spec.layers[attn]
         # On the native backend its call is caught here. `attend` then goes to the user's.
         processor = internals.on_native_backend(stock) if self.spec.backends[layer] else stock
         with _Kernel(partial(self._attend, layer, stock)) as kernel:
@@ -71,19 +72,11 @@ class JointPlan(AttentionPlan):
         return output
 
     def _attend(
-        self,
-        layer: int,
-        stock: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        *args: Any,
-        scale: float | None = None,
-        enable_gqa: bool = False,
-        **kwargs: Any,
+        self, layer: int, stock: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
     ) -> Tensor:
-        check_unused(stock, tuple(x or None for x in args), {name: x or None for name, x in kwargs.items()})
+        attn_mask, *rest = args or [kwargs.pop("attn_mask", None)]
+        scale, enable_gqa = kwargs.pop("scale", None), kwargs.pop("enable_gqa", False)
+        check_unused(stock, tuple(x or None for x in rest), {name: x or None for name, x in kwargs.items()})
         batch, _heads, tokens, _width = query.shape
         if key.shape[2] != tokens:
             raise Unsupported(f"{type(stock).__name__} attends over other tokens than its queries")

@@ -1,17 +1,16 @@
 """What is kept for one condition, and how a pass runs under it."""
 
 import functools
-import threading
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from cfgcache.attention import KVSource, Layout, attend
 from cfgcache.cache import NaiveCache
-from cfgcache.patching import Slot, attribute, patched
+from cfgcache.patching import PerThread, Slot, attribute, patched
 
 from ...common.fallback import Unsupported
 from ...common.hooks import watched
@@ -23,18 +22,7 @@ from . import compiled
 
 Patches = dict[nn.Module, Callable[..., Any]]  # each is called with the module's forward, then its arguments
 
-
-class _Pass(NamedTuple):
-    plan: "Plan"
-    patches: Patches
-    served: set[Any]  # attention modules
-
-
-class _Thread(threading.local):
-    current: _Pass | None = None
-
-
-_thread = _Thread()
+_running = PerThread["Plan | None"](None)
 
 
 class Plan:
@@ -47,6 +35,7 @@ class Plan:
         self.stages: dict[Any, Any] = {}  # the outputs of those
         self.applied: list[str] = []  # its savings, in the report's words
         self.filled = False
+        self.patches: Patches = {}  # of the stages, during a pass
 
     @property
     def saves(self) -> bool:
@@ -96,15 +85,10 @@ class Plan:
         # The UNet pops from a list that it is given, and a failed pass is run again.
         arguments = {name: list(value) if type(value) is list else value for name, value in call.arguments.items()}
         slots = [*self.slots(), *(attribute(m, "forward", functools.partial(_stage, m)) for m in patches)]
-        outer, _thread.current = _thread.current, _Pass(self, patches, set())
-        try:
-            with patched(slots), watched(self.spec.watched_hooks):
-                output = self.finish(
-                    self.forward(replace(call, arguments=arguments | self.prepare(arguments)), forward)
-                )
-        finally:
-            _thread.current = outer
-        self.filled = True
+        call, self.patches = replace(call, arguments=arguments | self.prepare(arguments)), patches
+        with _running.set(self), patched(slots), watched(self.spec.watched_hooks):
+            output = self.finish(self.forward(call, forward))
+        self.filled, self.patches = True, {}
         return output
 
     def forward(self, call: DenoiserCall, forward: Forward) -> Any:
@@ -127,10 +111,10 @@ class AttentionPlan(Plan):
         """Of the condition: the tokens that stock computes in every pass, and those that the first computes here."""
         super().__init__(call)
         self.stock_tokens, self.tokens = stock_tokens, tokens
-        self.cache = self.new_cache()
+        self.cache, self.served = self.new_cache(), set[int]()  # the layers that this pass has reached
 
-    def attention(self, layer: int, stock: Any, attn: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """In place of the processor `stock`."""
+    def attention(self, stock: Any, attn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """In place of `attn`'s processor, `stock`."""
         raise NotImplementedError
 
     def obstacle(self, call: DenoiserCall) -> str | None:
@@ -149,15 +133,15 @@ class AttentionPlan(Plan):
         return [attribute(attn, "processor", _patch_for(layer)) for attn, layer in self.spec.layers.items()]
 
     def forward(self, call: DenoiserCall, forward: Forward) -> Any:
-        attentions, current = list(self.spec.layers), _thread.current
+        attentions, self.served = list(self.spec.layers), set()
 
         def serve(layer: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return attentions[layer].processor(attentions[layer], *args, **kwargs)
 
-        with compiled.serving(serve, self.outputs * self.spec.compiled):
+        with compiled.serve.set(serve), compiled.output_count.set(self.outputs * self.spec.compiled):
             output = forward(call)
         # A graph that went past us gave the plan's arguments to stock's attention.
-        if self.spec.compiled and current and len(current.served) < len(attentions):
+        if self.spec.compiled and len(self.served) < len(attentions):
             raise Unsupported("the compiled denoiser does not call cfgcache's attention")
         return output
 
@@ -179,8 +163,8 @@ class AttentionPlan(Plan):
     def attend(self, layer: int, q: Tensor, source: KVSource, layout: Layout, **options: Any) -> Tensor:
         if self.context.options.kv_bits and source.prefix():
             self.context.note_quantised()
-        chosen, tally = self.spec.backends[layer], self.context.report.attention_calls
-        if chosen is None:
+        if (chosen := self.spec.backends[layer]) is None:
+            tally = self.context.report.attention_calls
             return attend(q, source, layout, backend=self.context.options.backend, tally=tally, **options)
         self.count(f"diffusers {chosen}")
         return _dispatch(chosen, q, source, layout, options.get("scale"))
@@ -227,14 +211,13 @@ def _patch_for(layer: int) -> Callable[..., Any]:
 
 def _attention(token: Tensor, stock: Any, attn: Any, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling():
-        return compiled.call(token, args, kwargs) if compiled.thread.outputs else stock(attn, *args, **kwargs)
-    current = _thread.current
-    if current is None or not isinstance(current.plan, AttentionPlan) or attn not in current.plan.spec.layers:
+        return compiled.call(token, args, kwargs) if compiled.output_count.value else stock(attn, *args, **kwargs)
+    if not isinstance(plan := _running.value, AttentionPlan) or attn not in plan.spec.layers:
         return stock(attn, *args, **kwargs)
-    current.served.add(attn)
-    return current.plan.attention(current.plan.spec.layers[attn], stock, attn, *args, **kwargs)
+    plan.served.add(id(attn))
+    return plan.attention(stock, attn, *args, **kwargs)
 
 
 def _stage(module: nn.Module, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-    patch = _thread.current and _thread.current.patches.get(module)
+    patch = _running.value and _running.value.patches.get(module)
     return patch(stock, *args, **kwargs) if patch else stock(*args, **kwargs)

@@ -35,11 +35,8 @@ class _Inputs:
     kept: Kept = field(default_factory=dict)  # what the image stages made of them
 
     def part(self, start: int, rows: int) -> Any:
-        return (
-            self.values
-            if rows == self.rows
-            else take_rows(self.values, self.rows, slice(start, start + rows), self.listed)
-        )
+        chosen = slice(start, start + rows)
+        return self.values if rows == self.rows else take_rows(self.values, self.rows, chosen, self.listed)
 
     def shifted(self, period: int) -> tuple[Any, Any]:
         """Two parts that are equal if the rows repeat with this period."""

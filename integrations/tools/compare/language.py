@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 import cfgcache
-from cfgcache.cli import CommandError, first_line, table
+from cfgcache.cli import CommandError, table
+from cfgcache.report import first_line
 
 NEW_TOKENS, SCALE = 64, 1.5
 IMAGE_FLAGS = ("image", "size", "frames", "budget", "out")

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from PIL import Image
 
-from cfgcache.cli import CommandError, first_line
+from cfgcache.cli import CommandError
+from cfgcache.report import first_line
 
 from .. import demo
 

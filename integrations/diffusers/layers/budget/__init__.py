@@ -1,5 +1,1 @@
 """A budget below 1: only that share of the denoiser passes runs, and the others are predicted."""
-
-from .loop import Budget
-
-__all__ = ["Budget"]

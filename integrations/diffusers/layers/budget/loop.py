@@ -18,11 +18,10 @@ from ...branches import Branch, DenoiserCall, Forward
 from ...spec import DenoiserSpec
 from ..layer import Layer, check_result
 from .callbacks import watch_callbacks
-from .conditional import ConditionalBranch
 from .controlnets import ControlNets
 from .history import BranchHistory
-from .mix import branch_weights, check_plain, find_branches
-from .sampler import OFF_SCHEDULE, Sampler, read_sampler
+from .mix import ConditionalBranch, branch_weights, check_plain, find_branches
+from .sampler import OFF_SCHEDULE, Sampler
 
 QUIET_EXCESS = 0.15  # over the budget, which covers a restart or two
 # The share of full steps below which predict="guidance" loses to a multistep solver's shorter run.
@@ -134,12 +133,8 @@ class Budget(Layer):
     def _computed(self, history: BranchHistory, call: DenoiserCall, forward: Forward) -> Any:
         conditional, sampler, alone = self._conditional, self._sampler, None
         # The proof costs a pass, so it waits for a step that is followed by a predicted one.
-        if (
-            conditional
-            and history is conditional.history
-            and not self._is_proven()
-            and self._is_skipped(self._index + 1)
-        ):
+        is_due = not self._is_proven() and self._is_skipped(self._index + 1)
+        if conditional and history is conditional.history and is_due:
             alone = call.for_rows(conditional.rows)  # taken first, since the UNet empties a list that it is given
         output = self._run(call, forward)
         if reason := attempt(lambda: history.keep(output, call, sampler), None)[1]:
@@ -173,18 +168,11 @@ class Budget(Layer):
         return conditional is not None and (not conditional.shares_call or conditional.history.spec in self._proven)
 
     def _is_skipped(self, index: int) -> bool:
-        return (
-            self._sampler is not None
-            and self._real is not None
-            and index < len(self._sampler.steps)
-            and index not in self._real
-        )
+        return self._real is not None and index < max(self._real) and index not in self._real  # the last always runs
 
     def _advance(self, scheduler: Any, arguments: Arguments) -> None:
         with as_unsupported(f"{type(scheduler).__name__} is not a scheduler that cfgcache can read"):
-            sampler = self._sampler = self._sampler or read_sampler(
-                self._pipe, scheduler, arguments, self._denoising_end
-            )
+            sampler = self._sampler = self._sampler or Sampler(self._pipe, scheduler, arguments, self._denoising_end)
             timestep, mixed, sample = arguments["timestep"], arguments["model_output"], arguments["sample"]
         if scheduler is not sampler.scheduler or not sampler.is_at(self._index, timestep):
             raise Unsupported(OFF_SCHEDULE)

@@ -1,7 +1,6 @@
 """Reads a denoising loop from its scheduler, as the first step is taken."""
 
 import math
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -30,15 +29,33 @@ OTHERS = {
 }
 
 
-@dataclass
 class Sampler:
-    scheduler: Any
-    timesteps: Any  # the scheduler's own tensor, which a new loop replaces
-    times: list[float]  # the same, on the host
-    start: int  # this loop's first index in them
-    steps: tuple[Step, ...]
-    noisy: bool  # whether a step adds fresh noise
-    prediction: Any  # read only if it does
+    def __init__(self, pipe: Any, scheduler: Any, arguments: Arguments, denoising_end: Any) -> None:
+        """`arguments` are those of the first call of `step`."""
+        name = _name(scheduler)
+        if name not in NOISY | FLOW | OTHERS:
+            raise Unsupported(f"{type(scheduler).__name__} is not a scheduler whose steps can be predicted")
+        config, times = scheduler.config, torch.as_tensor(scheduler.timesteps).tolist()
+        start, count = _extent(pipe, scheduler, times, arguments["timestep"])
+        if isinstance(denoising_end, float) and 0 < denoising_end < 1:
+            cutoff = round(config.num_train_timesteps * (1 - denoising_end))
+            count = min(count, max(1, sum(time >= cutoff for time in times[start:])))
+
+        levels = [*_levels(scheduler, times), 0.0][start : start + count + 1]
+        if len(levels) <= count or not all(1 >= level >= lower >= 0 for level, lower in pairwise(levels)):
+            raise Unsupported("the scheduler's noise levels do not fall from step to step")
+        self.noisy = bool(  # whether a step adds fresh noise
+            name in NOISY
+            or config.get("algorithm_type", "").startswith("sde")
+            or config.get("stochastic_sampling")
+            or arguments.get("eta")
+            or arguments.get("s_churn")
+        )
+        self.prediction: Any = _prediction(scheduler) if self.noisy else None
+        if self.noisy and self.prediction is None:
+            raise Unsupported(f"{type(scheduler).__name__} adds noise, and scales its latents in a way of its own")
+        self.scheduler, self.timesteps = scheduler, scheduler.timesteps  # its own tensor, which a new loop replaces
+        self.times, self.start, self.steps = times, start, steps_between(levels)  # `start` indexes `times`
 
     @property
     def multistep(self) -> bool:
@@ -56,33 +73,6 @@ class Sampler:
         alpha, sigma = (part / math.hypot(noise, 1 - noise) for part in (1 - noise, noise))
         weights = {"epsilon": (1 / alpha, -sigma / alpha), "v_prediction": (alpha, -sigma), "sample": (0, 1)}
         return weights[self.prediction]
-
-
-def read_sampler(pipe: Any, scheduler: Any, arguments: Arguments, denoising_end: Any) -> Sampler:
-    """`arguments` are those of the first call of `step`."""
-    name = _name(scheduler)
-    if name not in NOISY | FLOW | OTHERS:
-        raise Unsupported(f"{type(scheduler).__name__} is not a scheduler whose steps can be predicted")
-    config, times = scheduler.config, torch.as_tensor(scheduler.timesteps).tolist()
-    start, count = _extent(pipe, scheduler, times, arguments["timestep"])
-    if isinstance(denoising_end, float) and 0 < denoising_end < 1:
-        cutoff = round(config.num_train_timesteps * (1 - denoising_end))
-        count = min(count, max(1, sum(time >= cutoff for time in times[start:])))
-
-    levels = [*_levels(scheduler, times), 0.0][start : start + count + 1]
-    if len(levels) <= count or not all(1 >= level >= lower >= 0 for level, lower in pairwise(levels)):
-        raise Unsupported("the scheduler's noise levels do not fall from step to step")
-    noisy = bool(
-        name in NOISY
-        or config.get("algorithm_type", "").startswith("sde")
-        or config.get("stochastic_sampling")
-        or arguments.get("eta")
-        or arguments.get("s_churn")
-    )
-    prediction = _prediction(scheduler) if noisy else None
-    if noisy and prediction is None:
-        raise Unsupported(f"{type(scheduler).__name__} adds noise, and scales its latents in a way of its own")
-    return Sampler(scheduler, scheduler.timesteps, times, start, steps_between(levels), noisy, prediction)
 
 
 def _name(scheduler: Any) -> str:
