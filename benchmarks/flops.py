@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 import cfgcache
 from cfgcache.attention import sdpa
+from cfgcache.integrations.diffusers.plans import joint
 from tests.fixtures.pipelines import Case
 
 from .building import matching
@@ -70,6 +71,7 @@ def main() -> None:
             # Plan as for half precision on a GPU, where cross-attention leaves runs of identical keys unfolded.
             with (
                 mock.patch.object(sdpa, "takes_fp32_bias", return_value=False),
+                mock.patch.object(joint, "_hides_a_token", return_value=torch.tensor(False)),  # it reads values
                 cfgcache.enable(case.pipe, strict=True) as handle,
             ):
                 ours = flops_of_a_full_call(call)
