@@ -1,4 +1,4 @@
-"""Attention over packed, variable-length sequences: the only door to a kernel."""
+"""Attention over packed, variable-length sequences."""
 
 from .dispatch import attend, bias_is_cheap, check_backend, compute_dtype
 from .layout import Layout

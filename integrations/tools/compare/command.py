@@ -121,6 +121,7 @@ def _table(trial: Trial, sheet: Path, notes: list[str]) -> str:
             for take in pair
         ]
         passes = f"spent {report.spent:.3g}: {report.passes} passes run, {report.passes_predicted} predicted"
+        passes += f", {report.passes_shrunk} on the conditional branch alone" * bool(report.passes_shrunk)
         details = [passes, *(reason for reason in report.fallbacks if reason not in exact.report.fallbacks)]
         blocks.append("\n".join([lines[0], *(" " * 18 + detail for detail in details), lines[1]]))
     return "\n\n".join([*blocks, *notes])
