@@ -37,6 +37,22 @@ class PagedCache(SlotCache):
         self._owners: Counter[int] = Counter()
         self._tables: dict[int, list[int]] = {}
 
+    @classmethod
+    def bytes_needed(
+        cls,
+        num_layers: int | range,
+        kv_heads: int,
+        head_dim: int,
+        num_pages: int,
+        page_size: int = 16,
+        *,
+        dtype: torch.dtype,
+        kv_bits: int | None = None,
+    ) -> int:
+        """The `nbytes` of a cache made with these arguments."""
+        slots = as_count(num_pages, "num_pages") * as_count(page_size, "page_size", 1)
+        return slots * cls.bytes_per_token(num_layers, kv_heads, head_dim, dtype, kv_bits)
+
     @property
     def block_tables(self) -> dict[int, list[int]]:
         """Each allocated sequence's pages, in order."""

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,11 +38,6 @@ class SlotCache(ABC):
         head_dim = as_count(head_dim, "head_dim")
         head_bytes = 4 * row_words(head_dim, kv_bits) if kv_bits else head_dim * dtype.itemsize
         return 2 * len(as_range(num_layers)) * as_count(kv_heads, "kv_heads") * head_bytes
-
-    @classmethod
-    def bytes_needed(cls: Any, *args: Any, dtype: torch.dtype, **kwargs: Any) -> int:
-        """The `nbytes` of a cache made with these arguments."""
-        return cls(*args, **{"dtype": dtype, "device": "meta"} | kwargs).nbytes
 
     @property
     def lengths(self) -> dict[int, int]:

@@ -35,6 +35,21 @@ class StaticCache(SlotCache):
         self._indices: list[torch.Tensor] = []
         super().__init__(Pool(num_layers, kv_heads, head_dim, sum(self.capacities), dtype, device, kv_bits))
 
+    @classmethod
+    def bytes_needed(
+        cls,
+        num_layers: int | range,
+        kv_heads: int,
+        head_dim: int,
+        capacities: Iterable[int],
+        *,
+        dtype: torch.dtype,
+        kv_bits: int | None = None,
+    ) -> int:
+        """The `nbytes` of a cache made with these arguments."""
+        slots = sum(as_lengths(capacities, "capacities"))
+        return slots * cls.bytes_per_token(num_layers, kv_heads, head_dim, dtype, kv_bits)
+
     @property
     def usage(self) -> float:
         return sum(self._lengths.values()) / max(1, self.pool.slots)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..common.modules import edit_count
-from ..common.trees import copied, flatten, tensors
+from ..common.trees import copied, flatten, nbytes, tensors
 
 PROOFS = 2  # comparisons by value before a claim is trusted
 
@@ -26,7 +26,7 @@ class Snapshot:
     def __init__(self, value: Any, by_reference: bool = False) -> None:
         value = _plain(value)
         self.value = value if by_reference else copied(value)
-        self.nbytes = 0 if by_reference else sum(tensor.nbytes for tensor in tensors(value))
+        self.nbytes = 0 if by_reference else nbytes(value)
         self._flat = flatten(self.value)
         self._edits = [edit_count(tensor) for tensor in tensors(self.value)]
         self._originals: dict[tuple[int, int], tuple[weakref.ref[Tensor], int]] = {}  # by place and identity

@@ -46,10 +46,8 @@ def _once(call: DenoiserCall, saving: Any, compare: Callable[[str], None]) -> No
         raise Unsupported(f"cfgcache cannot check itself against {version} beside a cache ({spec.block_cache})")
     code = frozenset(type(unpatched(attn.processor)).__call__ for attn in spec.layers)
     given = frozenset(name for name, value in call.arguments.items() if value is not None)
-    kind, verdicts = (
-        (version, code, saving, given, bool(call.parts), spec.why_not_plain),
-        _verdicts.setdefault(spec.model, {}),
-    )
+    kind = version, code, saving, given, bool(call.parts), spec.why_not_plain
+    verdicts = _verdicts.setdefault(spec.model, {})
     if kind not in verdicts:
         failure = f"cfgcache does not reproduce this {type(spec.model).__name__} in {version}; upgrade cfgcache"
         with _lock, torch.compiler.set_stance("force_eager") if spec.compiled else nullcontext():

@@ -168,7 +168,7 @@ class Budget(Layer):
         return conditional is not None and (not conditional.shares_call or conditional.history.spec in self._proven)
 
     def _is_skipped(self, index: int) -> bool:
-        return self._real is not None and index < max(self._real) and index not in self._real  # the last always runs
+        return bool(self._sampler and self._real and index < len(self._sampler.steps) and index not in self._real)
 
     def _advance(self, scheduler: Any, arguments: Arguments) -> None:
         with as_unsupported(f"{type(scheduler).__name__} is not a scheduler that cfgcache can read"):
