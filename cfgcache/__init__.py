@@ -4,12 +4,14 @@ from pkgutil import extend_path
 
 from . import sampling
 from .attention import varlen_attention
+from .budget import Profile
 from .cache import CacheFullError, NaiveCache, PagedCache, StaticCache
 from .plugin import disable, enable
 from .report import FallbackError, FallbackWarning
+from .tools import calibrate, compare
 
 # In a checkout this folder hides the installed package, and only that one holds `cfgcache.integrations`.
 __path__ = extend_path(__path__, __name__)
 
-__all__ = ["FallbackError", "FallbackWarning", "disable", "enable"]
+__all__ = ["FallbackError", "FallbackWarning", "Profile", "calibrate", "compare", "disable", "enable"]
 __all__ += ["CacheFullError", "NaiveCache", "PagedCache", "StaticCache", "sampling", "varlen_attention"]  # the blocks

@@ -1,15 +1,19 @@
 """The options of one call, and its report as it is written."""
 
+import os
 import warnings
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
+
+import torch.distributed as dist
 
 from .attention import check_backend, triton
 from .attention.layout import as_count
 from .attention.quantised import check_bits
+from .budget.profile import Profile, is_per_branch
 from .cache import NaiveCache, SlotCache
 from .distributed import check_group
 from .report import FallbackError, FallbackWarning, Report
@@ -27,6 +31,7 @@ class Options:
     page_size: int | None = None
     kv_bits: int | None = None
     group: Any = None
+    profile: Profile | None = None  # with it, `budget` is the profile's
 
     def __post_init__(self) -> None:
         check_backend(self.backend)
@@ -47,6 +52,24 @@ class Options:
         if self.page_size is not None:
             as_count(self.page_size, "page_size", least=1)
 
+    @property
+    def runs_conditional_alone(self) -> bool:
+        """Whether some steps may, so that a step's first call cannot know whether others will follow."""
+        return is_per_branch(self.profile) if self.profile else self.budget < 1 and self.predict == "guidance"
+
+    def changed(self, **changes: Any) -> "Options":
+        """With keywords of `enable`. A budget takes the place of a profile, and a profile that of a budget."""
+        if (profile := changes.get("profile")) is not None:
+            if changes.get("budget", 1) != 1 or changes.get("predict", "all") != "all":
+                raise ValueError("a profile sets the budget and what is predicted; leave out budget and predict")
+            if not isinstance(profile, (Profile, str, os.PathLike)):
+                raise TypeError(f"profile must be a path or a Profile, got {type(profile).__name__}")
+            profile = profile if isinstance(profile, Profile) else Profile.load(profile)
+            changes |= {"profile": profile, "budget": profile.budget, "predict": "all"}
+        elif self.profile and changes.keys() & {"profile", "budget", "predict"}:
+            changes = {"budget": 1.0 if "profile" in changes else self.budget, "profile": None} | changes
+        return replace(self, **changes)
+
 
 @dataclass
 class Context:
@@ -55,6 +78,12 @@ class Context:
     options: Options
     report: Report
     warned: set[str]  # shared by the calls of a handle, so that each reason warns once
+
+    @classmethod
+    def begin(cls, target: str, options: Options, warned: set[str]) -> "Context":
+        rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else None
+        profile = options.profile.name if options.profile else None
+        return cls(options, Report(target, budget=float(options.budget), rank=rank, profile=profile), warned)
 
     def note(self, saving: str) -> None:
         _add(self.report.applied, saving)

@@ -1,22 +1,27 @@
 """`enable`, `disable` and the handle. The libraries are served by integrations, found through entry points."""
 
 import functools
+import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.metadata import EntryPoints, entry_points
 from typing import Any, Protocol
 
-import torch.distributed as dist
-
+from .budget import Profile
 from .context import Context, Options
 from .report import Report
+
+NOT_INSTALLED = "cfgcache finds its integrations through package metadata: install it with pip"
 
 
 class Integration(Protocol):
     def accepts(self, target: Any) -> bool: ...
+
+    def denoisers(self, target: Any) -> tuple[str, ...]:
+        """The classes of the models that a profile would be for."""
 
     def attach(self, target: Any, begin: Callable[[], Context]) -> None:
         """Have each call of the target open with `begin()`, in place of any earlier one. Raising changes nothing."""
@@ -54,7 +59,10 @@ class Handle:
     @contextmanager
     def options(self, **changes: Any) -> Iterator[None]:
         """Override keywords of `enable` inside the block, and in the tasks and `to_thread` calls that it starts."""
-        replace(self._current_options(), **changes)  # raises on a bad one
+        options = self._current_options().changed(**changes)  # raises on a bad one
+        if changes.get("profile") is not None:
+            changes["profile"] = options.profile  # read once
+            check_profile(self._target(), options)
         block = _Scope(weakref.ref(self), changes)
         token = _scopes.set((*_scopes.get(), block))
         try:
@@ -86,8 +94,10 @@ class Handle:
         return [scope for scope in _scopes.get() if scope.handle() is self]
 
     def _current_options(self) -> Options:
-        changes = {name: value for scope in self._own_scopes() for name, value in (scope.changes or {}).items()}
-        return replace(self._options, **changes)
+        options = self._options
+        for scope in self._own_scopes():
+            options = options.changed(**scope.changes) if scope.changes else options
+        return options
 
     def _keep(self, report: Report) -> None:
         """In a scope of this context's own, which a call in a sibling task cannot overwrite."""
@@ -95,14 +105,12 @@ class Handle:
         _scopes.set((*others, _Scope(weakref.ref(self), report=report)))
 
     def _begin(self) -> Context:
-        options = self._current_options()
-        rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else None
-        report = Report(self._name, budget=float(options.budget), rank=rank)
+        context = Context.begin(self._name, self._current_options(), self._warned)
         for scope in self._own_scopes():
             if scope.changes is not None:
-                scope.report = report
-        self._keep(report)
-        return Context(options, report, self._warned)
+                scope.report = context.report
+        self._keep(context.report)
+        return context
 
 
 _handles: weakref.WeakKeyDictionary[Any, Handle] = weakref.WeakKeyDictionary()
@@ -119,12 +127,14 @@ def enable(
     page_size: int | None = None,
     kv_bits: int | None = None,
     group: Any = None,
+    profile: Profile | str | os.PathLike[str] | None = None,
 ) -> Handle:
     """Make a diffusers pipeline's calls, or a transformers model's guided `generate`, cheaper.
 
     By default the result is the same. A second `enable` replaces the first.
     `budget` below 1 runs only that share of the denoiser passes and predicts the rest, which changes the result a
     little. `predict` says what: "all" skips whole steps, and "guidance" always runs the conditional branch.
+    `profile`, from `calibrate` or the path of a saved one, is a budget fitted to this model, of a measured quality.
     `pack` runs branches that the pipeline calls one by one in a single forward: "auto" does so where it pays.
     `page_size` keeps `generate`'s keys and values in pages of that many tokens, which beams and repeated prompts share.
     `kv_bits`, 8 or 4, quantises the cached keys and values, which saves memory and changes the result a little.
@@ -133,7 +143,9 @@ def enable(
     `strict=True` raises `FallbackError` wherever cfgcache would otherwise warn and take the stock path.
     """
     options = Options(backend, strict, budget, predict, pack, page_size, kv_bits, group)
+    options = options.changed(budget=budget, predict=predict, profile=profile)
     integration = _integration_for(target)
+    check_profile(target, options)
     handle = Handle(target, integration, options)
     integration.attach(target, handle._begin)
     _handles[target] = handle
@@ -147,6 +159,17 @@ def disable(target: Any) -> None:
         handle.disable()
 
 
+def check_profile(target: Any, options: Options) -> None:
+    if options.profile is None:
+        return
+    fitted, found = options.profile.entries[0].fitted_for.denoisers, _integration_for(target).denoisers(target)
+    if fitted != found:
+        raise ValueError(
+            f"the profile {options.profile.name} was fitted for {', '.join(fitted)}, and this {type(target).__name__} "
+            f"has {', '.join(found) or 'no denoiser'}; calibrate it for a profile of its own"
+        )
+
+
 @functools.cache
 def _integrations() -> EntryPoints:
     return entry_points(group="cfgcache.integrations")  # reads the metadata of every installed package
@@ -155,7 +178,7 @@ def _integrations() -> EntryPoints:
 def _integration_for(target: Any) -> Integration:
     entries = _integrations()
     if not entries:
-        raise RuntimeError("cfgcache finds its integrations through package metadata: install it with pip")
+        raise RuntimeError(NOT_INSTALLED)
     libraries = {kind.__module__.partition(".")[0] for kind in type(target).__mro__}
     for entry in entries:  # each is named after its library, and is imported only for that library's objects
         if entry.name in libraries and (integration := entry.load()).accepts(target):

@@ -39,6 +39,8 @@ class Report:
     bytes_sent: int = 0
     kv_bytes_by_device: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    profile: str | None = None
+    expected_psnr: float | None = None
 
     def __str__(self) -> str:
         rows = {
@@ -49,8 +51,12 @@ class Report:
             "note": self.notes,
             "result": [] if self.exact else ["not exact"],
         }
-        if self.budget < 1:
+        is_budgeted = self.budget < 1 or self.profile is not None
+        if is_budgeted:
             rows["budget"] = [f"{self.budget:.3g}, spent {self.spent:.3g}"]
+        if self.profile is not None:
+            expected = "" if self.expected_psnr is None else f", expected PSNR {self.expected_psnr:.1f} dB"
+            rows["profile"] = [self.profile + expected]
         if self.forwards:
             rows["forwards"] = [f"{self.forwards:,} (stock: {self.passes:,})"]
         elif self.passes:
@@ -61,7 +67,7 @@ class Report:
             }
             details = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
             rows["denoiser passes"] = [f"{self.passes} run" + (f", of which {details}" if details else "")]
-            rows["denoiser passes"] += [f"{self.passes_predicted} predicted"] * (self.budget < 1)
+            rows["denoiser passes"] += [f"{self.passes_predicted} predicted"] * is_budgeted
         if self.controlnet_passes_skipped:
             rows["ControlNet passes"] = [f"{self.controlnet_passes_skipped} skipped"]
         steps: dict[str, list[str]] = {}

@@ -42,6 +42,8 @@ class History:
         return self._real[-1][1]
 
     def predict(self, step: Step) -> list[Tensor]:
+        if not self.ready:
+            return [value.clone() for value in self.latest()]
         self._skipped.append(step)
         (_, older), (_, newer) = self._real
         return [a.lerp(b, 1 + self._reach(step)) for a, b in zip(older, newer, strict=True)]

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -10,6 +10,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 MIN_REAL_STEPS = 10  # with fewer, prediction often loses to a shorter run
+
+# A loop's passes are a string, with one of these for each step.
+FULL, CONDITIONAL, SKIPPED = "F", "c", "."
 
 
 class Step(NamedTuple):
@@ -23,6 +26,16 @@ def steps_between(levels: Sequence[float]) -> tuple[Step, ...]:
     repeats = Counter(levels[:-1])
     drops = {level: level - lower for level, lower in pairwise(levels)}  # the last repeat wins
     return tuple(Step(level, drops[level] / repeats[level], _progress(levels[0], level)) for level in levels[:-1])
+
+
+def segments(passes: str) -> list[range]:
+    """Each real step, with the skipped ones that follow it."""
+    real = [step for step, kind in enumerate(passes) if kind != SKIPPED]
+    return [range(start, stop) for start, stop in pairwise([*real, len(passes)])]
+
+
+def as_passes(real: Collection[int], length: int, others: str = SKIPPED) -> str:
+    return "".join(FULL if step in real else others for step in range(length))
 
 
 def _progress(start: float, level: float) -> float:

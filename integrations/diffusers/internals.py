@@ -42,6 +42,16 @@ def modular_blocks(pipe: Any) -> list[Any]:
     return blocks
 
 
+def own_blocks(pipe: Any) -> None:
+    """Give a shallow copy of a modular pipeline blocks of its own."""
+    if "_blocks" in vars(pipe):
+        vars(pipe)["_blocks"] = pipe.blocks  # a deep copy
+
+
+def hides_progress(pipe: Any) -> bool:
+    return any(vars(each).get("_progress_bar_config", {}).get("disable") for each in (pipe, *modular_blocks(pipe)))
+
+
 def call_counting_cache(model: nn.Module, hooked: Iterable[nn.Module]) -> str | None:
     """The name of a block cache on the model. They keep state by call count and by batch shape."""
     for mark, name in (("_is_cached", "cache-dit"), ("enable_teacache", "TeaCache")):

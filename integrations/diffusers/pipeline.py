@@ -17,6 +17,8 @@ from cfgcache.distributed import Group
 
 from ..common.modules import is_patched, library_class
 from . import internals
+from .batching import Arguments
+from .layers.budget.setting import denoisers as denoisers
 from .layers.cfg_parallel import settings_of
 from .run import Run
 
@@ -39,6 +41,15 @@ def detach(pipe: Any) -> None:
     pipe.__class__ = _stock_class(pipe)
 
 
+def call(stock: Any, pipe: Any, context: Context, args: tuple[Any, ...], kwargs: Arguments, run: Any = Run) -> Any:
+    """The `stock` class's call of the pipeline, inside a run."""
+    ranks = context.options.group
+    with nullcontext() if ranks is None else Group(ranks, settings_of(args, kwargs)) as group:
+        opened = run(pipe, context, _runs_user_code(pipe, (*args, *kwargs.values())), args, kwargs, group)
+        with opened.scope():
+            return stock.__call__(pipe, *args, **opened.keywords)
+
+
 def _stock_class(pipe: Any) -> Any:
     return _stock_classes.get(type(pipe), type(pipe))
 
@@ -58,22 +69,17 @@ def _is_custom(part: Any) -> bool:
 @functools.cache
 def _scoped_class(stock: Any) -> type:
     @functools.wraps(stock.__call__)
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def scoped_call(self: Any, *args: Any, **kwargs: Any) -> Any:
         begin = _enabled.get(self)
         if begin is None:  # made by `type(pipe)(...)`, never enabled
             return stock.__call__(self, *args, **kwargs)
-        context = begin()
-        ranks = context.options.group
-        with nullcontext() if ranks is None else Group(ranks, settings_of(args, kwargs)) as group:
-            run = Run(self, context, _runs_user_code(self, (*args, *kwargs.values())), kwargs, group)
-            with run.scope():
-                return stock.__call__(self, *args, **run.keywords)
+        return call(stock, self, begin(), args, kwargs)
 
     def reduce(self: Any, protocol: int) -> Any:
         """Copies and pickles are stock pipelines."""
         return object.__new__, (stock,), *stock.__reduce_ex__(self, 2)[2:]
 
     names = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
-    scoped = type(stock.__name__, (stock,), {**names, "__call__": call, "__reduce_ex__": reduce})
+    scoped = type(stock.__name__, (stock,), {**names, "__call__": scoped_call, "__reduce_ex__": reduce})
     _stock_classes[scoped] = stock
     return scoped

@@ -22,6 +22,7 @@ from . import internals
 from .batching import Arguments
 from .branches import DenoiserCall, Forward, Tracker
 from .evidence import Evidence
+from .layers.budget.follower import Follower
 from .layers.budget.loop import Budget
 from .layers.cfg_parallel import CfgParallel
 from .layers.kv_cache import KVCache
@@ -41,11 +42,23 @@ _distrusted: weakref.WeakSet[Any] = weakref.WeakSet()  # pipelines
 
 
 class Run:
-    def __init__(self, pipe: Any, context: Context, user_code: bool, keywords: Arguments, group: Group | None) -> None:
+    def __init__(
+        self,
+        pipe: Any,
+        context: Context,
+        user_code: bool,
+        args: tuple[Any, ...],
+        keywords: Arguments,
+        group: Group | None,
+        follower: Follower | None = None,
+    ) -> None:
+        """`calibrate` brings a `follower` of its own."""
         self._pipe, self._context, options = pipe, context, context.options
         self._evidence = Evidence(trusting=not user_code and pipe not in _distrusted)
         self._tracker = Tracker(context, self._evidence)
-        self._budget = Budget(pipe, context, keywords.get("denoising_end")) if options.budget < 1 else None
+        self._follower = follower or (Follower(context) if options.profile else None)
+        is_budgeted = options.budget < 1 or self._follower
+        self._budget = Budget(pipe, context, args, keywords, self._follower) if is_budgeted else None
         self.keywords = self._budget.watch(keywords) if self._budget else keywords  # to call the pipeline with
         self._group = group if group and group.size > 1 else None
         self._kv_cache = KVCache(context)
@@ -78,6 +91,8 @@ class Run:
             finally:
                 if self._budget:
                     self._budget.end_loop()
+                if self._follower:
+                    self._follower.release()
                 self._release()
                 self._tracker.release()
 
@@ -105,10 +120,14 @@ class Run:
             if module.forward != outermost:  # streamed offload rewrites `forward` after its first pass
                 self._intercept(module)
 
-    def step(self, scheduler: Any, args: tuple[Any, ...], kwargs: Arguments) -> None:
-        if not self._inside and self._tracker.in_step:  # a second scheduler, for sound or actions, ends no step
-            names = parameter_names(unpatched(type(scheduler).step))
-            self._end_step(scheduler, dict(zip(names, args, strict=False), **kwargs))
+    def step(self, scheduler: Any, stock: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+        if self._inside:
+            return stock(scheduler, *args, **kwargs)
+        arguments = dict(zip(parameter_names(unpatched(type(scheduler).step)), args, strict=False), **kwargs)
+        if self._tracker.in_step:  # a second scheduler, for sound or actions, ends no step
+            self._end_step(scheduler, arguments)
+        output = stock(scheduler, *args, **kwargs)
+        return self._follower.after_step(arguments, output) if self._follower else output
 
     def decode(self) -> None:
         """Decoding is often a call's memory peak, so no cache is held through it."""
@@ -133,8 +152,7 @@ class Run:
         options, layers = self._context.options, list[Layer]()
         if self._group and spec.time and not spec.is_controlnet:
             layers.append(CfgParallel(self._context, self._group))
-        # With predict="guidance" most steps run one branch, and the first call cannot know whether others will.
-        if spec.family and spec.family.pack and options.pack and (not self._budget or options.predict == "all"):
+        if spec.family and spec.family.pack and options.pack and not options.runs_conditional_alone:
             layers.append(Packing(self._context))
         if spec.family:
             layers.append(self._kv_cache)
@@ -215,9 +233,7 @@ def _step_slot(scheduler: Any) -> Slot:
 
 
 def _step(stock: Any, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if _run.value:
-        _run.value.step(scheduler, args, kwargs)
-    return stock(scheduler, *args, **kwargs)
+    return _run.value.step(scheduler, stock, args, kwargs) if _run.value else stock(scheduler, *args, **kwargs)
 
 
 def _decode(stock: Any, /, *args: Any, **kwargs: Any) -> Any:

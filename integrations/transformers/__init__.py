@@ -20,6 +20,10 @@ def accepts(target: Any) -> bool:
     return isinstance(target, PreTrainedModel)
 
 
+def denoisers(model: Any) -> tuple[str, ...]:
+    return ()
+
+
 def attach(model: Any, begin: Callable[[], Context]) -> None:
     if not hasattr(model, "generate"):
         return begin().fall_back(f"{type(model).__name__} is a transformers model with no generate")

@@ -16,7 +16,8 @@ from transformers import PreTrainedTokenizerFast
 
 from cfgcache.cli import main
 from cfgcache.integrations.diffusers import demo
-from cfgcache.integrations.tools.compare import command, sheet
+from cfgcache.integrations.tools import flags
+from cfgcache.integrations.tools.compare import sheet
 from tests.fixtures import language
 from tests.fixtures.harness import build
 from training import demo as train
@@ -76,7 +77,7 @@ def test_an_input_image(capsys):
 def test_images_as_people_have_them():
     def opened(image, name, **options):
         image.save(name, **options)
-        result = command._open_image(Path(name))
+        result = flags.open_image(Path(name))
         assert result.mode == "RGB"
         return result
 

@@ -48,8 +48,8 @@ class CfgParallel(Layer):
         calls, results = self._lookahead.expect(call), self._lookahead.results
         if call.branch in results and not call.spec.why_not(call.spec.check_parallel):
             return results.pop(call.branch)
-        if self.context.options.budget < 1 and self.context.options.predict == "guidance":
-            calls = calls[:1]  # most steps run that one alone
+        if self.context.options.runs_conditional_alone:
+            calls = calls[:1]
         marks, owners = self._marks(calls), dict[_Block, int]()
 
         def compute_own() -> list[Any]:

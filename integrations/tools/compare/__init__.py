@@ -1,1 +1,1 @@
-"""`cfgcache compare`: stock beside cfgcache, on one seed."""
+"""`compare`: stock beside cfgcache, on the same seeds."""

@@ -16,7 +16,7 @@ from cfgcache.cli import CommandError, table
 from cfgcache.report import first_line
 
 NEW_TOKENS, SCALE = 64, 1.5
-IMAGE_FLAGS = ("image", "size", "frames", "budget", "out")
+IMAGE_FLAGS = ("image", "size", "frames", "budget", "out", "profile", "lora", "scheduler", "offload")
 
 
 def is_language_model(name: str) -> bool:
@@ -39,8 +39,10 @@ def is_language_model(name: str) -> bool:
 def run(options: argparse.Namespace, device: torch.device, dtype: torch.dtype, settings: dict[str, Any]) -> None:
     if flag := next((flag for flag in IMAGE_FLAGS if getattr(options, flag)), None):
         raise CommandError(f"a language model does not take --{flag}")
+    if len(options.prompts) != 1 or options.seeds > 1:
+        raise CommandError("a language model takes one prompt, and decodes it greedily")
     model, tokenizer = _load(options.model, device, dtype)
-    prompt = _encode(tokenizer, options.prompt, "the prompt").to(device)
+    prompt = _encode(tokenizer, options.prompts[0], "the prompt").to(device)
     arguments = {
         "input_ids": prompt,
         "attention_mask": torch.ones_like(prompt),

@@ -1,51 +1,87 @@
-"""The labelled image sheet."""
+"""The labelled image sheet, and for a video the same as an animation."""
 
 import textwrap
 import unicodedata
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from .trial import Take, Trial
+from cfgcache.budget.fitting import decibels
+
+from .comparison import Comparison, Row
 
 MIN_TILE = 256  # smaller images are enlarged by whole pixels
-MAX_FRAMES = 4
+MAX_MOVING_TILE = 512  # larger frames of an animation are reduced
+MAX_FRAMES = 4  # of a video or a batch, on the still sheet
+FRAME_MILLISECONDS = 62
+ANIMATED = (".webp", ".gif", ".apng")
 GAIN = 10  # of the difference images
 # Wide-ranging fonts of Linux, macOS and Windows, for prompts that Pillow's own Latin one cannot draw.
 FONTS = ("DejaVuSans.ttf", "NotoSansCJK-Regular.ttc", "Arial Unicode.ttf", "arial.ttf", "msyh.ttc", "malgun.ttf")
 
-Section = list[tuple[str, np.ndarray]]  # a label and its frames for each column
+
+class Column(NamedTuple):
+    label: str
+    frames: np.ndarray  # [frames, height, width, channels], from 0 to 1
+    less: np.ndarray | None = None  # makes it a difference
+
+    def tile(self, index: int, size: tuple[int, int]) -> Image.Image:
+        frame = self.frames[index] if self.less is None else GAIN * np.abs(self.frames[index] - self.less[index])
+        pixels = (frame.clip(0, 1) * 255).round().astype(np.uint8)
+        tile = Image.fromarray(pixels[..., :3] if pixels.shape[-1] > 1 else pixels[..., 0])
+        return tile.resize(size, Image.Resampling.NEAREST if size[0] >= tile.width else Image.Resampling.BOX)
 
 
-def draw_sheet(prompt: str, trial: Trial) -> Image.Image:
-    """A row for stock and cfgcache, and one for each budget. A video repeats each row for a few of its frames."""
-    count, height, width, _ = trial.stock.frames.shape
-    zoom = -(-MIN_TILE // width)
-    width, height = width * zoom, height * zoom
-    picks = np.linspace(0, count - 1, min(count, MAX_FRAMES)).round().astype(int)
-    sections = _sections(trial, picks)
+def check_name(path: Path) -> None:
+    if Image.registered_extensions().get(path.suffix.lower()) not in Image.SAVE or path.is_dir():
+        raise ValueError(f"the sheet's path must name an image file, such as sheet.png, got {path}")
 
+
+def save_sheet(comparison: Comparison, path: Path) -> list[Path]:
+    """A section for the exact mode, and one for each budget or profile."""
+    check_name(path)
+    sections = [(_title(row), _columns(comparison, row)) for row in comparison.rows]
+    count = max(len(columns[0].frames) for _, columns in sections)
+    moves = count > 1 and any(row.is_video for row in comparison.rows)
+    files = [] if moves and path.suffix.lower() in ANIMATED else [path]
+    if files:
+        _draw(sections, np.linspace(0, 1, min(count, MAX_FRAMES)).tolist(), None).save(path)
+    if moves:
+        files.append(path.with_suffix(ANIMATED[0]) if files else path)
+        first, *rest = (_draw(sections, [time], MAX_MOVING_TILE) for time in np.linspace(0, 1, count))
+        first.save(files[-1], save_all=True, append_images=rest, duration=FRAME_MILLISECONDS, loop=0, lossless=True)
+    return files
+
+
+def _draw(sections: list[tuple[str, list[Column]]], times: Sequence[float], widest: int | None) -> Image.Image:
+    """Each section has a line of tiles for each time, from 0 to 1."""
+    width = max(columns[0].frames.shape[2] for _, columns in sections)
+    width = min(width * -(-MIN_TILE // width), widest or 2**31)
     text_size = width // 16
-    gap, line = text_size // 2 + 4, text_size * 3 // 2
-    font = ImageFont.load_default(text_size)
-    title_font, text = _lettering(" ".join(prompt.split()), text_size)
-    has_wide_letters = any(unicodedata.east_asian_width(letter) in "WF" for letter in text)
-    title = textwrap.wrap(text, width=44 if has_wide_letters else 76, max_lines=3, placeholder=" ...")
-    top, section_height = gap + line * len(title), line + len(picks) * (height + gap)
-    sheet = Image.new("RGB", (gap + len(sections[0]) * (width + gap), top + len(sections) * section_height), "white")
-    draw = ImageDraw.Draw(sheet)
-    for index, text in enumerate(title):
-        draw.text((gap, gap + index * line), text, "black", title_font)
-    for section in sections:
-        for column, (label, frames) in enumerate(section):
-            left = gap + column * (width + gap)
-            draw.text((left, top), label, "dimgray", font)
-            for row, frame in enumerate(frames):
-                sheet.paste(_tile(frame, width, height), (left, top + line + row * (height + gap)))
-        top += section_height
-    return sheet
+    gap, line, font = text_size // 2 + 4, text_size * 3 // 2, ImageFont.load_default(text_size)
+    most, parts, last_title = max(len(columns) for _, columns in sections), [], ""
+    for title, columns in sections:
+        title_font, text = _lettering(title if title != last_title else "", text_size)
+        has_wide_letters = any(unicodedata.east_asian_width(letter) in "WF" for letter in text)
+        lines = textwrap.wrap(text, width=most * (14 if has_wide_letters else 25), max_lines=3, placeholder=" ...")
+        count, rows, across, _ = columns[0].frames.shape
+        height, top, last_title = max(1, rows * width // across), gap + line * len(lines), title
+        part = Image.new("RGB", (gap + most * (width + gap), top + line + len(times) * (height + gap)), "white")
+        draw = ImageDraw.Draw(part)
+        for index, text in enumerate(lines):
+            draw.text((gap, gap + index * line), text, "black", title_font)
+        for place, column in enumerate(columns):
+            left = gap + place * (width + gap)
+            draw.text((left, top), column.label, "dimgray", font)
+            for row, time in enumerate(times):
+                tile = column.tile(round(time * (count - 1)), (width, height))
+                part.paste(tile, (left, top + line + row * (height + gap)))
+        parts.append(np.asarray(part))
+    return Image.fromarray(np.concatenate(parts))
 
 
 def _lettering(text: str, size: int) -> tuple[Any, str]:
@@ -64,25 +100,20 @@ def _lettering(text: str, size: int) -> tuple[Any, str]:
     return font, "".join(ascii(letter)[1:-1] if letter in missing else letter for letter in text)
 
 
-def _sections(trial: Trial, picks: np.ndarray) -> list[Section]:
-    stock, exact = trial.stock, trial.exact
-
-    def scored(take: Take) -> tuple[str, np.ndarray]:
-        return f"{take.name}: {trial.decibels(take)}, {trial.speedup(take):.2f}x", take.frames[picks]
-
-    def difference(label: str, take: Take) -> tuple[str, np.ndarray]:
-        return label, GAIN * np.abs(stock.frames[picks] - take.frames[picks])
-
-    first = [
-        (f"stock, {stock.seconds:.2f} s", stock.frames[picks]),
-        (f"cfgcache, {exact.seconds:.2f} s ({trial.speedup(exact):.2f}x)", exact.frames[picks]),
-        difference(f"difference x{GAIN} (black: none)", exact),
-    ]
-    label = f"the budget's difference x{GAIN}"
-    return [first, *([scored(shorter), scored(take), difference(label, take)] for take, shorter in trial.budgets)]
+def _title(row: Row) -> str:
+    count = len(row.ours.errors)
+    return f"The worst of {count}, seed {row.seed}: " * (count > 1) + " ".join((row.prompt or "").split())
 
 
-def _tile(frame: np.ndarray, width: int, height: int) -> Image.Image:
-    pixels = (frame.clip(0, 1) * 255).round().astype(np.uint8)
-    tile = Image.fromarray(pixels[..., :3] if pixels.shape[-1] > 1 else pixels[..., 0])
-    return tile.resize((width, height), Image.Resampling.NEAREST)
+def _columns(comparison: Comparison, row: Row) -> list[Column]:
+    shape = row.frames[comparison.stock].shape
+    if len(shape) < 3 or shape[-1] not in (1, 3, 4):
+        raise ValueError(f"only images and videos can be drawn, and this output has the shape {shape}")
+    (_, stock), *others = ((take, frames.reshape(-1, *shape[-3:])) for take, frames in row.frames.items())
+    columns = [Column(f"stock, {comparison.stock.seconds / len(comparison.stock.errors):.2f} s", stock)]
+    for take, frames in others:
+        closeness = f"{decibels(row.errors[take]):.1f} dB" if row.errors[take] else "identical"
+        name = take.name if take.name.isascii() and len(take.name) < 17 else "profile"  # the label is narrow
+        columns.append(Column(f"{name}: {closeness}, {comparison.speedup(take):.2f}x", frames))
+        columns.append(Column(f"its difference x{GAIN} (black: none)", frames, stock))
+    return columns

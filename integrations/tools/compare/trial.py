@@ -1,88 +1,104 @@
-"""Times stock, cfgcache and each budget on one seed."""
+"""Times stock, cfgcache and each budget or profile, on every sample."""
 
 import math
+import os
 import time
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
-import cfgcache
-from cfgcache.cli import CommandError
-from cfgcache.report import Report
+from cfgcache.budget import Profile
+from cfgcache.context import Context, Options
+from cfgcache.plugin import check_profile
 
-
-@dataclass(eq=False)
-class Take:
-    """One way to draw the image."""
-
-    name: str
-    arguments: dict[str, Any]
-    options: dict[str, Any] | None = None  # for `enable`; None is stock
-    frames: np.ndarray = field(init=False)  # [frames, height, width, channels], from 0 to 1
-    report: Report = field(init=False)
-    seconds: float = math.inf  # of the fastest round
+from ...diffusers.batching import Arguments
+from ..working_copy import Sample, WorkingCopy, borrowed, call_arguments, check_pipeline, peak_of
+from .comparison import Comparison, Row, Take
 
 
-@dataclass
-class Trial:
-    stock: Take
-    exact: Take
-    budgets: list[tuple[Take, Take]]  # each with the shorter stock run of equal cost
+def compare(
+    pipe: Any, prompts: Any, budget: Any, profile: Any, seed: Any, rounds: int, settings: Arguments, call: Arguments
+) -> Comparison:
+    check_pipeline(pipe)
+    if isinstance(rounds, bool) or not isinstance(rounds, int) or rounds < 1:
+        raise ValueError(f"rounds must be a whole number above 0, got {rounds!r}")
+    exact = Options(**settings)
+    lossy = {f"budget {each.budget:g}": each for each in (exact.changed(budget=share) for share in _listed(budget))}
+    for source in _listed(profile):
+        check_profile(pipe, options := exact.changed(profile=source))
+        assert options.profile
+        name = options.profile.name if isinstance(source, (str, os.PathLike)) else "profile"
+        lossy[f"{name} ({len(lossy) + 1})" if name in lossy else name] = options
+    calls, notes = call_arguments(_listed(prompts), call), []
+    if fitted := next((each.profile for each in lossy.values() if each.profile), None):
+        defaults = [_fitted_arguments(fitted, arguments) for arguments in calls]
+        calls = [given | arguments for given, arguments in zip(defaults, calls, strict=True)]
+        if taken := ", ".join(f"{name}={value}" for given in defaults[:1] for name, value in given.items()):
+            notes.append(f"As the profile was calibrated: {taken}.")
+    samples = [Sample(arguments, each) for arguments in calls for each in _listed(seed)]
+    if not samples:
+        raise ValueError("compare needs a prompt and a seed; for a pipeline that takes no prompt, give {}")
 
-    def speedup(self, take: Take) -> float:
-        return self.stock.seconds / take.seconds
-
-    def max_difference(self, take: Take) -> float:
-        """In levels of an 8-bit image."""
-        return 255 * float(np.abs(self.stock.frames - take.frames).max())
-
-    def psnr(self, take: Take) -> float | None:
-        """In dB; None for identical images."""
-        error = float(np.square(self.stock.frames - take.frames).mean(dtype=np.float64))
-        return -10 * math.log10(error) if error else None
-
-    def decibels(self, take: Take) -> str:
-        return "identical" if (psnr := self.psnr(take)) is None else f"{psnr:.1f} dB"
+    rows = [Row(Take(name, options)) for name, options in {"cfgcache": exact, **lossy}.items()]
+    comparison = Comparison(Take("stock"), rows, notes)
+    with borrowed(pipe) as working:
+        for index, sample in enumerate(samples):
+            place = f", sample {index + 1}/{len(samples)}" * (len(samples) > 1)
+            _try(working, comparison, sample, rounds, place)
+    return comparison
 
 
-def run_trial(
-    pipe: Any, arguments: dict[str, Any], options: dict[str, Any], budgets: list[float], seed: int, rounds: int
-) -> Trial:
+def _listed(value: Any) -> list[Any]:
+    is_several = isinstance(value, (Sequence, np.ndarray)) and not isinstance(value, (str, bytes))
+    return list(value) if is_several else [value] * (value is not None)
+
+
+def _fitted_arguments(profile: Profile, given: Arguments) -> Arguments:
+    """The step count, size and scales that the call leaves open, from the entry that agrees with it best."""
+    entry = min(profile.entries, key=lambda each: sum(given.get(k, v) != v for k, v in each.arguments.items()))
+    return {name: value for name, value in entry.arguments.items() if name not in given}
+
+
+def _try(working: WorkingCopy, comparison: Comparison, sample: Sample, rounds: int, place: str) -> None:
+    outputs: dict[Take, Any] = {}
+    seconds: dict[Take, float] = {}
+    changes: dict[Take, Arguments] = {}
+
     def run(takes: list[Take], index: int) -> None:
         for take in takes:
-            pipe.set_progress_bar_config(desc=f"{take.name:<12} {index + 1}/{rounds}")
-            _draw(pipe, take, seed)
-
-    budgeted = [Take(f"budget {budget:g}", arguments, options | {"budget": budget}) for budget in budgets]
-    exact, stock = Take("cfgcache", arguments, options), Take("stock", arguments)
-    # cfgcache goes first, so that with one round the warm-up counts against it and not for it.
-    takes = [*budgeted, exact, stock]
-    run(takes, 0)
-    counts = [max(1, round(take.report.spent * arguments["num_inference_steps"])) for take in budgeted]
-    shorter = [Take(f"{count} steps", arguments | {"num_inference_steps": count}) for count in counts]
-    run(shorter, 0)
-    for index in range(1, rounds):
-        run([*takes, *shorter][:: -1 if index % 2 else 1], index)
-    return Trial(stock, exact, list(zip(budgeted, shorter, strict=True)))
-
-
-def _draw(pipe: Any, take: Take, seed: int) -> None:
-    try:
-        with nullcontext() if take.options is None else cfgcache.enable(pipe, **take.options) as handle:
-            torch.manual_seed(seed)  # some pipelines sample their image latents without the generator
+            working.show_progress(desc=f"{take.name:<12} {index + 1}/{rounds}{place}")
+            context = Context.begin(type(working.pipe).__name__, take.options, take.warned) if take.options else None
             start = time.perf_counter()
-            output = pipe(**take.arguments, generator=torch.Generator().manual_seed(seed), output_type="np")[0]
+            outputs[take] = working.draw(sample, context, **changes.get(take, {}))
             taken = time.perf_counter() - start  # the images are on the host, so the device has finished
-    except (ValueError, TypeError, torch.OutOfMemoryError) as error:
-        raise CommandError(f"{type(pipe).__name__} failed: {error}") from error
-    frames = np.asarray(output, dtype=np.float32)
-    if frames.ndim < 3 or frames.shape[-1] not in (1, 3, 4):
-        raise CommandError(f"{type(pipe).__name__} does not make images: its output has shape {frames.shape}")
-    if not np.isfinite(frames).all():
-        raise CommandError(f"the {take.name} image holds NaN; try a wider --dtype")
-    take.frames, take.seconds = frames.reshape(-1, *frames.shape[-3:]), min(take.seconds, taken)
-    if handle:
-        take.report = handle.report()
+            seconds[take] = min(seconds.get(take, math.inf), taken)
+            if not outputs[take].isfinite().all():
+                raise ValueError(f"the {take.name} image holds NaN; try a wider dtype")
+            if context and not index:
+                take.reports.append(context.report)
+
+    # cfgcache goes first, so that with one round the warm-up counts against it and not for it.
+    run([*(row.ours for row in reversed(comparison.rows)), comparison.stock], 0)
+    if steps := working.steps(sample):
+        for row in comparison.rows[1:]:
+            count = max(1, round(row.ours.reports[-1].spent * steps))
+            row.fewer = row.fewer or Take(f"{count} steps")
+            row.fewer.name = row.fewer.name if row.fewer.name == f"{count} steps" else "fewer steps"
+            row.fewer_steps, changes[row.fewer] = count, {"num_inference_steps": count}
+    run(list(changes), 0)
+    for index in range(1, rounds):
+        run(list(outputs)[:: -1 if index % 2 else 1], index)
+
+    stock = outputs[comparison.stock]
+    for take, output in outputs.items():
+        take.add(seconds[take], ((output - stock) / peak_of(stock)).numpy())
+    for row in comparison.rows:
+        if row.ours.errors[-1] >= max(row.ours.errors):  # only its worst sample's images are kept
+            prompt = sample.arguments.get("prompt")
+            row.prompt, row.seed = prompt if isinstance(prompt, str) else None, sample.seed
+            row.worst = len(row.ours.errors) - 1
+            takes = comparison.stock, row.ours, row.fewer
+            row.frames = {take: outputs[take].numpy() for take in takes if take in outputs and take}
+            row.errors = {take: take.errors[-1] for take in row.frames}
+            row.is_video = "num_frames" in working.parameters or stock.ndim > 4

@@ -32,7 +32,7 @@ class BranchRows:
 
 
 class ConditionalBranch:
-    """For predict="guidance". Each branch is predicted as usual, and then moved by what this one's missed."""
+    """For steps that run it alone. Each branch is predicted as usual, and then moved by what this one's missed."""
 
     def __init__(self, branches: list[BranchRows], weights: Tensor) -> None:
         """`weights` is [batch, branches], in the order of the calls."""
@@ -68,6 +68,13 @@ class ConditionalBranch:
                     extra = extra[index % len(extra)] if history.listed else extra.view(-1, *[1] * (view.ndim - 1))
                     view.add_(shift * extra)
 
+    def gap(self) -> Tensor:
+        """The first other branch's output less this one's, in a real step."""
+        other = next(branch for branch in self._branches if branch is not self._conditional)
+        own, view = (branch.views(branch.history.values)[0] for branch in (self._conditional, other))
+        shape = list(map(min, view.shape, own.shape))
+        return crop(view, shape, other.trailing) - crop(own, shape, self._conditional.trailing)
+
     def end_step(self) -> None:
         self._shift = []
 
@@ -77,6 +84,13 @@ def find_branches(calls: list[BranchHistory], sample: Tensor) -> list[BranchRows
     if any(history.rows % batch for history in calls):
         raise Unsupported("the denoiser's batch is not made of branches")
     return [BranchRows(history, slice(row, row + batch)) for history in calls for row in range(0, history.rows, batch)]
+
+
+def find_conditional(calls: list[BranchHistory], mixed: Tensor, sample: Tensor) -> ConditionalBranch:
+    branches = find_branches(calls, sample)
+    if len(branches) == 1:
+        raise Unsupported('the call has no unconditional branch to predict; use predict="all"')
+    return ConditionalBranch(branches, branch_weights(branches, mixed, sample))
 
 
 def branch_weights(branches: list[BranchRows], mixed: Tensor, sample: Tensor) -> Tensor:

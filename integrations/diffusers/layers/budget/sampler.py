@@ -80,7 +80,7 @@ def _name(scheduler: Any) -> str:
     return kind.__name__.removesuffix("Scheduler") if kind else ""
 
 
-def _is_flow(scheduler: Any) -> bool:
+def is_flow(scheduler: Any) -> bool:
     return _name(scheduler) in FLOW or bool(scheduler.config.get("use_flow_sigmas"))
 
 
@@ -88,7 +88,7 @@ def _prediction(scheduler: Any) -> Any:
     """What the denoiser predicts; None where that and the noise level do not give the clean image."""
     if _name(scheduler).startswith(("EDM", "MiniMax")) or scheduler.config.get("invert_sigmas"):
         return None
-    if _is_flow(scheduler):
+    if is_flow(scheduler):
         return "flow_prediction" if scheduler.sigmas.max() <= 1 else None
     prediction = scheduler.config.get("prediction_type")
     return prediction if prediction in ("epsilon", "v_prediction", "sample") else None
@@ -117,6 +117,6 @@ def _levels(scheduler: Any, times: list[float]) -> list[float]:
         power = np.interp(times, np.arange(len(scheduler.alphas_cumprod)), scheduler.alphas_cumprod.tolist())
         return (np.sqrt(1 - power) / (np.sqrt(1 - power) + np.sqrt(power))).tolist()
     sigmas = sigmas[: len(times)].tolist()
-    if _is_flow(scheduler) and max(sigmas) <= 1:
+    if is_flow(scheduler) and max(sigmas) <= 1:
         return [1 - sigma for sigma in sigmas] if scheduler.config.get("invert_sigmas") else sigmas
     return [sigma / (1 + sigma) for sigma in sigmas]

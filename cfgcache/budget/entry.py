@@ -1,0 +1,104 @@
+"""One entry of a profile: the loop that it was fitted for, what to do in it, and how well that did."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from .fitting import MAX_WEIGHT
+from .schedule import CONDITIONAL, FULL, SKIPPED
+from .solver import term_counts
+
+MAX_STEPS = 200  # placing the real steps takes cubic time
+LEVEL_TOLERANCE = 0.004  # docs/calibrate.md has the loss in quality at this distance
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a denoising loop must share with the calibrated ones."""
+
+    denoisers: tuple[str, ...]  # classes
+    call: dict[str, Any]  # the pipeline's and the scheduler's class, the dtype, the guidance scales
+    configs: dict[str, dict[str, Any]]  # by component
+    noisy: bool
+    levels: tuple[float, ...]
+    latents: tuple[int, ...]  # the shape of one sample's, which may differ
+
+    def difference(self, other: "Setting") -> str | None:
+        """What keeps a fit for this setting from serving the other."""
+        pairs = {name: (self.call.get(name), other.call.get(name)) for name in self.call | other.call}
+        pairs |= {"the denoiser": (self.denoisers, other.denoisers), "added noise": (self.noisy, other.noisy)}
+        for part in self.configs.keys() & other.configs.keys():
+            own, given = self.configs[part], other.configs[part]  # a new release of diffusers may add keys
+            pairs |= {f"{part}.config.{key}": (own[key], given[key]) for key in own if key in given}
+        pairs["the number of steps"] = len(self.levels), len(other.levels)
+        for name, (fitted, found) in pairs.items():
+            if fitted != found:
+                return f"{name} is {_brief(found)}, not {_brief(fitted)}"
+        if (distance := self.distance(other)) > LEVEL_TOLERANCE:
+            cause = f" (latents of {other.size}, not {self.size})" * (self.latents != other.latents)
+            return f"the noise levels differ by up to {distance:.3f}, where {LEVEL_TOLERANCE} is allowed{cause}"
+        return None
+
+    def distance(self, other: "Setting") -> float:
+        return max(abs(own - given) for own, given in zip(self.levels, other.levels, strict=True))
+
+    @property
+    def size(self) -> str:
+        return "x".join(map(str, self.latents))
+
+
+@dataclass(frozen=True)
+class Score:
+    """One method on the held-out samples. PSNR is in dB against stock."""
+
+    method: str
+    budget: float
+    psnr: float
+    worst: float
+
+    def __str__(self) -> str:
+        return f"{self.psnr:5.1f} dB, worst {self.worst:5.1f}, at a cost of {self.budget:.3g}"
+
+
+@dataclass(frozen=True)
+class Entry:
+    fitted_for: Setting
+    passes: str  # FULL, CONDITIONAL or SKIPPED, for each step
+    restarts: tuple[int, ...] = ()  # the steps at which the model or the branches change
+    weights: tuple[tuple[tuple[float, ...], ...], ...] = ()  # by scheduler, segment and term; none for the default rule
+    scores: tuple[Score, ...] = ()  # its own and then its rivals'
+    measured_on: str = ""
+    arguments: dict[str, float] = field(default_factory=dict)  # of the calibrated call, for `compare` to repeat
+    advice: tuple[str, ...] = ()
+
+    @property
+    def score(self) -> Score:
+        return self.scores[0]
+
+    def check(self) -> None:
+        setting, passes = self.fitted_for, self.passes
+        if not re.fullmatch(f"{FULL}[{FULL}{CONDITIONAL}{SKIPPED}]*", passes) or len(passes) != len(setting.levels):
+            raise ValueError("its passes are not one for each noise level, with a full one first")
+        if not all(0 < step < len(passes) and passes[step] == FULL for step in self.restarts):
+            raise ValueError("it restarts at a step that does not run in full")
+        if any(list(map(len, weights)) != term_counts(passes, setting.noisy) for weights in self.weights):
+            raise ValueError("its weights do not match its passes")
+        if any(abs(weight) > MAX_WEIGHT for weights in self.weights for row in weights for weight in row):
+            raise ValueError(f"it has a weight beyond {MAX_WEIGHT}")
+        if not self.scores or not 0 < self.score.budget <= 1:
+            raise ValueError("its budget is missing, or not above 0 and at most 1")
+
+    def __str__(self) -> str:
+        call, passes = self.fitted_for.call, self.passes
+        scales = [f"{name} {_brief(value)}" for name, value in call.items() if re.search("guidance|cfg", name)]
+        loop = [f"{len(passes)} steps of {call.get('the scheduler')}", f"latents of {self.fitted_for.size}", *scales]
+        thinned = passes.count(CONDITIONAL)
+        counts = f"{passes.count(FULL)} in full" + f", {thinned} conditional only" * bool(thinned)
+        rows = [("fitted for", ", ".join(loop)), ("steps run", f"{passes}  ({counts})")]
+        rows += [("PSNR against stock", self.measured_on), *((f"  {each.method}", str(each)) for each in self.scores)]
+        return "\n".join([*(f"{label:<22}{text}" for label, text in rows), *self.advice])
+
+
+def _brief(value: Any) -> str:
+    text = "unset" if value is None else str(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."

@@ -1,0 +1,54 @@
+"""A profile's fitted solver: before each real step, the latents are moved to where stock's would be.
+
+    steps:      F   .   .   .   F   .   F       the scheduler takes them all, on predicted outputs where it must
+    segments:   [-------------] [-----] [-]     each ends with  result += sum(weight * term)
+
+The terms are that result, and the latents and outputs of the last few real steps. The weights are scalars, so no
+sample of a batch affects another.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .schedule import segments
+
+REAL_TERMS = 3  # steps; a fourth gained nothing
+NOISE_TERMS = 6  # skipped steps, whose latents hold noise that no real step has seen
+
+
+class Solver:
+    """The terms of one scheduler."""
+
+    def __init__(self, noisy: bool) -> None:
+        self._real: deque[tuple[Tensor, Tensor]] = deque(maxlen=REAL_TERMS)
+        self._skipped: deque[Tensor] = deque(maxlen=NOISE_TERMS * noisy)
+
+    def record(self, is_real: bool, latents: Tensor, output: Tensor) -> None:
+        if is_real:
+            self._real.append((latents.clone(), output.clone()))
+            self._skipped.clear()
+        elif self._skipped.maxlen:
+            self._skipped.append(latents.clone())
+
+    def terms(self, result: Tensor) -> list[Tensor]:
+        """In the order of a stored profile's weights."""
+        return [result, *(term for pair in self._real for term in pair), *self._skipped]
+
+
+def term_counts(passes: str, noisy: bool) -> list[int]:
+    """For each segment."""
+    return [
+        1 + 2 * min(place + 1, REAL_TERMS) + min(len(segment) - 1, NOISE_TERMS * noisy)
+        for place, segment in enumerate(segments(passes))
+    ]
+
+
+def moved(terms: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
+    result = terms[0]
+    total = result.to(torch.promote_types(result.dtype, torch.float32), copy=True)
+    for term, weight in zip(terms, weights, strict=True):
+        total.add_(term.to(total.dtype), alpha=weight)
+    return total.to(result.dtype)

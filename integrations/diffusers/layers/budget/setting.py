@@ -1,0 +1,82 @@
+"""Reads what a profile is fitted for from a pipeline and its call. No prompt and no path is part of it."""
+
+import inspect
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cfgcache.budget.entry import Setting
+
+from ....common.modules import library_class, unwrapped
+from ...batching import Arguments
+from ...spec import DenoiserSpec
+from .sampler import Sampler
+
+SCALES = re.compile(r"eta|\w*(guidance|cfg)\w*|\w*(pag|stg|modality)\w*_scale")
+# A quantiser's config is an object until it has been saved.
+UNRECORDED = re.compile(r"_.*|quantization_config|.*(name_or|_)path")
+
+
+def denoisers(pipe: Any) -> tuple[str, ...]:
+    """Their classes."""
+    return tuple(sorted({_class_name(model) for model in _models(pipe).values()}))
+
+
+def read_setting(
+    pipe: Any, args: tuple[Any, ...], keywords: Arguments, sampler: Sampler, branches: float, sample: Tensor
+) -> Setting:
+    models, parameters = _models(pipe), inspect.signature(pipe.__call__).parameters
+    given = {name: each.default for name, each in parameters.items()} | dict(zip(parameters, args, strict=False))
+    scales = {name: _plain(value) for name, value in (given | keywords).items() if SCALES.fullmatch(name)}
+    call = {
+        "the pipeline": _class_name(pipe),
+        "the scheduler": _class_name(sampler.scheduler),
+        "the dtype": ", ".join(sorted({_dtype(model, sample.device) for model in models.values()})),
+        "the number of branches": round(branches),
+        **{name: value for name, value in scales.items() if value and _is_numeric(value)},
+    }
+    parts = models | {"scheduler": sampler.scheduler}
+    if (guider := getattr(pipe, "guider", None)) is not None:
+        call["the guider"], parts["guider"] = _class_name(guider), guider
+    configs = {name: _config(part) for name, part in parts.items()}
+    levels = tuple(round(step.level, 6) for step in sampler.steps)
+    return Setting(denoisers(pipe), call, configs, sampler.noisy, levels, tuple(sample.shape[1:]))
+
+
+def _models(pipe: Any) -> dict[str, nn.Module]:
+    specs = {name: DenoiserSpec(name, x, False, False) for name, x in vars(pipe).items() if isinstance(x, nn.Module)}
+    return {name: unwrapped(spec.module) for name, spec in specs.items() if spec.time and not spec.is_controlnet}
+
+
+def _class_name(part: Any) -> str:
+    return (library_class(type(part), "diffusers") or type(part)).__name__
+
+
+def _dtype(model: Any, device: torch.device) -> str:
+    """That of its arithmetic, since weights fitted in a wide one may amplify the rounding of a narrow one."""
+    is_cast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return str(torch.get_autocast_dtype(device.type) if is_cast else getattr(model, "dtype", "")).removeprefix("torch.")
+
+
+def _config(part: Any) -> dict[str, Any]:
+    config = getattr(part, "config", None)
+    items = config.items() if isinstance(config, Mapping) else ()
+    return {key: _plain(value) for key, value in sorted(items) if not UNRECORDED.fullmatch(key)}
+
+
+def _plain(value: Any) -> Any:
+    """As it comes back from a profile's file."""
+
+    def convert(other: Any) -> Any:
+        return other.tolist() if isinstance(other, (np.ndarray, np.generic, Tensor)) else type(other).__name__
+
+    return json.loads(json.dumps(value, default=convert, skipkeys=True), parse_constant=str)
+
+
+def _is_numeric(value: Any) -> bool:
+    return all(map(_is_numeric, value)) if isinstance(value, list) else isinstance(value, (int, float))

@@ -1,0 +1,1 @@
+"""`calibrate`: fits a profile to a pipeline, and measures it."""

@@ -1,0 +1,71 @@
+"""Fit a budget to a model, measure the quality that it gives, and save it as a profile."""
+
+import argparse
+import itertools
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import cfgcache
+from cfgcache.budget.profile import MAX_ENTRIES
+from cfgcache.cli import CommandError
+
+from .. import flags
+from .limits import MAX_SAMPLES, MIN_SAMPLES, CalibrationWarning, check_count, check_goal
+from .prompts import BUILT_IN, SAMPLES, demo_prompts, read_prompts
+
+DEFAULT_BUDGET = 0.33
+DEMO_NOTE = "The demo model is tiny, and its PSNR is not a real model's. Calibrate yours with --model."
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add, goal = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    limits = f"{MIN_SAMPLES} to {MAX_SAMPLES}"
+    add("prompts", nargs="?", type=Path, help=f"a UTF-8 file of {limits} prompts, one a line (default: a built-in set)")
+    goal("--budget", type=flags.budget, metavar="SHARE", help=f"the cost to keep to (default: {DEFAULT_BUDGET})")
+    goal("--psnr", type=float, metavar="DB", help="the mean quality to reach, at the lowest cost")
+    add("--steps", action="append", type=flags.positive, help="denoising steps; repeat it for an entry each")
+    add("--size", action="append", type=flags.size, metavar="WxH", help="as 1024x768 or 1024; may be repeated too")
+    flags.add_flags(parser)
+    add("--out", type=Path, default=Path("profile.json"), metavar="FILE", help="default: profile.json")
+
+
+def run(options: argparse.Namespace) -> None:
+    goal = {"budget": options.budget or DEFAULT_BUDGET} if options.psnr is None else {"psnr": options.psnr}
+    sizes, steps = options.size or [None], options.steps or [flags.DEMO_STEPS if options.model is None else None]
+    settings = list(dict.fromkeys(itertools.product(sizes, steps)))
+    texts = options.prompts and read_prompts(options.prompts)
+    with flags.as_command_error():
+        check_goal(goal.get("budget"), goal.get("psnr"))
+        check_count(len(texts or BUILT_IN))
+    if len(settings) > MAX_ENTRIES:
+        raise CommandError(f"a profile holds {MAX_ENTRIES} pairs of a size and a step count, got {len(settings)}")
+    flags.check_input(options, texts or [], sizes)
+    _check_output(options.out, options.prompts)
+    images = [flags.open_image(path) for path in options.image]
+    pipe = flags.load_pipeline(options, *flags.placement(options))
+    if texts and not flags.takes_prompt(pipe):
+        raise CommandError(f"{type(pipe).__name__} does not take a prompt; leave out {options.prompts}")
+    prompts: list[Any] = texts or (demo_prompts() if options.model is None else BUILT_IN)
+    prompts = prompts if flags.takes_prompt(pipe) else [{}] * SAMPLES
+    calls = [flags.call_arguments(pipe, options, images, *setting) for setting in settings]
+
+    with flags.as_command_error(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", CalibrationWarning)  # the profile prints them
+        profiles = [cfgcache.calibrate(pipe, prompts, seed=options.seed, **goal, **call) for call, _ in calls]
+        print(profile := cfgcache.Profile.merge(profiles), *calls[0][1], sep="\n")
+        profile.save(options.out)
+    print(
+        f"\nSaved. Use it with cfgcache.enable(pipe, profile={str(options.out)!r}), or see it with compare --profile."
+    )
+    if options.model is None:
+        print(DEMO_NOTE)
+
+
+def _check_output(path: Path, prompts: Path | None) -> None:
+    flags.check_folder(path)
+    if path.is_dir() or (prompts and path.resolve() == prompts.resolve()):
+        raise CommandError(f"--out must name a file for the profile, such as model.json, got {path}")
+    if not os.access(path.parent, os.W_OK):
+        raise CommandError(f"cannot write {path}: the folder {path.parent} is read-only")

@@ -1,0 +1,222 @@
+"""Finds the best passes at a cost, or the lowest cost at a quality, and measures them beside their rivals."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from cfgcache.budget.entry import Entry, Score
+from cfgcache.budget.profile import MAX_ENTRIES, Profile
+from cfgcache.budget.schedule import FULL
+
+from ...diffusers.batching import Arguments
+from ...diffusers.layers.budget.setting import SCALES
+from ..working_copy import Sample, borrowed, call_arguments, check_pipeline
+from .candidates import RECIPES, THINNED, Candidates, Recipe
+from .followers import CannotCalibrate, Trajectory
+from .limits import MIN_SAMPLES, CalibrationWarning, check_count, check_goal
+from .rivals import score_rivals
+from .runner import Runner
+
+MAX_FITTED = 8
+RUNS_AT_BUDGET, RUNS_AT_PSNR = 6, 12  # the most stock runs a sample
+MEASUREMENTS = 4.5  # the profile, the rule and two rivals, whose steps are rounded
+DB_PER_DECADE = 60  # of cost, as a first guess
+REPEATED = re.compile(f"num_inference_steps|height|width|num_frames|strength|{SCALES.pattern}")
+BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} so far, about {remaining} left"
+
+
+def calibrate(
+    pipe: Any, prompts: Sequence[Any], budget: float | None, psnr: float | None, seed: int, call: Arguments
+) -> Profile:
+    check_pipeline(pipe)
+    check_goal(budget, psnr)
+    calls = call_arguments(prompts, call)
+    check_count(len(calls))
+    samples = [Sample(arguments, Sample({}, seed).seed + index) for index, arguments in enumerate(calls)]
+    with borrowed(pipe) as working:
+        working.show_progress(disable=True)
+        first_steps = tqdm(samples, "encoding the samples", disable=working.is_quiet, leave=False)
+        with first_steps, tqdm(disable=True) as unseen:
+            runner = Runner(working, samples, unseen)
+            groups = _grouped({sample: runner.first_step(sample) for sample in first_steps})
+        searches = [Search(runner, group, budget, psnr) for group in groups]
+        total = runner.rows + sum(search.expected_rows for search in searches)
+        with tqdm(total=total, bar_format=BAR, disable=working.is_quiet, smoothing=0) as runner.progress:
+            entries = [searches.pop(0).run(sum(later.expected_rows for later in searches)) for _ in groups]
+    for advice in dict.fromkeys(line for entry in entries for line in entry.advice):
+        warnings.warn(advice, CalibrationWarning, stacklevel=3)
+    return Profile.merge([Profile(tuple(entries))])
+
+
+def _grouped(loops: dict[Sample, Trajectory]) -> list[dict[Sample, Trajectory]]:
+    """The samples that one entry can serve."""
+    groups: dict[Sample, dict[Sample, Trajectory]] = {}
+    for sample, loop in loops.items():
+        leader = next((each for each in groups if not loops[each].setting.difference(loop.setting)), sample)
+        groups.setdefault(leader, {})[sample] = loop
+    for leader, group in groups.items():
+        if len(group) < MIN_SAMPLES:
+            other = next(each for each in groups if each is not leader)
+            raise ValueError(
+                f"each size, step count and scale needs {MIN_SAMPLES} samples, and that of "
+                f"prompts[{list(loops).index(leader)}] has {len(group)}: "
+                f"{loops[other].setting.difference(loops[leader].setting)}"
+            )
+    if len(groups) > MAX_ENTRIES:
+        raise ValueError(f"the prompts have {len(groups)} sizes, step counts and scales; a profile holds {MAX_ENTRIES}")
+    return list(groups.values())
+
+
+class Search:
+    """For one entry. Passes and weights are chosen on the fitted samples, and every figure comes from the others."""
+
+    def __init__(
+        self, runner: Runner, group: dict[Sample, Trajectory], budget: float | None, psnr: float | None
+    ) -> None:
+        self._runner, self._budget, self._target = runner, budget, psnr
+        samples, count = list(group), min(len(group) // 2, MAX_FITTED)
+        self._fitted = [samples[place * len(samples) // count] for place in range(count)]
+        self._held_out = [sample for sample in samples if sample not in self._fitted]
+        self._setting, self._length = group[samples[0]].setting, len(group[samples[0]].steps)
+        self._stock_rows = {sample: loop.rows[0] * self._length for sample, loop in group.items()}  # until it has run
+        self._fits: dict[str, tuple[Entry, float]] = {}  # by their passes
+        if budget is not None and budget * self._length + 1e-6 < 2:
+            raise ValueError(f"a budget of {budget:g} pays for fewer than 2 of {self._length} steps, the fewest to run")
+
+    @property
+    def expected_rows(self) -> float:
+        return self._rows(1, 1) + self._rows_to_search(float(self._budget or 1 / 3), 1 if self._budget else 4)
+
+    def run(self, later_rows: float) -> Entry:
+        self._later_rows, start = later_rows, self._runner.rows - self._rows(1, 1) / self._length
+        self._runner.progress.set_description_str("running stock")
+        self._stock = self._run_stock()
+        self._limit = start + (RUNS_AT_BUDGET if self._budget else RUNS_AT_PSNR) * self._rows(1, 1)
+        self._candidates = Candidates(list(self._stock.values()))
+        entry = self._at_budget(float(self._budget)) if self._budget else self._at_psnr(float(self._target or 0))
+        self._announce("calibrated", 0)
+        call = self._fitted[0].arguments
+        numbers = {name: x for name, x in call.items() if REPEATED.fullmatch(name) and type(x) in (int, float)}
+        kind = "latents" if call.get("output_type") == "latent" else "samples"
+        measured_on = f"mean of {len(self._held_out)} {kind} that the fit did not see"
+        return replace(entry, measured_on=measured_on, arguments=numbers)
+
+    def _run_stock(self) -> dict[Sample, Trajectory]:
+        stock: dict[Sample, Trajectory] = {}
+        for sample in (*self._fitted, *self._held_out):
+            before = self._runner.rows
+            loop = self._runner.stock(sample, held_out=sample not in self._fitted)
+            self._stock_rows[sample] = self._runner.rows - before
+            first, forced = next(iter(stock.values()), loop), len(loop.restarts.keys() | {0})
+            if changes := loop.restarts.items() ^ first.restarts.items():
+                raise CannotCalibrate("only in some samples, at step {} {}".format(*min(changes)))
+            if forced > min((self._budget or 1) * self._length + 1e-6, self._length - 1):
+                reason = next(iter(loop.restarts.values()))
+                raise CannotCalibrate(f"{forced} of its {self._length} steps must run, since in them {reason}")
+            if sample in self._fitted:
+                stock[sample] = loop
+        return stock
+
+    def _at_budget(self, budget: float) -> Entry:
+        self._announce("fitting", self._rows_to_search(budget, 1))
+        ranked = self._rank(budget, RECIPES, self._rows(0, MEASUREMENTS * budget))
+        if not ranked:
+            raise CannotCalibrate(f"a budget of {budget:g} does not pay for the steps that must run")
+        self._announce("measuring", self._rows(0, 4 * budget))
+        return self._beside_rivals(self._scored(next(iter(ranked.values()))), budget)
+
+    def _at_psnr(self, target: float) -> Entry:
+        """Narrows the count of full steps between one that is known to miss the target and one that meets it."""
+        length, recipes = self._length, RECIPES
+        low, high = max(1, len(self._candidates.restarts)), length
+        count, tried = max(round(length / 3), low + 1), dict[int, Entry]()
+        while low < count < high:
+            budget, last_rows = count / length, self._rows(0, MEASUREMENTS * high / length)
+            if self._runner.rows + self._rows(budget, budget) + last_rows > self._limit:
+                break
+            attempts = min(high - low - 1, max(4 - len(tried), 1))
+            self._announce(f"trying {count} of {length} steps", self._rows_to_search(budget, attempts, len(recipes)))
+            if ranked := self._rank(budget, recipes, last_rows + self._rows(0, budget)):
+                recipes, tried[count] = list(ranked)[:2], self._scored(next(iter(ranked.values())))
+            low, high = (low, count) if ranked and tried[count].score.psnr >= target else (count, high)
+            if ranked and len(tried) < 4:
+                guess = round(count * 10 ** min((target - tried[count].score.psnr) / DB_PER_DECADE, 3))
+                count = min(max(guess, low + 1), high - 1)
+            else:
+                count = (low + high + 1) // 2
+        self._announce("measuring", self._rows(0, 3 * high / length))
+        if high < length:
+            return self._beside_rivals(tried[high], high / length)
+        if not tried:
+            raise CannotCalibrate("every step must run")
+        count = max(tried, key=lambda count: tried[count].score.psnr)
+        best = self._beside_rivals(tried[count], count / length)
+        if best.score.psnr >= target:  # by the default rule
+            return best
+        exact = self._scored(Entry(self._setting, FULL * length, self._candidates.restarts))
+        advice = (
+            f"{target:g} dB is out of reach: the best fit gave {best.score.psnr:.1f} dB, at a cost of "
+            f"{best.score.budget:.3g}. This profile runs every step. Ask for a lower psnr, or for a budget."
+        )
+        scores = exact.score, replace(best.score, method="the best fit"), *best.scores[1:]
+        return replace(exact, scores=scores, advice=(advice,))
+
+    def _rank(self, budget: float, recipes: list[Recipe], reserved_rows: float) -> dict[Recipe, Entry]:
+        """The different fits that these recipes give, best first. The first time, it tries per-branch ones too."""
+        fits: dict[Recipe, str] = {}
+
+        def fit(recipe: Recipe, reserve: float) -> None:
+            passes = self._candidates.passes(recipe, budget)
+            is_paid_for = not fits or self._runner.rows + self._rows(budget, 0) + reserve <= self._limit
+            if passes and passes not in self._fits and is_paid_for:
+                entry = Entry(self._setting, passes, self._candidates.restarts)
+                self._fits[passes] = self._runner.fit(entry, self._stock)
+            if passes in self._fits and passes not in fits.values():
+                fits[recipe] = passes
+
+        def ranked() -> list[Recipe]:
+            return sorted(fits, key=lambda recipe: -self._fits[fits[recipe]][1])
+
+        is_per_branch = recipes is RECIPES and self._candidates.is_guided
+        for recipe in recipes:
+            fit(recipe, reserved_rows + self._rows(budget, 0) * is_per_branch)
+        for share in THINNED if is_per_branch and fits else ():
+            with suppress(CannotCalibrate):  # the conditional branch cannot be run alone
+                fit(recipe := ranked()[0]._replace(thinned=share), reserved_rows)
+            if ranked()[0] != recipe:
+                break
+        return {recipe: self._fits[fits[recipe]][0] for recipe in ranked()}
+
+    def _scored(self, entry: Entry, method: str = "this profile") -> Entry:
+        return replace(entry, scores=(self._runner.score(method, entry, self._held_out),))
+
+    def _beside_rivals(self, entry: Entry, budget: float) -> Entry:
+        scores: list[Score] = []
+        advice = []
+        if passes := self._candidates.passes(Recipe(None), budget):
+            rule = self._scored(Entry(self._setting, passes, self._candidates.restarts), "the default rule")
+            if rule.score.psnr > entry.score.psnr:
+                scores.append(replace(entry.score, method="the best fit"))
+                advice.append("No fit beat the default rule at this cost, so this profile runs the rule.")
+                entry = replace(rule, scores=(replace(rule.score, method="this profile"),))
+            scores.append(rule.score)
+        stock_rows = sum(self._stock_rows[sample] for sample in self._held_out)
+        rivals, more = score_rivals(self._runner, entry.score, self._held_out, stock_rows)
+        return replace(entry, scores=(entry.score, *scores, *rivals), advice=(*advice, *more))
+
+    def _rows(self, fitted: float, held_out: float) -> float:
+        """Of so many stock runs for each fitted sample, and for each held-out one."""
+        return sum(rows * (fitted if each in self._fitted else held_out) for each, rows in self._stock_rows.items())
+
+    def _rows_to_search(self, budget: float, attempts: int, recipes: int = len(RECIPES)) -> float:
+        return self._rows(budget * (recipes + 2 * (attempts - 1)), budget * (attempts + 3))
+
+    def _announce(self, stage: str, rows_left: float) -> None:
+        progress = self._runner.progress
+        progress.total = self._runner.rows + rows_left + self._later_rows
+        progress.set_description_str(stage)

@@ -1,0 +1,27 @@
+"""Another of diffusers' schedulers, on a model's own noise schedule."""
+
+import inspect
+from typing import Any
+
+from ..diffusers.layers.budget.sampler import is_flow
+
+
+def scheduler_like(own: Any, name: str) -> Any:
+    """`name` is a class in any letter case, with or without "Scheduler", or only one class's start, as "unipc"."""
+    import diffusers
+
+    wanted = name.lower().removesuffix("scheduler")
+    names = {each.lower().removesuffix("scheduler"): each for each in dir(diffusers) if each.endswith("Scheduler")}
+    found = [names[wanted]] if wanted in names else [each for key, each in names.items() if key.startswith(wanted)]
+    if len(found) != 1:
+        raise ValueError(f"{name!r} is not one of diffusers' schedulers" + f"; try {', '.join(found)}" * bool(found))
+    kind, settings = getattr(diffusers, found[0]), {}
+    takes = inspect.signature(kind.__init__).parameters
+    if is_flow(own) and "use_flow_sigmas" in takes:
+        shift = own.config.get("shift", own.config.get("flow_shift", 1.0))
+        settings = {"use_flow_sigmas": True, "prediction_type": "flow_prediction", "flow_shift": shift}
+    elif is_flow(own) and "shift" in takes:
+        settings = {"shift": own.config.get("shift", own.config.get("flow_shift", 1.0))}
+    elif is_flow(own) or ("beta_schedule" in takes) != ("beta_schedule" in own.config):
+        raise ValueError(f"{kind.__name__} cannot follow the noise schedule of {type(own).__name__}")
+    return kind.from_config(own.config, **settings)
