@@ -1,7 +1,6 @@
 """Profiles on prompts and seeds that `calibrate` never saw: `python -m benchmarks.calibration targets` and the like."""
 
 import argparse
-import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,6 @@ from unittest import mock
 
 import diffusers
 import torch
-import transformers
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
@@ -17,10 +15,10 @@ import cfgcache
 from cfgcache.budget import Profile, entry
 from cfgcache.integrations.diffusers.layers.budget import loop
 from cfgcache.integrations.tools.calibrate import search
-from cfgcache.integrations.tools.calibrate.runner import _lenient
-from cfgcache.integrations.tools.schedulers import scheduler_like
+from cfgcache.integrations.tools.schedulers import lenient, scheduler_like
 from tests.fixtures.trained import MODELS, Trained, each_psnr, psnr
 
+from .quality import silence
 from .tables import header, row
 
 STEPS = 40
@@ -60,7 +58,7 @@ def measure(labels: list[str], model: Any, stock: Tensor, steps: int, real: int,
         "fewer steps": model.draw(real),
     }
     name = "DPMSolverMultistep" if isinstance(own, diffusers.UniPCMultistepScheduler) else "UniPC"
-    with mock.patch.dict(vars(model.pipe), scheduler=_lenient(scheduler_like(own, name))):
+    with mock.patch.dict(vars(model.pipe), scheduler=lenient(scheduler_like(own, name))):
         images[name] = model.draw(real)
     ours, *rivals = (each_psnr(each, stock) for each in images.values())
     figures = [f"{value:.1f}" for value in (ours.mean(), ours.min(), profile.psnr, *(each.mean() for each in rivals))]
@@ -159,10 +157,7 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, metavar="FILE", help="for `pretrained`")
     options = parser.parse_args()
 
-    for library in (diffusers, transformers):
-        library.utils.logging.set_verbosity_error()
-        library.utils.logging.disable_progress_bar()
-    warnings.simplefilter("ignore")  # the tables show what they would say
+    silence()
     tables[options.table](options)
 
 

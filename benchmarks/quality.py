@@ -85,6 +85,9 @@ def peers(options: argparse.Namespace) -> None:
         stock = model.draw(STEPS)
         curves = panels[MODELS[name]] = {
             "cfgcache": [budgeted(model, stock, STEPS, budget=budget) for budget in CURVE],
+            "cfgcache, calibrated": [
+                budgeted(model, stock, STEPS, profile=model.calibrate(16, STEPS, budget=budget)) for budget in BUDGETS
+            ],
             'cfgcache, predict="guidance"': [
                 budgeted(model, stock, STEPS, budget=budget, predict="guidance") for budget in GUIDANCE_CURVE
             ],
@@ -108,7 +111,9 @@ def plot(panels: dict[str, dict[str, list[Point]]], path: Path) -> None:
     axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
     for axis, (title, curves) in zip(axes, panels.items(), strict=True):
         for method, points in curves.items():
-            style = {"linewidth": 2.5, "zorder": 3} if method == "cfgcache" else {"linewidth": 1}
+            style = (
+                {"linewidth": 2.5, "zorder": 3} if method in ("cfgcache", "cfgcache, calibrated") else {"linewidth": 1}
+            )
             axis.plot(*zip(*sorted(points), strict=True), marker=".", label=method, **style)
         axis.set(title=title, xlabel="cost, as a share of stock's")
         axis.grid(alpha=0.3)
@@ -134,6 +139,13 @@ def time(options: argparse.Namespace) -> None:
         row(MODELS[name], *(Ratio(times[str(budget)], times["stock"]) for budget in BUDGETS))
 
 
+def silence() -> None:
+    for library in (diffusers, transformers):
+        library.utils.logging.set_verbosity_error()
+        library.utils.logging.disable_progress_bar()
+    warnings.simplefilter("ignore", UserWarning)  # the tables give what was spent, and who won
+
+
 def main() -> None:
     tables = {table.__name__: table for table in (peers, schedulers, hard, time)}
     parser = argparse.ArgumentParser(description=__doc__)
@@ -146,10 +158,7 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, metavar="FILE", help="for `peers`; needs matplotlib")
     options = parser.parse_args()
 
-    for library in (diffusers, transformers):
-        library.utils.logging.set_verbosity_error()
-        library.utils.logging.disable_progress_bar()
-    warnings.simplefilter("ignore", cfgcache.FallbackWarning)  # the tables give what was spent
+    silence()
     tables[options.table](options)
 
 

@@ -1,6 +1,8 @@
 """One entry of a profile: the loop that it was fitted for, what to do in it, and how well that did."""
 
 import re
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,9 +57,19 @@ class Score:
     budget: float
     psnr: float
     worst: float
+    each: tuple[float, ...]  # sample's PSNR
+
+    @classmethod
+    def of(cls, method: str, budget: float, each: Sequence[float]) -> "Score":
+        each = tuple(round(psnr, 2) for psnr in each)
+        return cls(method, budget, round(statistics.fmean(each), 2), min(each), each)
+
+    def is_clearly_above(self, other: "Score") -> bool:
+        return self.psnr - other.psnr > _standard_error([a - b for a, b in zip(self.each, other.each, strict=True)])
 
     def __str__(self) -> str:
-        return f"{self.psnr:5.1f} dB, worst {self.worst:5.1f}, at a cost of {self.budget:.3g}"
+        mean = f"{self.psnr:5.1f} dB +/- {_standard_error(self.each):.1f}"
+        return f"{mean}, worst {self.worst:5.1f}, at a cost of {self.budget:.3g}"
 
 
 @dataclass(frozen=True)
@@ -69,7 +81,8 @@ class Entry:
     scores: tuple[Score, ...] = ()  # its own and then its rivals'
     measured_on: str = ""
     arguments: dict[str, float] = field(default_factory=dict)  # of the calibrated call, for `compare` to repeat
-    advice: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    advice: tuple[str, ...] = ()  # for a user who did not get what they asked for
 
     @property
     def score(self) -> Score:
@@ -96,7 +109,11 @@ class Entry:
         counts = f"{passes.count(FULL)} in full" + f", {thinned} conditional only" * bool(thinned)
         rows = [("fitted for", ", ".join(loop)), ("steps run", f"{passes}  ({counts})")]
         rows += [("PSNR against stock", self.measured_on), *((f"  {each.method}", str(each)) for each in self.scores)]
-        return "\n".join([*(f"{label:<22}{text}" for label, text in rows), *self.advice])
+        return "\n".join([*(f"{label:<22}{text}" for label, text in rows), *self.notes, *self.advice])
+
+
+def _standard_error(values: Sequence[float]) -> float:
+    return statistics.stdev(values) / len(values) ** 0.5 if len(values) > 1 else 0.0
 
 
 def _brief(value: Any) -> str:

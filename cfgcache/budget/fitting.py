@@ -14,6 +14,8 @@ from .solver import REAL_TERMS
 
 POINTS = 2**15  # of a latent, which is plenty for a dozen weights
 RIDGE = 1e-4  # of the error to be removed, which keeps the weights' norm within MAX_WEIGHT
+RESULT_RIDGE = 30
+REWEIGHTINGS = 4
 MAX_WEIGHT = 100
 MAX_PSNR = 150.0  # past the rounding of fp32, and finite for equal images
 
@@ -52,17 +54,30 @@ def decibels(relative_error: float) -> float:
 
 
 def fit_weights(grams: Sequence[np.ndarray]) -> tuple[float, ...]:
-    """Each sample gives the Gram matrix of its terms and, last, of the error to be removed."""
-    total = np.sum(grams, 0)
-    terms = total[:-1, :-1]
-    ridge = RIDGE * total[-1, -1] + 1e-13 * terms.diagonal() + 1e-300
-    return tuple(float(f"{weight:.7g}") for weight in np.linalg.solve(terms + np.diag(ridge), total[:-1, -1]))
+    """Each sample gives the Gram matrix of its terms and, last, of the error to be removed.
+
+    Reweighting minimises the mean of the errors' logarithms, as PSNR does, so that one wild sample does not decide.
+    """
+    shares = np.ones(len(grams))
+    # The scheduler's result alone follows the call's own noise levels, so it is the last term to be changed.
+    ridge = RIDGE * np.array([RESULT_RIDGE, *[1] * (len(grams[0]) - 2)])
+    for _ in range(REWEIGHTINGS):
+        total = np.tensordot(shares / shares.sum(), grams, 1)
+        damping = ridge * total[-1, -1] + 1e-13 * total.diagonal()[:-1] + 1e-300
+        weights = np.linalg.solve(total[:-1, :-1] + np.diag(damping), total[:-1, -1])
+        shares = 1 / _errors_left(grams, weights)
+    return tuple(float(f"{weight:.7g}") for weight in weights)
 
 
 def closeness(grams: Sequence[np.ndarray], weights: Sequence[float]) -> float:
     """The mean over the samples of their signal-to-error ratio with these weights, in dB."""
-    mix = np.array([*weights, -1])
-    return float(np.mean([decibels(mix @ each @ mix / (each[0, 0] or 1)) for each in grams]))
+    sizes = np.array([each[0, 0] or 1 for each in grams])
+    return float(np.mean(list(map(decibels, _errors_left(grams, np.array(weights)) / sizes))))
+
+
+def _errors_left(grams: Sequence[np.ndarray], weights: np.ndarray) -> np.ndarray:
+    mix = np.append(weights, -1)
+    return np.array([max(mix @ each @ mix, 1e-15 * each[0, 0], 1e-100) for each in grams])
 
 
 class Placer:

@@ -1,9 +1,13 @@
 """Another of diffusers' schedulers, on a model's own noise schedule."""
 
 import inspect
+from functools import partial
 from typing import Any
 
+from cfgcache.patching import unpatched
+
 from ..diffusers.layers.budget.sampler import is_flow
+from ..diffusers.spec import parameter_names
 
 
 def scheduler_like(own: Any, name: str) -> Any:
@@ -17,11 +21,22 @@ def scheduler_like(own: Any, name: str) -> Any:
         raise ValueError(f"{name!r} is not one of diffusers' schedulers" + f"; try {', '.join(found)}" * bool(found))
     kind, settings = getattr(diffusers, found[0]), {}
     takes = inspect.signature(kind.__init__).parameters
+    shift = own.config.get("flow_shift" if own.config.get("use_flow_sigmas") else "shift", 1.0)
     if is_flow(own) and "use_flow_sigmas" in takes:
-        shift = own.config.get("shift", own.config.get("flow_shift", 1.0))
         settings = {"use_flow_sigmas": True, "prediction_type": "flow_prediction", "flow_shift": shift}
     elif is_flow(own) and "shift" in takes:
-        settings = {"shift": own.config.get("shift", own.config.get("flow_shift", 1.0))}
+        settings = {"shift": shift}
     elif is_flow(own) or ("beta_schedule" in takes) != ("beta_schedule" in own.config):
         raise ValueError(f"{kind.__name__} cannot follow the noise schedule of {type(own).__name__}")
     return kind.from_config(own.config, **settings)
+
+
+def lenient(scheduler: Any) -> Any:
+    """Some pipelines hand `eta` or `generator` to any scheduler's `step`. This one then ignores what it lacks."""
+    scheduler.step = partial(_lenient_step, scheduler)  # unlike a closure, it follows a deep copy
+    return scheduler
+
+
+def _lenient_step(scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
+    step = unpatched(type(scheduler).step)
+    return step(scheduler, *args, **{name: kwargs[name] for name in kwargs if name in parameter_names(step)})

@@ -1,10 +1,11 @@
 """What the same cost buys with no cfgcache: fewer steps, with the pipeline's own scheduler or a better solver."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from cfgcache.budget.entry import Score
+from cfgcache.budget.entry import Entry, Score
 
 from ..schedulers import scheduler_like
 from ..working_copy import Sample
@@ -13,13 +14,16 @@ from .runner import Runner
 SOLVERS = {"UniPC": "UniPCMultistepScheduler", "DPM++": "DPMSolverMultistepScheduler"}
 
 
-def score_rivals(runner: Runner, ours: Score, samples: list[Sample], stock_rows: int) -> tuple[list[Score], list[str]]:
-    """Their scores, and what to tell the user."""
-    steps, own = runner.working.steps(samples[0]), runner.working.pipe.scheduler
+def beside_rivals(runner: Runner, entry: Entry, samples: list[Sample], stock_rows: float) -> Entry:
+    """With their scores, and with advice if one wins. Call it after a run of stock's length."""
+    ours, steps, own = entry.score, runner.working.steps(samples[0]), runner.working.pipe.scheduler
     if steps is None:
-        return [], ["Fewer steps were not measured, since num_inference_steps does not set this call's steps."]
-    fewer = max(1, round(ours.budget * steps))
+        note = "Fewer steps were not measured, since num_inference_steps does not set this call's steps."
+        return replace(entry, notes=(*entry.notes, note))
+    # Heun and PNDM have more passes than steps.
+    fewer, passes = (max(1, round(ours.budget * count)) for count in (steps, len(own.timesteps)))
     rivals: dict[str, Score] = {}  # by how to run it
+    notes, advice = list(entry.notes), list[str]()
 
     def measure(method: str, count: int, scheduler: Any, how: str) -> bool:
         try:
@@ -30,20 +34,22 @@ def score_rivals(runner: Runner, ours: Score, samples: list[Sample], stock_rows:
             runner.working.offload()
         return how in rivals
 
-    measure(f"{fewer} steps", fewer, own, f"num_inference_steps={fewer}")
-    count = fewer * getattr(own, "order", 1)  # Heun has two passes a step
+    if not measure(f"{fewer} steps", fewer, own, f"num_inference_steps={fewer}"):
+        notes.append(f"The pipeline cannot run {fewer} steps.")
     for label, name in SOLVERS.items():
         try:
             solver = None if type(own).__name__ == name else scheduler_like(own, name)
         except (ValueError, NotImplementedError):
             continue
-        if solver and measure(f"{count} steps of {label}", count, solver, f"{name} and num_inference_steps={count}"):
+        how = f"{name} and num_inference_steps={passes}"
+        if solver and measure(f"{passes} steps of {label}", passes, solver, how):
             break
-    how = max(rivals, key=lambda how: rivals[how].psnr, default=None)
-    if how is None or rivals[how].psnr <= ours.psnr:
-        return list(rivals.values()), []
-    advice = (
-        f"A shorter run beats this profile: {rivals[how].psnr:.1f} dB at a cost of {rivals[how].budget:.3g}, against "
-        f"{ours.psnr:.1f} dB at {ours.budget:.3g}. Call the pipeline with {how}, and with no profile."
-    )
-    return list(rivals.values()), [advice]
+    else:
+        notes.append("No better solver was measured, since the pipeline runs with neither UniPC nor DPM++.")
+    how, best = max([("", ours), *rivals.items()], key=lambda rival: rival[1].psnr)
+    if how:
+        advice.append(
+            f"A shorter run beats this profile: {best.psnr:.1f} dB at a cost of {best.budget:.3g}, against "
+            f"{ours.psnr:.1f} dB at {ours.budget:.3g}. Call the pipeline with {how}, and with no profile."
+        )
+    return replace(entry, scores=(*entry.scores, *rivals.values()), notes=tuple(notes), advice=tuple(advice))

@@ -1,6 +1,5 @@
 """Every kind of call that calibrating makes, with a count of their cost."""
 
-import inspect
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -21,6 +20,7 @@ from ...diffusers.layers.budget.loop import Budget
 from ...diffusers.layers.layer import Layer
 from ...diffusers.run import Run
 from ...diffusers.spec import DenoiserSpec
+from ..schedulers import lenient
 from ..working_copy import Sample, WorkingCopy, peak_of
 from .followers import CannotCalibrate, Fitter, Recorder, Stop, Trajectory
 from .replay import Encodings, Replay
@@ -108,19 +108,19 @@ class Runner:
         """By the very code that `enable` runs."""
         contexts = {sample: self._context(entry) for sample in samples}
         scores = [self._psnr(sample, self._draw(sample, context)) for sample, context in contexts.items()]
-        return _score(method, max(context.report.spent for context in contexts.values()), scores)
+        return Score.of(method, max(context.report.spent for context in contexts.values()), scores)
 
-    def score_shorter(self, method: str, steps: int, scheduler: Any, samples: list[Sample], stock_rows: int) -> Score:
+    def score_shorter(self, method: str, steps: int, scheduler: Any, samples: list[Sample], stock_rows: float) -> Score:
         """A run of fewer steps, with this scheduler."""
         own, before, scores = self.working.pipe.scheduler, self.rows, []
-        self.working.use_scheduler(scheduler if scheduler is own else _lenient(scheduler))
+        self.working.use_scheduler(scheduler if scheduler is own else lenient(scheduler))
         try:
             for sample in samples:
                 output = self._draw(sample, _Context.begin("", Options(), set()), num_inference_steps=steps)
                 scores.append(self._psnr(sample, output))
         finally:
             self.working.use_scheduler(own)
-        return _score(method, (self.rows - before) / stock_rows, scores)
+        return Score.of(method, (self.rows - before) / stock_rows, scores)
 
     def _context(self, entry: Entry | None = None) -> Context:
         return _Context.begin("", Options(profile=Profile((entry,)) if entry else None), set())
@@ -147,14 +147,3 @@ class Runner:
         reference, peak = self._references[sample]
         error = (points(output, PIXELS) - reference).double().square().mean().item()
         return decibels(error / peak**2) if np.isfinite(error) else 0.0
-
-
-def _score(method: str, cost: float, scores: list[float]) -> Score:
-    return Score(method, cost, round(float(np.mean(scores)), 2), round(min(scores), 2))
-
-
-def _lenient(scheduler: Any) -> Any:
-    """Some pipelines hand `eta` or `generator` to any scheduler's `step`."""
-    step, takes = scheduler.step, inspect.signature(scheduler.step).parameters
-    scheduler.step = lambda *args, **kwargs: step(*args, **{key: kwargs[key] for key in kwargs if key in takes})
-    return scheduler

@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from cfgcache.budget.entry import Entry, Score
+from cfgcache.budget.entry import Entry
 from cfgcache.budget.profile import MAX_ENTRIES, Profile
 from cfgcache.budget.schedule import FULL
 
@@ -19,7 +19,7 @@ from ..working_copy import Sample, borrowed, call_arguments, check_pipeline
 from .candidates import RECIPES, THINNED, Candidates, Recipe
 from .followers import CannotCalibrate, Trajectory
 from .limits import MIN_SAMPLES, CalibrationWarning, check_count, check_goal
-from .rivals import score_rivals
+from .rivals import beside_rivals
 from .runner import Runner
 
 MAX_FITTED = 8
@@ -163,7 +163,7 @@ class Search:
             f"{target:g} dB is out of reach: the best fit gave {best.score.psnr:.1f} dB, at a cost of "
             f"{best.score.budget:.3g}. This profile runs every step. Ask for a lower psnr, or for a budget."
         )
-        scores = exact.score, replace(best.score, method="the best fit"), *best.scores[1:]
+        scores = exact.score, replace(best.score, method="the best fit"), *best.scores[1 + (not best.weights) :]
         return replace(exact, scores=scores, advice=(advice,))
 
     def _rank(self, budget: float, recipes: list[Recipe], reserved_rows: float) -> dict[Recipe, Entry]:
@@ -196,18 +196,16 @@ class Search:
         return replace(entry, scores=(self._runner.score(method, entry, self._held_out),))
 
     def _beside_rivals(self, entry: Entry, budget: float) -> Entry:
-        scores: list[Score] = []
-        advice = []
+        """The default rule takes the place of a fit that is not clearly better."""
         if passes := self._candidates.passes(Recipe(None), budget):
             rule = self._scored(Entry(self._setting, passes, self._candidates.restarts), "the default rule")
-            if rule.score.psnr > entry.score.psnr:
-                scores.append(replace(entry.score, method="the best fit"))
-                advice.append("No fit beat the default rule at this cost, so this profile runs the rule.")
-                entry = replace(rule, scores=(replace(rule.score, method="this profile"),))
-            scores.append(rule.score)
-        stock_rows = sum(self._stock_rows[sample] for sample in self._held_out)
-        rivals, more = score_rivals(self._runner, entry.score, self._held_out, stock_rows)
-        return replace(entry, scores=(entry.score, *scores, *rivals), advice=(*advice, *more))
+            misses_target = rule.score.psnr < min(self._target or 0, entry.score.psnr)
+            if not (entry.score.is_clearly_above(rule.score) or misses_target):
+                scores = replace(rule.score, method="this profile"), replace(entry.score, method="the best fit")
+                note = "No fit clearly beat the default rule at this cost, so this profile runs the rule."
+                entry = replace(rule, scores=scores, notes=(note,))
+            entry = replace(entry, scores=(*entry.scores, rule.score))
+        return beside_rivals(self._runner, entry, self._held_out, self._rows(0, 1))
 
     def _rows(self, fitted: float, held_out: float) -> float:
         """Of so many stock runs for each fitted sample, and for each held-out one."""
