@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 import cfgcache
-from cfgcache.budget import Profile, entry
+from cfgcache.budget import Profile
 from cfgcache.integrations.diffusers.layers.budget import loop
 from cfgcache.integrations.tools.calibrate import search
 from cfgcache.integrations.tools.schedulers import lenient, scheduler_like
@@ -136,14 +136,13 @@ def levels(options: argparse.Namespace) -> None:
     model = Trained("flow", options.images)
     for real in (20, 10):
         model.pipe.scheduler.set_shift(2.0)
-        profile = best_fit(model, 16, real / STEPS)
-        fitted = profile.entries[0].fitted_for
+        (entry,) = best_fit(model, 16, real / STEPS).entries
+        profile, fitted = Profile((replace(entry, tolerance=1),)), entry.fitted_for
         for shift in (2.0, 1.99, 2.01, 1.97, 2.03, 1.92, 2.08):
             model.pipe.scheduler.set_shift(shift)
             stock = model.draw(STEPS)
             distance = fitted.distance(replace(fitted, levels=tuple(model.pipe.scheduler.sigmas[:STEPS].tolist())))
-            with mock.patch.object(entry, "LEVEL_TOLERANCE", 1):
-                ours, rule = drawn(model, STEPS, profile=profile), drawn(model, STEPS, budget=real / STEPS)
+            ours, rule = drawn(model, STEPS, profile=profile), drawn(model, STEPS, budget=real / STEPS)
             row(real, shift, f"{distance:.4f}", f"{psnr(ours, stock):.1f}", f"{psnr(rule, stock):.1f}")
 
 

@@ -11,7 +11,9 @@ from .schedule import CONDITIONAL, FULL, SKIPPED
 from .solver import term_counts
 
 MAX_STEPS = 200  # placing the real steps takes cubic time
-LEVEL_TOLERANCE = 0.004  # docs/calibrate.md has the loss in quality at this distance
+# On the demo, noise levels this far from the fitted ones add an error near that of this PSNR, in proportion.
+LEVEL_TOLERANCE, AT_PSNR = 0.004, 58
+MAX_TOLERANCE = 0.01  # the farthest that was measured
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Setting:
     levels: tuple[float, ...]
     latents: tuple[int, ...]  # the shape of one sample's, which may differ
 
-    def difference(self, other: "Setting") -> str | None:
+    def difference(self, other: "Setting", tolerance: float = LEVEL_TOLERANCE) -> str | None:
         """What keeps a fit for this setting from serving the other."""
         pairs = {name: (self.call.get(name), other.call.get(name)) for name in self.call | other.call}
         pairs |= {"the denoiser": (self.denoisers, other.denoisers), "added noise": (self.noisy, other.noisy)}
@@ -36,9 +38,9 @@ class Setting:
         for name, (fitted, found) in pairs.items():
             if fitted != found:
                 return f"{name} is {_brief(found)}, not {_brief(fitted)}"
-        if (distance := self.distance(other)) > LEVEL_TOLERANCE:
+        if (distance := self.distance(other)) > tolerance:
             cause = f" (latents of {other.size}, not {self.size})" * (self.latents != other.latents)
-            return f"the noise levels differ by up to {distance:.3f}, where {LEVEL_TOLERANCE} is allowed{cause}"
+            return f"the noise levels differ by up to {distance:.2g}, where {tolerance:.2g} is allowed{cause}"
         return None
 
     def distance(self, other: "Setting") -> float:
@@ -80,6 +82,7 @@ class Entry:
     weights: tuple[tuple[tuple[float, ...], ...], ...] = ()  # by scheduler, segment and term; none for the default rule
     scores: tuple[Score, ...] = ()  # its own and then its rivals'
     measured_on: str = ""
+    tolerance: float = LEVEL_TOLERANCE  # how far a call's noise levels may lie from these
     arguments: dict[str, float] = field(default_factory=dict)  # of the calibrated call, for `compare` to repeat
     notes: tuple[str, ...] = ()
     advice: tuple[str, ...] = ()  # for a user who did not get what they asked for
@@ -110,6 +113,10 @@ class Entry:
         rows = [("fitted for", ", ".join(loop)), ("steps run", f"{passes}  ({counts})")]
         rows += [("PSNR against stock", self.measured_on), *((f"  {each.method}", str(each)) for each in self.scores)]
         return "\n".join([*(f"{label:<22}{text}" for label, text in rows), *self.notes, *self.advice])
+
+
+def level_tolerance(psnr: float) -> float:
+    return round(min(LEVEL_TOLERANCE * 10 ** ((AT_PSNR - psnr) / 20), MAX_TOLERANCE), 6) or 1e-6
 
 
 def _standard_error(values: Sequence[float]) -> float:

@@ -72,10 +72,10 @@ def find_entry(profile: Profile, setting: Setting) -> Entry | str:
     def distance(entry: Entry) -> tuple[bool, float, bool]:
         own = entry.fitted_for
         levels = own.distance(setting) if len(own.levels) == len(setting.levels) else 2
-        return own.difference(setting) is not None, round(levels, 4), own.latents != setting.latents
+        return own.difference(setting, entry.tolerance) is not None, round(levels, 4), own.latents != setting.latents
 
     nearest = min(profile.entries, key=distance)
-    return nearest.fitted_for.difference(setting) or nearest
+    return nearest.fitted_for.difference(setting, nearest.tolerance) or nearest
 
 
 def is_per_branch(profile: Profile) -> bool:

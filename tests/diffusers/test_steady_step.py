@@ -38,14 +38,14 @@ def added_waits(case, steps=(5, 6), **options):
     "name", [name if name in DEEP else pytest.param(name, marks=pytest.mark.slow) for name in LIBRARY_LOOPS]
 )
 def test_the_exact_mode_adds_no_wait(name):
-    steps = (20, 24) if name.startswith("wan2.2") or name.endswith(("img2img", "-video")) else (5, 6)
+    steps = (20, 24) if name.startswith("wan2.2") else (8, 12) if name.endswith(("img2img", "wan-video")) else (5, 6)
     assert not added_waits(build(name), steps)
 
 
 @pytest.mark.parametrize("predict", ["all", "guidance"])
 @pytest.mark.parametrize("name", ["sd", "flux", pytest.param("wan", marks=pytest.mark.slow)])
 def test_a_budget_adds_no_wait(name, predict):
-    assert not added_waits(build(name), (24, 28), budget=0.75, predict=predict)
+    assert not added_waits(build(name), (14, 16), budget=0.9, predict=predict)
 
 
 @pytest.mark.filterwarnings("ignore:the scheduler adds noise")

@@ -1,5 +1,6 @@
 """The `compare` command, and the demo model behind it."""
 
+import argparse
 import json
 import subprocess
 import sys
@@ -14,12 +15,14 @@ from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import Whitespace
 from transformers import PreTrainedTokenizerFast
 
+import cfgcache
 from cfgcache.cli import main
 from cfgcache.integrations.diffusers import demo
 from cfgcache.integrations.tools import flags
 from cfgcache.integrations.tools.compare import sheet
 from tests.fixtures import language
 from tests.fixtures.harness import build
+from tests.fixtures.profiles import psnr_of
 from training import demo as train
 from training import scenes
 
@@ -65,6 +68,7 @@ def test_a_video_model_from_a_folder(capsys):
     result = compare(capsys, "w1 {w2} $HOME 灯台\n" * 30, *flags)
     assert result["report"]["families"] == ["Cosmos3"] and result["max_difference"] < 0.05 and not result["notes"]
     assert Image.open("compare.png").height > 4 * 128
+    assert result["files"] == ["compare.png", "compare.webp"] and Image.open("compare.webp").n_frames == 5
 
 
 def test_an_input_image(capsys):
@@ -109,6 +113,9 @@ def test_letters_that_no_font_has_are_spelt_out(monkeypatch):
         (["a star", "--negative-prompt", "blurry"], "does not know 'blurry'"),
         (["a st\udce4r", "--model", "."], "not valid text"),
         (["a star", "--model", ".", "--image", __file__], "cannot read the image"),
+        ([], "SanaPipeline needs a prompt"),
+        (["a star", "--profile", __file__], "cannot use the profile"),
+        (["a star", "--profile", "missing.json"], "No such file"),
         (["a star", "--size", "512"], "only draws 128x128"),
         (["a star", "--model", "no/such/folder"], "cannot load no/such/folder"),
         (["a star", "--model", "."], "model_index.json"),
@@ -164,3 +171,41 @@ def test_a_language_model(capsys):
     assert main(["compare", *flags]) == 0 and "all 6" in capsys.readouterr().out
     for extra, message in ((["--size", "8"], "does not take --size"), (["--negative-prompt", ""], "has no tokens")):
         assert main(["compare", *flags, *extra]) == 1 and message in capsys.readouterr().err
+
+
+def test_the_function_shows_the_worst_of_several_prompts_and_seeds():
+    case = build("sana")
+    handle = cfgcache.enable(case.pipe, kv_bits=8)
+    prompts = [{"guidance_scale": 2.0}, {"guidance_scale": 9.0}]
+    call = case.inputs | {"num_inference_steps": 12}
+    comparison = cfgcache.compare(case.pipe, prompts, budget=0.9, seed=[3, 4], rounds=1, **call)
+    assert not handle.report().passes and comparison.to_dict()["report"]["exact"]
+    handle.disable()
+    changes = {"num_inference_steps": 12, "output_type": "np"}
+    scores = [psnr_of(case, {"budget": 0.9}, seed, **changes, **each)[0] for each in prompts for seed in (3, 4)]
+    (result,) = comparison.to_dict()["budgets"]
+    assert (result["psnr"], result["worst_psnr"]) == pytest.approx((np.mean(scores), min(scores)), abs=0.01)
+    assert f"worst: sample {np.argmin(scores) + 1}, seed" in str(comparison) and "over 40 dB" in str(comparison)
+    assert comparison.save("a.png") == [Path("a.png")] and Image.open("a.png").width > 5 * 256
+
+
+def test_latents_are_compared_but_not_drawn():
+    case = build("sana")
+    comparison = cfgcache.compare(case.pipe, case.inputs, num_inference_steps=2, output_type="latent", rounds=1)
+    assert comparison.to_dict()["max_difference"] < 0.05
+    with pytest.raises(ValueError, match="only images and videos"):
+        comparison.save("a.png")
+
+
+@pytest.mark.parametrize(
+    ("name", "scale", "expected", "note"),
+    [
+        ("qwen-image", 3.0, {"true_cfg_scale": 3.0, "negative_prompt": " "}, "used a blank one"),
+        ("qwen-image", None, {}, "ran with no guidance"),
+        ("sana", 3.0, {"guidance_scale": 3.0}, ""),
+    ],
+)
+def test_a_scale_with_no_negative_prompt_guides(name, scale, expected, note):
+    options = argparse.Namespace(model=name, negative_prompt=None, frames=None, scale=scale)
+    arguments, notes = flags.call_arguments(build(name).pipe, options, [], None, None)
+    assert arguments == expected and note in "".join(notes)

@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from cfgcache.budget.entry import Entry
+from cfgcache.budget.entry import Entry, level_tolerance
 from cfgcache.budget.profile import MAX_ENTRIES, Profile
 from cfgcache.budget.schedule import FULL
 
@@ -83,6 +83,7 @@ class Search:
         self._fitted = [samples[place * len(samples) // count] for place in range(count)]
         self._held_out = [sample for sample in samples if sample not in self._fitted]
         self._setting, self._length = group[samples[0]].setting, len(group[samples[0]].steps)
+        self._spread = max(self._setting.distance(loop.setting) for loop in group.values())
         self._stock_rows = {sample: loop.rows[0] * self._length for sample, loop in group.items()}  # until it has run
         self._fits: dict[str, tuple[Entry, float]] = {}  # by their passes
         if budget is not None and budget * self._length + 1e-6 < 2:
@@ -104,7 +105,12 @@ class Search:
         numbers = {name: x for name, x in call.items() if REPEATED.fullmatch(name) and type(x) in (int, float)}
         kind = "latents" if call.get("output_type") == "latent" else "samples"
         measured_on = f"mean of {len(self._held_out)} {kind} that the fit did not see"
-        return replace(entry, measured_on=measured_on, arguments=numbers)
+        return replace(
+            entry,
+            measured_on=measured_on,
+            tolerance=max(level_tolerance(entry.score.psnr), self._spread),
+            arguments=numbers,
+        )
 
     def _run_stock(self) -> dict[Sample, Trajectory]:
         stock: dict[Sample, Trajectory] = {}

@@ -62,6 +62,7 @@ class Row:
     frames: dict[Take, np.ndarray] = field(default_factory=dict)  # stock's first
     errors: dict[Take, float] = field(default_factory=dict)
     is_video: bool = False
+    is_latent: bool = False
 
     @property
     def report(self) -> Report:

@@ -107,8 +107,8 @@ def _title(row: Row) -> str:
 
 def _columns(comparison: Comparison, row: Row) -> list[Column]:
     shape = row.frames[comparison.stock].shape
-    if len(shape) < 3 or shape[-1] not in (1, 3, 4):
-        raise ValueError(f"only images and videos can be drawn, and this output has the shape {shape}")
+    if row.is_latent or len(shape) < 3 or shape[-1] not in (1, 3, 4):
+        raise ValueError(f"only images and videos can be drawn, not latents or sound: the output's shape is {shape}")
     (_, stock), *others = ((take, frames.reshape(-1, *shape[-3:])) for take, frames in row.frames.items())
     columns = [Column(f"stock, {comparison.stock.seconds / len(comparison.stock.errors):.2f} s", stock)]
     for take, frames in others:

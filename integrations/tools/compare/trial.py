@@ -102,3 +102,4 @@ def _try(working: WorkingCopy, comparison: Comparison, sample: Sample, rounds: i
             row.frames = {take: outputs[take].numpy() for take in takes if take in outputs and take}
             row.errors = {take: take.errors[-1] for take in row.frames}
             row.is_video = "num_frames" in working.parameters or stock.ndim > 4
+            row.is_latent = sample.arguments.get("output_type") == "latent"

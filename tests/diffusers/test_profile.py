@@ -1,0 +1,161 @@
+"""A profile in use: which calls it serves, and what happens to the others."""
+
+import math
+import warnings
+from pathlib import Path
+
+import diffusers
+import pytest
+import torch
+
+import cfgcache
+from cfgcache.integrations.diffusers import demo
+from tests.fixtures import joint_pipelines as joint
+from tests.fixtures import language
+from tests.fixtures.counting import count_ops
+from tests.fixtures.harness import build, predictions, worst_error
+from tests.fixtures.probes import at_step
+from tests.fixtures.profiles import CALL, calibrated, output
+
+LONG = 14  # so that the default rule predicts too
+
+
+@pytest.fixture(scope="module")
+def profile():
+    fitted = calibrated(build("sana"), num_inference_steps=LONG, budget=0.75)
+    assert fitted.entries[0].weights
+    return fitted
+
+
+def test_the_released_file_still_gives_its_quality():
+    pipe, call = demo.load(), demo.SETTINGS | {"prompt": "a red boat at dusk", "num_inference_steps": 8}
+    path = Path(__file__).parents[1] / "fixtures" / "version1.json"
+    stock = pipe(**call, generator=torch.Generator().manual_seed(77), output_type="pt")[0]
+    with cfgcache.enable(pipe, profile=path, strict=True) as handle:
+        ours = pipe(**call, generator=torch.Generator().manual_seed(77), output_type="pt")[0]
+    report = handle.report()
+    assert (report.spent, report.profile, report.expected_psnr) == (0.75, "version1.json", 47.42)
+    assert -10 * math.log10((ours - stock).square().mean()) == pytest.approx(49.06, abs=0.1)
+    assert "version1.json, expected PSNR 47.4 dB" in str(report)
+
+
+def other_shift(case):
+    case.pipe.scheduler.register_to_config(flow_shift=5.0)
+
+
+def other_scheduler(case):
+    case.pipe.scheduler = diffusers.FlowMatchHeunDiscreteScheduler()
+
+
+@pytest.mark.parametrize(
+    ("set_up", "changes", "difference"),
+    [
+        (None, {"num_inference_steps": 16}, "the number of steps is 16, not 14"),
+        (None, {"guidance_scale": 7.0}, "guidance_scale is 7.0, not 4.5"),
+        (None, {"guidance_scale": 1.0}, "the number of branches is 1, not 2"),
+        (other_shift, {}, "scheduler.config.flow_shift is 5.0"),
+        (other_scheduler, {}, "the scheduler is FlowMatchHeunDiscreteScheduler"),
+        (lambda case: case.to("cpu", torch.float64), {}, "the dtype is float64, not float32"),
+        (lambda case: case.denoiser.register_to_config(norm_eps=0.5), {}, "transformer.config.norm_eps is 0.5"),
+    ],
+)
+def test_another_call_runs_the_default_rule_and_says_why(profile, set_up, changes, difference):
+    case, call = build("sana"), CALL | {"num_inference_steps": LONG} | changes
+    if set_up:
+        set_up(case)
+    with cfgcache.enable(case.pipe, budget=profile.budget) as handle:
+        expected = predictions(case, **call)
+        with handle.options(profile=profile), pytest.warns(cfgcache.FallbackWarning, match=difference):
+            assert worst_error(predictions(case, **call), expected) < 1e-4
+        report = handle.report()
+        assert report.passes_predicted and report.expected_psnr is None and report.profile == "unsaved"
+        with handle.options(profile=profile, strict=True), pytest.raises(cfgcache.FallbackError, match=difference):
+            case(**call)
+
+
+def test_a_restart_that_calibrating_did_not_see_leaves_the_profile(profile):
+    case, callback = build("sana"), at_step(6, lambda _, tensors: {"latents": -tensors["latents"]})
+    with cfgcache.enable(case.pipe, profile=profile) as handle, pytest.warns(match="at step 7 a callback edited"):
+        output(case, num_inference_steps=LONG, callback_on_step_end=callback)
+    assert handle.report().expected_psnr is None and handle.report().spent < 1
+
+
+def test_and_so_does_one_that_fails_to_come():
+    case = build("sd")
+    cut_off = calibrated(case, callback_on_step_end=diffusers.callbacks.SDCFGCutoffCallback(cutoff_step_ratio=0.5))
+    assert cut_off.entries[0].restarts == (5,) and cut_off.budget <= 0.5
+    with cfgcache.enable(case.pipe, profile=cut_off, strict=True), pytest.raises(RuntimeError, match="at step 5"):
+        output(case)
+
+
+def test_one_profile_serves_several_sizes_and_those_near_them():
+    case = joint.flux()
+    case.pipe.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, max_image_seq_len=512)
+    sizes = [{"height": 32, "width": 32}, {"height": 160, "width": 128}]
+    profile = calibrated(case, samples=sizes * 4)
+    assert len(profile.entries) == 2 and profile.psnr == min(entry.score.psnr for entry in profile.entries)
+    with cfgcache.enable(case.pipe, profile=profile, strict=True) as handle:
+        for size, entry in zip(sizes, profile.entries, strict=True):
+            output(case, **size)
+            assert handle.report().expected_psnr == entry.score.psnr and not handle.report().notes
+        output(case, height=48, width=32)
+        assert handle.report().spent <= 0.5 and "measured on latents of" in handle.report().notes[0]
+        with pytest.raises(cfgcache.FallbackError, match=r"noise levels differ .* \(latents of"):
+            output(case, height=256, width=256)
+
+
+def test_a_profile_for_another_model_is_refused_and_changes_nothing(profile):
+    case = joint.flux()
+    handle = cfgcache.enable(case.pipe)
+    for target in (case.pipe, language.build()):
+        with pytest.raises(ValueError, match="fitted for SanaTransformer2DModel, and this"):
+            cfgcache.enable(target, profile=profile)
+    with pytest.raises(ValueError, match="has FluxTransformer2DModel"), handle.options(profile=profile):
+        pass
+    case()
+    assert handle.report().exact and handle.report().passes
+
+
+def test_the_innermost_of_a_profile_and_a_budget_holds(profile, tmp_path):
+    case, path = build("sana"), tmp_path / "a.json"
+    profile.save(path)
+
+    def used():
+        output(case, num_inference_steps=LONG)
+        return handle.report().profile, handle.report().budget
+
+    handle = cfgcache.enable(case.pipe, profile=str(path))
+    for changes, expected in (({"budget": 0.8}, 0.8), ({"budget": 1}, 1), ({"profile": None}, 1)):
+        with handle.options(**changes):
+            assert used() == (None, expected)
+    with handle.options(budget=0.75), handle.options(profile=path):
+        path.unlink()  # it was read once
+        assert used() == ("a.json", profile.budget)
+    for bad, error in (
+        ({"budget": 0.5}, ValueError),
+        ({"predict": "guidance"}, ValueError),
+        ({"profile": 3}, TypeError),
+    ):
+        with pytest.raises(error, match="profile"):
+            cfgcache.enable(case.pipe, **{"profile": profile} | bad)
+    assert used() == ("a.json", profile.budget)
+
+
+def test_a_sample_does_not_depend_on_its_batch():
+    both = joint.qwen_image(prompt=(7, 7), negative=(3, 3))
+    latents = torch.randn(2, 16, 16)
+    second = {name: value[1:] for name, value in both.inputs.items() if isinstance(value, torch.Tensor)}
+    with cfgcache.enable(both.pipe, profile=calibrated(both, **second), strict=True):
+        assert worst_error(output(both, latents=latents)[1:], output(both, latents=latents[1:], **second)) < 1e-4
+
+
+def test_it_waits_for_the_device_no_more_than_the_default_rule(profile):
+    case, waits = build("sana"), []
+    for options in (
+        {"budget": 0.75, "predict": "guidance" if "c" in profile.entries[0].passes else "all"},
+        {"profile": profile},
+    ):
+        with cfgcache.enable(case.pipe, **options), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "cfgcache is spending more")
+            waits.append(count_ops(lambda: output(case, num_inference_steps=LONG)).by_wait.total())
+    assert waits[1] <= waits[0]

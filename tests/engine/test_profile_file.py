@@ -1,0 +1,101 @@
+"""The stored format. `version1.json` is a released file, and must never be changed."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from cfgcache import Profile
+from cfgcache.budget import storage
+
+RELEASED = Path(__file__).parents[1] / "fixtures" / "version1.json"
+
+
+def resealed(change):
+    """An edit by someone who mends the checksum."""
+
+    def edit(text):
+        document = json.loads(text)
+        change(document["entries"][0])
+        return json.dumps(document | {"checksum": storage.checksum(document["entries"])})
+
+    return edit
+
+
+def test_a_saved_profile_is_the_same_when_loaded(tmp_path):
+    profile = Profile.load(RELEASED)
+    profile.save(tmp_path / "a.json")
+    assert Profile.load(str(tmp_path / "a.json")) == profile
+    assert [path.name for path in tmp_path.iterdir()] == ["a.json"] and (tmp_path / "a.json").stat().st_size < 8000
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda text: "\ufeff" + text,
+        lambda text: text.replace("\n", "  \r\n\r\n"),
+        lambda text: json.dumps(json.loads(text), sort_keys=True),
+        lambda text: text.replace("[1.0,", "[1,"),
+    ],
+)
+def test_an_editor_or_a_formatter_changes_nothing(resave, tmp_path):
+    text = RELEASED.read_text()
+    (tmp_path / "a.json").write_bytes(resave(text).encode())
+    assert resave(text) != text and Profile.load(tmp_path / "a.json") == Profile.load(RELEASED)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda text: text[: len(text) // 2], "truncated"),
+        (lambda text: "", "truncated"),
+        (lambda text: "[" * 100_000, "not JSON"),
+        (lambda text: "[]", '"format" is not'),
+        (lambda text: text + " " * storage.MAX_BYTES, "over the limit"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "newer cfgcache"),
+        (lambda text: text.replace('"version": 1', '"version": true'), "version is missing or of the wrong type"),
+        (lambda text: text.replace('"psnr": ', '"psnr": 1'), "edited"),
+        (lambda text: text.replace('"passes": "F', '"passes": "f'), "edited"),
+        *((lambda text, x=x: text.replace("[1.0,", f"[{x},"), "not a finite") for x in ("NaN", "1e999", "9" * 400)),
+        (resealed(lambda entry: entry.pop("passes")), "passes is missing"),
+        (resealed(lambda entry: entry.update(passes=entry["passes"] + "F")), "one for each noise level"),
+        (resealed(lambda entry: entry.update(restarts=[99])), "restarts"),
+        (resealed(lambda entry: entry.update(scores=[])), "budget is missing"),
+        (resealed(lambda entry: entry["weights"][0][1].pop()), "weights do not match"),
+        (resealed(lambda entry: entry["weights"][0][0].__setitem__(0, 1e30)), "weight beyond"),
+        (resealed(lambda entry: entry["weights"][0][0].__setitem__(0, "1")), "wrong type"),
+    ],
+)
+def test_a_damaged_file_is_refused_with_the_cause(damage, cause, tmp_path):
+    (tmp_path / "a.json").write_text(damage(RELEASED.read_text()))
+    with pytest.raises(ValueError, match=f"a.json: .*{cause}"):
+        Profile.load(tmp_path / "a.json")
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    profile, path = Profile.load(RELEASED), tmp_path / "a.json"
+    path.write_text("old")
+
+    def fill_the_disk(self, text, **_):
+        self.write_bytes(text[:100].encode())
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_text", fill_the_disk)
+    with pytest.raises(OSError, match=r"No space.*a\.json"):
+        profile.save(path)
+    assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]
+
+
+def test_merging():
+    profile = Profile.load(RELEASED)
+    entry = profile.entries[0]
+
+    def changed(**setting):
+        return Profile((replace(entry, fitted_for=replace(entry.fitted_for, **setting)),))
+
+    assert len(Profile.merge([profile, changed(latents=(8, 4, 4)), profile]).entries) == 2
+    with pytest.raises(ValueError, match="one model class"):
+        Profile.merge([profile, changed(denoisers=("Other",))])
+    with pytest.raises(ValueError, match="1 to 32 entries, not 33"):
+        Profile.merge(changed(latents=(size,)) for size in range(33))

@@ -1,0 +1,294 @@
+"""`cfgcache.calibrate`, on tiny pipelines. Its quality on trained models is in the benchmark."""
+
+import gc
+import math
+from dataclasses import replace
+from functools import partial
+from unittest import mock
+
+import diffusers
+import pytest
+import torch
+
+import cfgcache
+from cfgcache.budget import fitting
+from cfgcache.integrations.diffusers import demo
+from cfgcache.integrations.tools.calibrate import runner
+from tests.fixtures import composed_pipelines as composed
+from tests.fixtures import joint_pipelines as joint
+from tests.fixtures import language
+from tests.fixtures.counting import LiveBytes
+from tests.fixtures.harness import build
+from tests.fixtures.probes import wrapped
+from tests.fixtures.profiles import STEPS, calibrated, output, psnr_of
+from tests.fixtures.setups import SETUPS
+from tests.fixtures.trained import Trained, prompts, psnr
+
+pytestmark = pytest.mark.filterwarnings("ignore:cfgcache is (using the stock path|applying the budget without)")
+
+
+def set_up(name):
+    make, change = SETUPS[name]
+    change(case := make())
+    return case
+
+
+def under(scheduler, name="sd", **settings):
+    case = build(name)
+    case.pipe.scheduler = getattr(diffusers, f"{scheduler}Scheduler")(**settings)
+    return case
+
+
+QUICK = {
+    "batched": partial(build, "sana"),
+    "sequential": joint.flux,
+    "noisy flow": partial(under, "FlowMatchEulerDiscrete", "sana", stochastic_sampling=True),
+}
+SLOW = {
+    "img2img": partial(build, "sd-img2img"),
+    "two experts": partial(build, "wan2.2"),
+    "video with sound": joint.ltx2,
+    "lists of latents": joint.z_image,
+    "ControlNet": composed.controlnet,
+    "modular": composed.modular_sdxl,
+    "learned variance": partial(under, "DPMSolverMultistep", "pixart-sigma", algorithm_type="sde-dpmsolver++"),
+    "Heun": partial(under, "FlowMatchHeunDiscrete", "sana"),
+    "bf16": lambda: joint.sd3().to("cpu", torch.bfloat16),
+    "LoRA": partial(set_up, "LoRA, loaded and scaled per call"),
+    "offload": partial(set_up, "Model offload"),
+    "compiled": partial(set_up, "`torch.compile`, prefix and cross families"),
+}
+
+
+@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
+def test_the_figures_are_those_of_enable_on_the_held_out_seeds(name, tmp_path):
+    case = (QUICK | SLOW)[name]()
+    calibrated(case, seed=10).save(tmp_path / "a.json")
+    profile = cfgcache.Profile.load(tmp_path / "a.json")
+    scores, reports = zip(*(psnr_of(case, {"profile": profile}, seed) for seed in (11, 13)), strict=True)
+    assert (profile.psnr, profile.worst_psnr) == pytest.approx((sum(scores) / 2, min(scores)), abs=0.02)
+    assert all(each.spent == profile.budget <= 0.5 and each.expected_psnr == profile.psnr for each in reports)
+    measured = {score.method: score.psnr for score in profile.entries[0].scores}
+    assert profile.psnr >= measured["the default rule"] and any(method.endswith(" steps") for method in measured)
+    if name not in ("LoRA", "offload"):  # where the rule is as good
+        assert profile.psnr > measured["the default rule"] + 2
+
+
+def test_the_rivals_are_what_the_user_would_get():
+    case = joint.sd3()
+    profile = calibrated(case, num_inference_steps=20, output_type="np")
+    measured = {score.method: score for score in profile.entries[0].scores}
+    call = {"num_inference_steps": 20, "output_type": "np"}
+    assert measured["the default rule"].each[0] == pytest.approx(psnr_of(case, {"budget": 0.5}, 1, **call)[0], abs=0.02)
+    stock, own = output(case, 1, **call), case.pipe.scheduler
+    flow = {"use_flow_sigmas": True, "prediction_type": "flow_prediction", "flow_shift": own.config.shift}
+    for method, scheduler in (("10 steps", own), ("10 steps of UniPC", diffusers.UniPCMultistepScheduler(**flow))):
+        case.pipe.scheduler = scheduler
+        error = (output(case, 1, num_inference_steps=10, output_type="np") - stock).square().mean()
+        assert (measured[method].each[0], measured[method].budget) == pytest.approx(
+            (-10 * math.log10(error), 0.5), abs=0.02
+        )
+
+
+def counted(case):
+    rows = []
+
+    def around(forward, arguments, _):
+        rows.append(len(arguments["hidden_states"]))
+        return forward(**arguments)
+
+    return wrapped(case.pipe, around), rows
+
+
+@pytest.mark.parametrize(("goal", "limit"), [({"budget": 0.9}, 6), ({"psnr": 149}, 12)])
+def test_its_cost_is_bounded(goal, limit, recwarn):
+    case = build("sana")
+    counting, rows = counted(case)
+    with counting:
+        profile = calibrated(case, num_inference_steps=10, **goal)
+    assert sum(rows) <= limit * 4 * 10 * 2
+    if "psnr" in goal:
+        assert profile.budget == 1 and "149 dB is out of reach" in str(profile)
+        assert any("Ask for a lower psnr" in str(warning.message) for warning in recwarn)
+        assert psnr_of(case, {"profile": profile}, 5, num_inference_steps=10)[1].exact
+
+
+def test_a_target_is_met_at_the_lowest_cost():
+    case = joint.sd3()
+    cheaper, dearer = (calibrated(case, budget=count / STEPS) for count in (3, 4))
+    assert cheaper.psnr + 2 < dearer.psnr
+    profile = calibrated(case, psnr=cheaper.psnr + 1)
+    assert profile.psnr >= cheaper.psnr + 1 and cheaper.budget < profile.budget <= dearer.budget
+
+
+def test_the_unconditional_branch_runs_less_often_where_that_wins():
+    """The branches keep their distance, and what they share cannot be predicted."""
+    case = joint.flux()
+
+    def around(forward, arguments, _):
+        noise = torch.Generator().manual_seed(int(1e6 * arguments["timestep"].max()))
+        shape = arguments["hidden_states"].shape
+        return (torch.randn(shape, generator=noise) + arguments["pooled_projections"].mean(),)
+
+    with wrapped(case.pipe, around):
+        profile = calibrated(case, num_inference_steps=12, budget=0.7)
+        score, report = psnr_of(case, {"profile": profile}, 9, num_inference_steps=12)
+    assert "." not in profile.entries[0].passes and "c" in profile.entries[0].passes
+    assert score > 100 and report.spent <= 0.7
+
+
+def test_a_rival_that_wins_is_named(monkeypatch):
+    case, measure = joint.sd3(), runner.Runner.score_shorter
+
+    def flatter_the_solver(self, method, *arguments):
+        return replace(measure(self, method, *arguments), psnr=140 * ("UniPC" in method))
+
+    monkeypatch.setattr(runner.Runner, "score_shorter", flatter_the_solver)
+    advice = "A shorter run beats this profile: 140.0 dB .* with UniPCMultistepScheduler and num_inference_steps=2,"
+    with pytest.warns(match=advice) as caught:
+        profile = cfgcache.calibrate(case.pipe, [case.inputs] * 4, budget=0.5, num_inference_steps=4)
+    assert str(caught[-1].message) in str(profile) and caught[-1].filename == __file__
+
+
+def test_a_bad_fit_gives_way_to_the_default_rule():
+    case = joint.sd3()
+    with mock.patch(
+        "cfgcache.integrations.tools.calibrate.runner.fit_weights", lambda grams: (0.1,) * (len(grams[0]) - 1)
+    ):
+        profile = calibrated(case, num_inference_steps=20)
+    assert "this profile runs the rule" in str(profile)
+    results = []
+    for options in ({"profile": profile}, {"budget": 0.5}):
+        with cfgcache.enable(case.pipe, strict=True, **options):
+            results.append(output(case, num_inference_steps=20))
+    assert torch.equal(*results)
+
+
+def test_each_prompt_is_encoded_once_and_none_is_stored(tmp_path, capsys):
+    pipe, calls, texts = demo.load(), [], prompts(4, 0)
+    pipe.text_encoder.register_forward_hook(lambda *_: calls.append(1))
+    pipe(texts[0], num_inference_steps=1, **demo.SETTINGS)
+    each = len(calls)
+    cfgcache.calibrate(pipe, texts, budget=0.5, num_inference_steps=4, **demo.SETTINGS).save(tmp_path / "a.json")
+    assert len(calls) == 5 * each
+    saved = (tmp_path / "a.json").read_text()
+    assert not any(text in saved for text in [*texts, str(demo.FOLDER)])
+    assert "calibrated: 100%" in (progress := capsys.readouterr().err) and "left" in progress
+
+
+@pytest.mark.slow
+def test_an_input_image_is_encoded_once():
+    case, calls = build("wan-image"), []
+    for encoder in (case.pipe.image_encoder, case.pipe.vae.quant_conv):
+        encoder.register_forward_hook(lambda *_: calls.append(1))
+    calibrated(case, num_inference_steps=4)
+    assert len(calls) == 4 * 2
+
+
+@pytest.mark.parametrize("interrupted_at", [None, 1, 25])
+def test_the_pipeline_is_left_as_it_was(interrupted_at):
+    """PAG swaps its processors for the length of a call."""
+    case, passes = set_up("PAG"), []
+    handle = cfgcache.enable(case.pipe, budget=0.9)
+
+    def state():
+        parts = case.pipe, case.pipe.scheduler, *case.denoiser.modules(), case.pipe.vae, type(case.pipe.scheduler)
+        return [{key: id(value) for key, value in vars(part).items()} for part in parts], case.denoiser.attn_processors
+
+    def interrupt(*_):
+        passes.append(1)
+        if len(passes) == interrupted_at:
+            raise KeyboardInterrupt
+
+    case.denoiser.conv_out.register_forward_hook(interrupt)
+    before, random_state = state(), torch.get_rng_state()
+    try:
+        calibrated(case, num_inference_steps=4)
+    except KeyboardInterrupt:
+        assert len(passes) == interrupted_at
+    else:
+        assert interrupted_at is None
+    assert state() == before and torch.equal(torch.get_rng_state(), random_state) and not handle.report().passes
+
+
+def test_memory_does_not_pile_up_on_the_device(monkeypatch):
+    """Tensors of the latents' full size are what a GPU would hold; all else that is kept is bytes or a few points."""
+    case = joint.sd3(size=128)
+
+    def peak(call):
+        held = []
+        hook = case.denoiser.register_forward_hook(lambda *_: held.append(live.now))
+        with LiveBytes() as live:
+            call()
+        hook.remove()
+        return max(held)
+
+    monkeypatch.setattr(fitting.points, "__defaults__", (8,))
+    monkeypatch.setattr(runner, "PIXELS", 8)
+    gc.disable()
+    try:
+        extra = peak(partial(calibrated, case, num_inference_steps=6)) - peak(partial(output, case))
+    finally:
+        gc.enable()
+    assert extra < 24 * output(case).float().nbytes
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "cause"),
+    [
+        ({"budget": None}, ValueError, "give either budget"),
+        ({"psnr": 30, "budget": 0.5}, ValueError, "give either budget"),
+        *(({"budget": value}, ValueError, "above 0 and below 1") for value in (0, 1, math.nan)),
+        *(({"psnr": value}, ValueError, "above 0 and finite") for value in (-3, math.inf)),
+        ({"budget": "0.5"}, TypeError, "must be a number"),
+        ({"budget": 0.2}, ValueError, "fewer than 2 of 8 steps"),
+        ({"samples": 3}, ValueError, "4 to 256 prompts, got 3"),
+        ({"samples": 257}, ValueError, "4 to 256 prompts, got 257"),
+        ({"samples": "a lighthouse"}, TypeError, "must be a list"),
+        ({"samples": [{}, {}, {}, None]}, TypeError, r"prompts\[3\] is a NoneType"),
+        ({"samples": [{}] * 4 + [{"guidance_scale": 2.0}]}, ValueError, r"prompts\[4\] has 1: guidance_scale is 2.0"),
+        ({"generator": torch.Generator()}, ValueError, "give seed="),
+        ({"seed": 1.5}, TypeError, "seed must be"),
+        *(({"num_inference_steps": steps}, ValueError, "is for 3 to 200") for steps in (2, 201)),
+    ],
+)
+def test_bad_input_is_refused_after_a_step_at_most(arguments, error, cause):
+    case = build("sana")
+    counting, rows = counted(case)
+    with counting, pytest.raises(error, match=cause):
+        calibrated(case, **arguments)
+    assert len(rows) <= 5
+
+
+def with_callback(callback):
+    case = build("sana")
+    case.inputs["callback_on_step_end"] = callback
+    return case
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (partial(set_up, "SeaCache on Wan"), "a cache of its own"),
+        (composed.panorama, "does not follow the scheduler's timesteps"),
+        (partial(set_up, "LoRA, re-weighted by a callback"), "two different predictions"),
+        (partial(with_callback, lambda *given: {"latents": given[3]["latents"] + 1}), "8 of its 8 steps must run"),
+        (partial(with_callback, lambda *given: {"latents": given[3]["latents"] * math.nan}), "not finite"),
+    ],
+)
+def test_what_cannot_be_calibrated_says_why(make, cause):
+    with pytest.raises(ValueError, match=f"cannot be calibrated: .*{cause}"):
+        calibrated(make())
+
+
+def test_a_language_model_is_refused():
+    with pytest.raises(TypeError, match="expected a diffusers pipeline"):
+        cfgcache.calibrate(language.build(), ["a"] * 4, budget=0.5)
+
+
+@pytest.mark.slow
+def test_six_of_the_demos_eight_steps_beat_a_run_of_six():
+    model = Trained("flow", 4)
+    stock, fewer = model.draw(8), model.draw(6)
+    with cfgcache.enable(model.pipe, profile=model.calibrate(4, 8, budget=0.75), strict=True) as handle:
+        assert psnr(model.draw(8), stock) > psnr(fewer, stock) + 5 and handle.report().spent == 0.75
