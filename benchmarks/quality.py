@@ -85,9 +85,6 @@ def peers(options: argparse.Namespace) -> None:
         stock = model.draw(STEPS)
         curves = panels[MODELS[name]] = {
             "cfgcache": [budgeted(model, stock, STEPS, budget=budget) for budget in CURVE],
-            "cfgcache, calibrated": [
-                budgeted(model, stock, STEPS, profile=model.calibrate(16, STEPS, budget=budget)) for budget in BUDGETS
-            ],
             'cfgcache, predict="guidance"': [
                 budgeted(model, stock, STEPS, budget=budget, predict="guidance") for budget in GUIDANCE_CURVE
             ],
@@ -111,9 +108,7 @@ def plot(panels: dict[str, dict[str, list[Point]]], path: Path) -> None:
     axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
     for axis, (title, curves) in zip(axes, panels.items(), strict=True):
         for method, points in curves.items():
-            style = (
-                {"linewidth": 2.5, "zorder": 3} if method in ("cfgcache", "cfgcache, calibrated") else {"linewidth": 1}
-            )
+            style = {"linewidth": 2.5, "zorder": 3} if method == "cfgcache" else {"linewidth": 1}
             axis.plot(*zip(*sorted(points), strict=True), marker=".", label=method, **style)
         axis.set(title=title, xlabel="cost, as a share of stock's")
         axis.grid(alpha=0.3)

@@ -59,15 +59,16 @@ class Options:
 
     def changed(self, **changes: Any) -> "Options":
         """With keywords of `enable`. A budget takes the place of a profile, and a profile that of a budget."""
-        if (profile := changes.get("profile")) is not None:
+        kept = None if "budget" in changes else self.profile
+        if (profile := changes.get("profile", kept)) is not None:
             if changes.get("budget", 1) != 1 or changes.get("predict", "all") != "all":
                 raise ValueError("a profile sets the budget and what is predicted; leave out budget and predict")
             if not isinstance(profile, (Profile, str, os.PathLike)):
                 raise TypeError(f"profile must be a path or a Profile, got {type(profile).__name__}")
             profile = profile if isinstance(profile, Profile) else Profile.load(profile)
             changes |= {"profile": profile, "budget": profile.budget, "predict": "all"}
-        elif self.profile and changes.keys() & {"profile", "budget", "predict"}:
-            changes = {"budget": 1.0 if "profile" in changes else self.budget, "profile": None} | changes
+        elif self.profile:
+            changes = {"budget": 1.0, "profile": None} | changes
         return replace(self, **changes)
 
 

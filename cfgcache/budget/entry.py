@@ -26,6 +26,7 @@ class Setting:
     noisy: bool
     levels: tuple[float, ...]
     latents: tuple[int, ...]  # the shape of one sample's, which may differ
+    adapters: int  # LoRAs that are loaded, and so may this
 
     def difference(self, other: "Setting", tolerance: float = LEVEL_TOLERANCE) -> str | None:
         """What keeps a fit for this setting from serving the other."""

@@ -2,7 +2,7 @@
 
 import argparse
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--model", metavar="HUB_ID_OR_FOLDER", help="default: the bundled demo")
     add("--lora", action="append", default=[], metavar="HUB_ID_OR_FILE", help="may be repeated")
     add("--scheduler", metavar="NAME", help="another of diffusers' schedulers, such as DDIM or UniPC")
-    add("--offload", nargs="?", const="model", choices=["model", "sequential"], help="keep weights on the CPU")
+    add("--offload", nargs="?", const="model", type=_offload, metavar="sequential", help="keep weights on the CPU")
     add("--dtype", choices=["float32", "float16", "bfloat16"], help="default: half for a --model on CUDA, else float32")
     add("--device", help="default: the accelerator, if there is one")
     add("--negative-prompt", metavar="TEXT")
@@ -50,6 +50,12 @@ def positive(text: str) -> int:
 def size(text: str) -> tuple[int, int]:
     width, cross, height = text.lower().partition("x")
     return positive(width), positive(height if cross else width)
+
+
+def _offload(text: str) -> str:
+    if text.lower() not in ("model", "sequential"):
+        raise argparse.ArgumentTypeError(f"expected model, sequential or nothing; put {text!r} before --offload")
+    return text.lower()
 
 
 def check_input(options: argparse.Namespace, prompts: list[str], sizes: list[Any]) -> None:
@@ -138,15 +144,18 @@ def call_arguments(
     width, height = size or (None, None)
     # Where both exist, `guidance_scale` is a distilled model's input, and a negative prompt turns real guidance on.
     config = getattr(getattr(pipe, "transformer", None), "config", {})
-    if "true_cfg_scale" in parameters and negative is None and config.get("guidance_embeds") is False:
-        if options.scale is None:
+    has_one_scale = getattr(parameters.get("guidance_scale"), "default", 0) is None and not config.get(
+        "guidance_embeds"
+    )
+    if "true_cfg_scale" in parameters and negative is None and has_one_scale:  # as Qwen-Image has
+        if options.scale is None and not getattr(options, "profile", None):
             notes.append(f"{type(pipe).__name__} ran with no guidance. --scale or --negative-prompt turns it on.")
-        else:
+        elif options.scale is not None:
             negative = " "
             notes.append(f"{type(pipe).__name__} is guided only with a negative prompt, so --scale used a blank one.")
     true_cfg = "true_cfg_scale" in parameters and negative is not None
     image: tuple[str, Any] = ("image", images[0] if len(images) == 1 else images or None)
-    wanted = [
+    wanted: list[tuple[Any, ...]] = [
         ("--negative-prompt", "negative_prompt", negative),
         ("--image", *(("input_images", images or None) if "input_images" in parameters else image)),
         ("--size", "width", width),
@@ -170,6 +179,8 @@ def as_command_error() -> Iterator[None]:
         yield
     except (ValueError, TypeError, OSError) as error:
         raise CommandError(str(error)) from error
+    except (AssertionError, NotImplementedError) as error:  # how schedulers refuse a pipeline
+        raise CommandError(f"the pipeline cannot run with these flags or this scheduler ({error!r})") from error
     except torch.OutOfMemoryError as error:
         raise CommandError(f"{first_line(error)} Try --offload.") from error
 
@@ -182,5 +193,5 @@ def _attempt(action: str) -> Iterator[None]:
         raise CommandError(f"cannot {action}: {first_line(error)}") from error
 
 
-def _parameters(pipe: Any) -> list[str]:
-    return list(inspect.signature(pipe.__call__).parameters)
+def _parameters(pipe: Any) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(pipe.__call__).parameters

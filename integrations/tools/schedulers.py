@@ -9,12 +9,14 @@ from cfgcache.patching import unpatched
 from ..diffusers.layers.budget.sampler import is_flow
 from ..diffusers.spec import parameter_names
 
+SOLVERS = {"UniPC": "UniPCMultistepScheduler", "DPM++": "DPMSolverMultistepScheduler"}
+
 
 def scheduler_like(own: Any, name: str) -> Any:
     """`name` is a class in any letter case, with or without "Scheduler", or only one class's start, as "unipc"."""
     import diffusers
 
-    wanted = name.lower().removesuffix("scheduler")
+    wanted = SOLVERS.get(name.upper(), name).lower().removesuffix("scheduler")
     names = {each.lower().removesuffix("scheduler"): each for each in dir(diffusers) if each.endswith("Scheduler")}
     found = [names[wanted]] if wanted in names else [each for key, each in names.items() if key.startswith(wanted)]
     if len(found) != 1:

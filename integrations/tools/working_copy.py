@@ -53,7 +53,7 @@ def check_pipeline(pipe: Any) -> None:
 
 
 class WorkingCopy:
-    """It shares the pipeline's models, and has a scheduler and attributes of its own. It is never enabled."""
+    """It shares the pipeline's models, and has schedulers, a guider and attributes of its own. It is never enabled."""
 
     def __init__(self, pipe: Any) -> None:
         self.pipe = copy.copy(pipe)
@@ -61,8 +61,8 @@ class WorkingCopy:
         self.parameters = inspect.signature(self.pipe.__call__).parameters
         self.generator = torch.Generator()
         internals.own_blocks(self.pipe)
-        if hasattr(pipe, "scheduler"):
-            self.use_scheduler(copy.deepcopy(pipe.scheduler))
+        stateful = {name: part for name, part in vars(pipe).items() if name.endswith(("scheduler", "guider"))}
+        vars(self.pipe).update(copy.deepcopy(stateful))
         models = [part for part in vars(pipe).values() if isinstance(part, nn.Module)]
         modules = [module for model in models for module in model.modules()]
         # What a pipeline changes for the length of a call: PAG's processors, LoRA scales and an upcast VAE.
@@ -103,8 +103,7 @@ class WorkingCopy:
 
     def offload(self) -> None:
         """As the end of a call does. One that is cut short leaves its denoiser on the device."""
-        if hasattr(self.pipe, "maybe_free_model_hooks"):
-            self.pipe.maybe_free_model_hooks()
+        _offload(self.pipe)
 
     def _restore(self) -> None:
         for module, processor in self._processors.items():
@@ -120,12 +119,15 @@ class WorkingCopy:
 @contextmanager
 def borrowed(pipe: Any) -> Iterator[WorkingCopy]:
     with own_random_state():
-        working = WorkingCopy(pipe)
         try:
-            yield working
-        except BaseException:
-            working.offload()
-            raise
+            yield WorkingCopy(pipe)
+        finally:
+            _offload(pipe)  # which also hooks the models again, should Ctrl-C have come while the copy did so
+
+
+def _offload(pipe: Any) -> None:
+    if hasattr(pipe, "maybe_free_model_hooks"):
+        pipe.maybe_free_model_hooks()
 
 
 def own_random_state() -> Any:

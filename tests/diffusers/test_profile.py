@@ -16,6 +16,7 @@ from tests.fixtures.counting import count_ops
 from tests.fixtures.harness import build, predictions, worst_error
 from tests.fixtures.probes import at_step
 from tests.fixtures.profiles import CALL, calibrated, output
+from tests.fixtures.setups import scaled_lora
 
 LONG = 14  # so that the default rule predicts too
 
@@ -104,6 +105,16 @@ def test_one_profile_serves_several_sizes_and_those_near_them():
             output(case, height=256, width=256)
 
 
+def test_what_was_not_measured_is_noted(profile):
+    case = build("sana")
+    scaled_lora(case)
+    with cfgcache.enable(case.pipe, profile=profile, kv_bits=4, strict=True) as handle:
+        output(case, num_inference_steps=LONG)
+    report = handle.report()
+    assert report.expected_psnr is None and report.spent == profile.budget
+    assert "without kv_bits" in str(report) and "with 0 LoRAs loaded, not 1" in str(report)
+
+
 def test_a_profile_for_another_model_is_refused_and_changes_nothing(profile):
     case = joint.flux()
     handle = cfgcache.enable(case.pipe)
@@ -128,6 +139,10 @@ def test_the_innermost_of_a_profile_and_a_budget_holds(profile, tmp_path):
     for changes, expected in (({"budget": 0.8}, 0.8), ({"budget": 1}, 1), ({"profile": None}, 1)):
         with handle.options(**changes):
             assert used() == (None, expected)
+    with handle.options(predict="all"):
+        assert used() == ("a.json", profile.budget)
+    with pytest.raises(ValueError, match="a profile sets"), handle.options(predict="guidance"):
+        pass
     with handle.options(budget=0.75), handle.options(profile=path):
         path.unlink()  # it was read once
         assert used() == ("a.json", profile.budget)

@@ -13,7 +13,7 @@ import torch
 import cfgcache
 from cfgcache.budget import fitting
 from cfgcache.integrations.diffusers import demo
-from cfgcache.integrations.tools.calibrate import runner
+from cfgcache.integrations.tools.calibrate import replay, runner
 from tests.fixtures import composed_pipelines as composed
 from tests.fixtures import joint_pipelines as joint
 from tests.fixtures import language
@@ -211,6 +211,49 @@ def test_the_pipeline_is_left_as_it_was(interrupted_at):
     assert state() == before and torch.equal(torch.get_rng_state(), random_state) and not handle.report().passes
 
 
+def test_ctrl_c_while_the_models_are_being_offloaded_leaves_them_hooked():
+    case = set_up("Model offload")
+    stock, moves = type(case.pipe).to, []
+
+    def to(pipe, *arguments, **keywords):
+        moves.append(1)
+        if len(moves) == 2:
+            raise KeyboardInterrupt
+        return stock(pipe, *arguments, **keywords)
+
+    with mock.patch.object(type(case.pipe), "to", to), pytest.raises(KeyboardInterrupt):
+        calibrated(case)
+    assert case.denoiser._hf_hook in [each.hook for each in case.pipe._all_hooks]
+
+
+def test_blank_images_are_not_scored():
+    case = build("sd")
+
+    def check(image, *_):
+        return (image * 0 - 1 if torch.initial_seed() in blanked else image), None
+
+    case.pipe.run_safety_checker, blanked = check, {3}
+    profile = calibrated(case, samples=6, num_inference_steps=4, output_type="np")
+    assert "mean of 2 samples that the fit did not see, without 1 that" in str(profile)
+    assert max(profile.entries[0].score.each) < fitting.MAX_PSNR
+    blanked.add(1)
+    with pytest.raises(ValueError, match="stock's images are blank"):
+        calibrated(case, num_inference_steps=4, output_type="np")
+
+
+def test_encodings_hold_neither_a_views_base_nor_a_language_models_cache(monkeypatch):
+    case, sizes, stored = build("wan"), [], replay._stored
+    monkeypatch.setattr(replay, "_stored", lambda value: sizes.append(len(data := stored(value))) or data)
+    batch = case.inputs["prompt_embeds"].repeat(64, 1, 1)
+    vars(case.pipe)["rewriter"] = language.build()
+    case.pipe.check_inputs = lambda *_: case.pipe.rewriter.generate(
+        torch.tensor([[5]]), min_new_tokens=9, max_new_tokens=9
+    )
+    with pytest.raises(ValueError, match="fewer than 2"):  # which follows the encoding
+        calibrated(case, samples=[{"prompt_embeds": row} for row in batch[:4].split(1)], budget=0.1)
+    assert len(sizes) == 4 * 2 and max(sizes) < batch.nbytes / 10
+
+
 def test_memory_does_not_pile_up_on_the_device(monkeypatch):
     """Tensors of the latents' full size are what a GPU would hold; all else that is kept is bytes or a few points."""
     case = joint.sd3(size=128)
@@ -292,3 +335,22 @@ def test_six_of_the_demos_eight_steps_beat_a_run_of_six():
     stock, fewer = model.draw(8), model.draw(6)
     with cfgcache.enable(model.pipe, profile=model.calibrate(4, 8, budget=0.75), strict=True) as handle:
         assert psnr(model.draw(8), stock) > psnr(fewer, stock) + 5 and handle.report().spent == 0.75
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("name", ["wan-image", "flux", "sdxl"])
+def test_on_a_gpu_in_bf16(name, offload):
+    case = build(name).to("cuda", torch.bfloat16)
+    if offload:
+        case.pipe.enable_model_cpu_offload()
+    profile = calibrated(case)
+    scores = [psnr_of(case, {"profile": profile}, seed)[0] for seed in (1, 3)]
+    assert scores == pytest.approx(profile.entries[0].score.each, abs=0.5)
+
+
+@pytest.mark.hub
+def test_on_pretrained_weights_it_beats_every_rival():
+    pipe = diffusers.DDIMPipeline.from_pretrained("google/ddpm-cifar10-32")
+    ours, *rivals = cfgcache.calibrate(pipe, [{}] * 4, budget=0.3, num_inference_steps=20).entries[0].scores
+    assert len(rivals) == 3 and all(ours.psnr > rival.psnr + 3 for rival in rivals)

@@ -19,10 +19,10 @@ import cfgcache
 from cfgcache.cli import main
 from cfgcache.integrations.diffusers import demo
 from cfgcache.integrations.tools import flags
-from cfgcache.integrations.tools.compare import sheet
+from cfgcache.integrations.tools.compare import command, sheet, trial
 from tests.fixtures import language
 from tests.fixtures.harness import build
-from tests.fixtures.profiles import psnr_of
+from tests.fixtures.profiles import calibrated, psnr_of
 from training import demo as train
 from training import scenes
 
@@ -39,8 +39,8 @@ def compare(capsys, *arguments):
 
 @pytest.mark.slow
 def test_the_first_run():
-    command = [sys.executable, "-m", "cfgcache", "compare", "A red house, at night.", "--steps", "4"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    arguments = [sys.executable, "-m", "cfgcache", "compare", "A red house, at night.", "--steps", "4"]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=True)
     for expected in ("speed-up", "difference", "masked keys dropped", "not a real model's"):
         assert expected in done.stdout
     assert "4/4" in done.stderr
@@ -202,6 +202,7 @@ def test_latents_are_compared_but_not_drawn():
     [
         ("qwen-image", 3.0, {"true_cfg_scale": 3.0, "negative_prompt": " "}, "used a blank one"),
         ("qwen-image", None, {}, "ran with no guidance"),
+        ("flux", 3.0, {"guidance_scale": 3.0}, ""),
         ("sana", 3.0, {"guidance_scale": 3.0}, ""),
     ],
 )
@@ -209,3 +210,17 @@ def test_a_scale_with_no_negative_prompt_guides(name, scale, expected, note):
     options = argparse.Namespace(model=name, negative_prompt=None, frames=None, scale=scale)
     arguments, notes = flags.call_arguments(build(name).pipe, options, [], None, None)
     assert arguments == expected and note in "".join(notes)
+
+
+def test_a_profile_that_was_guided_by_a_negative_prompt_brings_a_blank_one():
+    profile = calibrated(build("qwen-image"), num_inference_steps=4, true_cfg_scale=3.0)
+    taken = trial._fitted_arguments(profile, {"prompt": "a fox"})
+    assert (taken["negative_prompt"], taken["true_cfg_scale"], taken["num_inference_steps"]) == (" ", 3, 4)
+    assert "negative_prompt" not in trial._fitted_arguments(profile, {"negative_prompt_embeds": None})
+
+
+def test_abbreviations_keep_their_meaning():
+    command.configure(parser := argparse.ArgumentParser())
+    options = parser.parse_args(["--see", "4", "--sc", "2", "--o", "a.png", "--pr", "guidance", "a star"])
+    assert (options.seed, options.scale, options.out, options.predict) == (4, 2, Path("a.png"), "guidance")
+    assert parser.parse_args([]).seed == 0 and options.prompts == ["a star"]

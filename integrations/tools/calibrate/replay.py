@@ -62,7 +62,7 @@ class Encodings:
         key, generator = (name, counts[name]), self._working.generator
         if key not in self._results:
             with _encodings.set(None), own_random_state():
-                self._results[key] = _stored((compute(), generator.get_state()))
+                self._results[key] = _stored((copied(compute()), generator.get_state()))
         result, state = _restored(self._results[key])
         generator.set_state(state)
         return result
@@ -73,7 +73,7 @@ def _encoder_slots(pipe: Any) -> Iterator[Slot]:
         yield attribute(pipe, name, partial(_encode, name))
     for name, part in list(vars(pipe).items()):
         if isinstance(part, nn.Module) and not DenoiserSpec(name, part, False, False).time:
-            for method in ("encode",) if hasattr(part, "decode") else ("forward",):
+            for method in ("encode",) if hasattr(part, "decode") else ("forward", "generate"):
                 if hasattr(part, method):
                     yield attribute(part, method, partial(_encode, f"{name}.{method}"))
 
@@ -84,6 +84,7 @@ def _encode(name: str, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _stored(value: Any) -> bytes:
+    """A view is stored with all of its base, so copy it first."""
     torch.save(value, buffer := io.BytesIO())
     return buffer.getvalue()
 

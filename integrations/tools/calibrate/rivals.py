@@ -7,11 +7,9 @@ import torch
 
 from cfgcache.budget.entry import Entry, Score
 
-from ..schedulers import scheduler_like
+from ..schedulers import SOLVERS, scheduler_like
 from ..working_copy import Sample
 from .runner import Runner
-
-SOLVERS = {"UniPC": "UniPCMultistepScheduler", "DPM++": "DPMSolverMultistepScheduler"}
 
 
 def beside_rivals(runner: Runner, entry: Entry, samples: list[Sample], stock_rows: float) -> Entry:

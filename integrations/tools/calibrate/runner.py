@@ -79,9 +79,13 @@ class Runner:
             raise CannotCalibrate(f"its loop ended after {len(trajectory.rows)} of {len(trajectory.steps)} steps")
         if not output.isfinite().all():
             raise CannotCalibrate("stock's output is not finite; try a wider dtype")
-        if held_out:
+        if held_out and output.min() < output.max():
             self._references[sample] = points(output, PIXELS), peak_of(output)
         return trajectory
+
+    def can_score(self, sample: Sample) -> bool:
+        """Not if stock's image is blank, as a safety checker leaves it, since every method would match that."""
+        return sample in self._references
 
     def fit(self, entry: Entry, stock: dict[Sample, Trajectory]) -> tuple[Entry, float]:
         """The entry with weights, and how close it ends to stock's latents.

@@ -98,6 +98,10 @@ class Search:
         self._runner.progress.set_description_str("running stock")
         self._stock = self._run_stock()
         self._limit = start + (RUNS_AT_BUDGET if self._budget else RUNS_AT_PSNR) * self._rows(1, 1)
+        blank = [sample for sample in self._held_out if not self._runner.can_score(sample)]
+        self._held_out = [sample for sample in self._held_out if sample not in blank]
+        if len(self._held_out) < 2:
+            raise CannotCalibrate("stock's images are blank, as a safety checker or too narrow a dtype leaves them")
         self._candidates = Candidates(list(self._stock.values()))
         entry = self._at_budget(float(self._budget)) if self._budget else self._at_psnr(float(self._target or 0))
         self._announce("calibrated", 0)
@@ -105,6 +109,7 @@ class Search:
         numbers = {name: x for name, x in call.items() if REPEATED.fullmatch(name) and type(x) in (int, float)}
         kind = "latents" if call.get("output_type") == "latent" else "samples"
         measured_on = f"mean of {len(self._held_out)} {kind} that the fit did not see"
+        measured_on += f", without {len(blank)} that stock left blank" * bool(blank)
         return replace(
             entry,
             measured_on=measured_on,
@@ -215,7 +220,8 @@ class Search:
 
     def _rows(self, fitted: float, held_out: float) -> float:
         """Of so many stock runs for each fitted sample, and for each held-out one."""
-        return sum(rows * (fitted if each in self._fitted else held_out) for each, rows in self._stock_rows.items())
+        rows = self._stock_rows
+        return fitted * sum(rows[each] for each in self._fitted) + held_out * sum(rows[each] for each in self._held_out)
 
     def _rows_to_search(self, budget: float, attempts: int, recipes: int = len(RECIPES)) -> float:
         return self._rows(budget * (recipes + 2 * (attempts - 1)), budget * (attempts + 3))

@@ -35,6 +35,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--rounds", type=flags.positive, default=2, help="runs of each; the fastest counts (default: 2)")
     add("--out", type=Path, metavar="FILE", help="the sheet (default: compare.png)")
     add("--json", action="store_true", help="print JSON in place of the table")
+    # Abbreviations that programs may use, and that newer flags would make ambiguous.
+    kept: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+    add("--o", dest="out", type=Path, **kept)
+    add("--sc", dest="scale", type=float, **kept)
+    add("--se", "--see", dest="seed", type=int, **kept)
+    add("--p", "--pr", dest="predict", choices=PREDICTIONS, **kept)
 
 
 def run(options: argparse.Namespace) -> None:

@@ -1,8 +1,8 @@
 """What `compare` measured, as a table and as JSON."""
 
 import dataclasses
-import math
 import os
+import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -36,8 +36,8 @@ class Take:
 
     @property
     def psnr(self) -> float | None:
-        """The mean over the samples, in dB; None if all are identical to stock's."""
-        return math.fsum(map(decibels, self.errors)) / len(self.errors) if any(self.errors) else None
+        """The mean in dB, without samples that equal stock's, as blanked ones do. None if all do."""
+        return statistics.fmean(decibels(error) for error in self.errors if error) if any(self.errors) else None
 
     @property
     def worst_psnr(self) -> float | None:

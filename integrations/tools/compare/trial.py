@@ -34,7 +34,7 @@ def compare(
     if fitted := next((each.profile for each in lossy.values() if each.profile), None):
         defaults = [_fitted_arguments(fitted, arguments) for arguments in calls]
         calls = [given | arguments for given, arguments in zip(defaults, calls, strict=True)]
-        if taken := ", ".join(f"{name}={value}" for given in defaults[:1] for name, value in given.items()):
+        if taken := ", ".join(f"{name}={value!r}" for given in defaults[:1] for name, value in given.items()):
             notes.append(f"As the profile was calibrated: {taken}.")
     samples = [Sample(arguments, each) for arguments in calls for each in _listed(seed)]
     if not samples:
@@ -57,7 +57,11 @@ def _listed(value: Any) -> list[Any]:
 def _fitted_arguments(profile: Profile, given: Arguments) -> Arguments:
     """The step count, size and scales that the call leaves open, from the entry that agrees with it best."""
     entry = min(profile.entries, key=lambda each: sum(given.get(k, v) != v for k, v in each.arguments.items()))
-    return {name: value for name, value in entry.arguments.items() if name not in given}
+    fitted, arguments = entry.fitted_for.call, dict[str, Any](entry.arguments)
+    needs_negative = "true_cfg_scale" in fitted and fitted.get("the number of branches") != 1
+    if needs_negative and not any(name.startswith("negative_prompt") for name in given):
+        arguments["negative_prompt"] = " "  # a profile holds no prompt
+    return {name: value for name, value in arguments.items() if name not in given}
 
 
 def _try(working: WorkingCopy, comparison: Comparison, sample: Sample, rounds: int, place: str) -> None:

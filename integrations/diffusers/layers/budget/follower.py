@@ -39,10 +39,15 @@ class Follower:
         self.entry = entry
         if set(entry.passes) != {FULL}:
             self._context.note("steps predicted by a profile")
-        if entry.scores and not self._is_off_course:
-            self._context.report.expected_psnr = entry.score.psnr
-        if entry.fitted_for.latents != setting.latents:
-            self._context.explain(f"the profile was measured on latents of {entry.fitted_for.size}, not {setting.size}")
+        context, fitted = self._context, entry.fitted_for
+        if context.options.kv_bits:
+            context.explain("the profile was measured without kv_bits, so its PSNR is not to be expected")
+        elif entry.scores and not self._is_off_course:
+            context.report.expected_psnr = entry.score.psnr
+        if fitted.latents != setting.latents:
+            context.explain(f"the profile was measured on latents of {fitted.size}, not {setting.size}")
+        if fitted.adapters != setting.adapters:
+            context.explain(f"the profile was measured with {fitted.adapters} LoRAs loaded, not {setting.adapters}")
 
     def restart(self, step: int, reason: str) -> bool:
         """Whether the calibrated runs had this restart too."""

@@ -45,7 +45,8 @@ def read_setting(
         call["the guider"], parts["guider"] = _class_name(guider), guider
     configs = {name: _config(part) for name, part in parts.items()}
     levels = tuple(round(step.level, 6) for step in sampler.steps)
-    return Setting(denoisers(pipe), call, configs, sampler.noisy, levels, tuple(sample.shape[1:]))
+    adapters = max(len(getattr(model, "peft_config", ())) for model in models.values())
+    return Setting(denoisers(pipe), call, configs, sampler.noisy, levels, tuple(sample.shape[1:]), adapters)
 
 
 def _models(pipe: Any) -> dict[str, nn.Module]:
