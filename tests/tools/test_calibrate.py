@@ -23,6 +23,8 @@ from tests.fixtures.probes import wrapped
 from tests.fixtures.profiles import STEPS, calibrated, output, psnr_of
 from tests.fixtures.setups import SETUPS
 from tests.fixtures.trained import Trained, prompts, psnr
+from tests.sweep.assembly import assemble
+from tests.sweep.test_sweep import RECIPES
 
 pytestmark = pytest.mark.filterwarnings("ignore:cfgcache is (using the stock path|applying the budget without)")
 
@@ -111,6 +113,14 @@ def test_its_cost_is_bounded(goal, limit, recwarn):
         assert profile.budget == 1 and "149 dB is out of reach" in str(profile)
         assert any("Ask for a lower psnr" in str(warning.message) for warning in recwarn)
         assert psnr_of(case, {"profile": profile}, 5, num_inference_steps=10)[1].exact
+
+
+@pytest.mark.slow
+def test_a_denoiser_whose_first_pass_fills_a_cache_of_the_pipelines():
+    case = assemble("QwenImage21", RECIPES["QwenImage21"])
+    profile = calibrated(case, budget=0.75)
+    assert psnr_of(case, {"profile": profile}, 1)[0] == pytest.approx(profile.entries[0].score.each[0], abs=0.02)
+    assert profile.entries[0].weights
 
 
 def test_a_target_is_met_at_the_lowest_cost():

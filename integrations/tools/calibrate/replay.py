@@ -9,12 +9,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from cfgcache.context import Context
 from cfgcache.patching import PerThread, Slot, attribute, patched
 
-from ...common.trees import blank, copied
+from ...common.trees import blank, copied, leaves
 from ...diffusers.branches import DenoiserCall, Forward
 from ...diffusers.layers.layer import Layer
 from ...diffusers.spec import DenoiserSpec
@@ -35,14 +35,21 @@ class Replay(Layer):
     def __call__(self, call: DenoiserCall, forward: Forward) -> Any:
         _encodings.value = None  # the loop has begun
         place, self._place = self._place, self._place + 1
-        if self._outputs is not None and place < len(self._outputs):
+        is_known = self._outputs is not None and place < len(self._outputs)
+        if self._outputs and is_known and not _may_fill_an_argument(call):
             return copied(_restored(self._outputs[place]))
         output = forward(call)
-        if self._outputs is not None:  # only a denoiser that is replayed too would read a ControlNet's
+        if self._outputs is not None and not is_known:  # only a denoiser that is replayed too would read a ControlNet's
             self._outputs.append(_stored(blank(output) if call.spec.is_controlnet else copied(output)))
         if not call.spec.is_controlnet:
             self._on_pass(call.rows)
         return output
+
+
+def _may_fill_an_argument(call: DenoiserCall) -> bool:
+    """Qwen-Image 2.1 hands its denoiser a K/V cache, which the first step fills."""
+    plain = Tensor, int, float, str, torch.Size, type(None)
+    return not call.step and not all(isinstance(leaf, plain) for leaf in leaves(call.arguments))
 
 
 class Encodings:

@@ -86,6 +86,7 @@ class Search:
         self._spread = max(self._setting.distance(loop.setting) for loop in group.values())
         self._stock_rows = {sample: loop.rows[0] * self._length for sample, loop in group.items()}  # until it has run
         self._fits: dict[str, tuple[Entry, float]] = {}  # by their passes
+        self._fit_cost = 1.0  # in runs at its budget; more if a first step cannot be replayed
         if budget is not None and budget * self._length + 1e-6 < 2:
             raise ValueError(f"a budget of {budget:g} pays for fewer than 2 of {self._length} steps, the fewest to run")
 
@@ -148,7 +149,7 @@ class Search:
         count, tried = max(round(length / 3), low + 1), dict[int, Entry]()
         while low < count < high:
             budget, last_rows = count / length, self._rows(0, MEASUREMENTS * high / length)
-            if self._runner.rows + self._rows(budget, budget) + last_rows > self._limit:
+            if self._runner.rows + self._rows(self._fit_cost * budget, budget) + last_rows > self._limit:
                 break
             attempts = min(high - low - 1, max(4 - len(tried), 1))
             self._announce(f"trying {count} of {length} steps", self._rows_to_search(budget, attempts, len(recipes)))
@@ -183,10 +184,14 @@ class Search:
 
         def fit(recipe: Recipe, reserve: float) -> None:
             passes = self._candidates.passes(recipe, budget)
-            is_paid_for = not fits or self._runner.rows + self._rows(budget, 0) + reserve <= self._limit
+            is_paid_for = (
+                not fits or self._runner.rows + self._rows(self._fit_cost * budget, 0) + reserve <= self._limit
+            )
             if passes and passes not in self._fits and is_paid_for:
                 entry = Entry(self._setting, passes, self._candidates.restarts)
+                before = self._runner.rows
                 self._fits[passes] = self._runner.fit(entry, self._stock)
+                self._fit_cost = max(self._fit_cost, (self._runner.rows - before) / self._rows(budget, 0))
             if passes in self._fits and passes not in fits.values():
                 fits[recipe] = passes
 
