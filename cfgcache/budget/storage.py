@@ -73,6 +73,8 @@ def _build(kind: Any, value: Any, where: str) -> Any:
         return tuple(_build(get_args(kind)[0], item, where) for item in value)
     if origin is dict and isinstance(value, dict):
         return {key: _build(get_args(kind)[1], item, f"{where}.{key}") for key, item in value.items()}
-    if kind is Any or type(value) is kind or (kind, type(value)) == (float, int):
+    if kind is Any or type(value) is kind:
         return value
+    if {kind, type(value)} == {int, float} and value % 1 == 0:
+        return kind(value)
     raise ValueError(f"{where} is missing or of the wrong type")

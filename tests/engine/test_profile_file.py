@@ -37,6 +37,7 @@ def test_a_saved_profile_is_the_same_when_loaded(tmp_path):
         lambda text: text.replace("\n", "  \r\n\r\n"),
         lambda text: json.dumps(json.loads(text), sort_keys=True),
         lambda text: text.replace("[1.0,", "[1,"),
+        lambda text: json.dumps(json.loads(text, parse_int=float)),
     ],
 )
 def test_an_editor_or_a_formatter_changes_nothing(resave, tmp_path):

@@ -167,7 +167,7 @@ class Budget(Layer):
         values = history.correct(sampler.steps[self._index], history.values)
         if values is history.values:
             return output
-        if conditional:
+        if conditional and self._guidance_only:
             if history is conditional.history:  # it was never predicted, so it has nothing to make up
                 conditional.pin(values, conditional.views(history.values))
             conditional.move(history, values)
@@ -228,7 +228,8 @@ class Budget(Layer):
         budget, length = self.context.options.budget, len(sampler.steps)
         if self._follower and self._entry:
             if self._follower.needs_conditional and not self._conditional:
-                self._conditional, _ = attempt(lambda: find_conditional(calls, mixed, sample), None)
+                self._conditional, reason = attempt(lambda: find_conditional(calls, mixed, sample), None)
+                self._obstacle = reason if CONDITIONAL in self._ahead else None
             return
         if not self._guidance_only:
             return self._plan(sampler, budget * length, 0)

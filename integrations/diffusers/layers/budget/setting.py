@@ -45,7 +45,7 @@ def read_setting(
         call["the guider"], parts["guider"] = _class_name(guider), guider
     configs = {name: _config(part) for name, part in parts.items()}
     levels = tuple(round(step.level, 6) for step in sampler.steps)
-    adapters = max(len(getattr(model, "peft_config", ())) for model in models.values())
+    adapters = max((len(getattr(model, "peft_config", ())) for model in models.values()), default=0)
     return Setting(denoisers(pipe), call, configs, sampler.noisy, levels, tuple(sample.shape[1:]), adapters)
 
 
