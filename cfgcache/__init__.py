@@ -7,11 +7,13 @@ from .attention import varlen_attention
 from .budget import Profile
 from .cache import CacheFullError, NaiveCache, PagedCache, StaticCache
 from .plugin import disable, enable
-from .report import FallbackError, FallbackWarning
+from .report import FallbackError, FallbackWarning, Report
 from .tools import calibrate, compare
+
+__version__ = "0.1.0"
 
 # In a checkout this folder hides the installed package, and only that one holds `cfgcache.integrations`.
 __path__ = extend_path(__path__, __name__)
 
-__all__ = ["FallbackError", "FallbackWarning", "Profile", "calibrate", "compare", "disable", "enable"]
+__all__ = ["FallbackError", "FallbackWarning", "Profile", "Report", "calibrate", "compare", "disable", "enable"]
 __all__ += ["CacheFullError", "NaiveCache", "PagedCache", "StaticCache", "sampling", "varlen_attention"]  # the blocks

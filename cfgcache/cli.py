@@ -9,6 +9,7 @@ from importlib.metadata import entry_points
 
 import torch
 
+from . import __version__
 from .report import first_line
 
 
@@ -34,6 +35,7 @@ def pick_device(name: str | None) -> torch.device:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="cfgcache", description="Cheaper classifier-free guidance.")
+    parser.add_argument("--version", action="version", version=f"cfgcache {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack a prompt's or a path's script
@@ -41,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     modules = {entry.name: entry.module for entry in entry_points(group="cfgcache.commands")}
     modules["check"] = "cfgcache.check.command"  # works in a bare checkout too
     # A command that is named is imported alone, since the others may need more than torch.
-    for name in argv[:1] if argv and argv[0] in modules else modules:
+    for name in () if "--version" in argv[:1] else argv[:1] if argv and argv[0] in modules else modules:
         command = import_module(modules[name])
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         subparser.set_defaults(run=command.run)

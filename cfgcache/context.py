@@ -1,9 +1,11 @@
 """The options of one call, and its report as it is written."""
 
+import inspect
 import os
 import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
@@ -15,6 +17,7 @@ from .attention.layout import as_count
 from .attention.quantised import check_bits
 from .budget.profile import Profile, is_per_branch
 from .cache import NaiveCache, SlotCache
+from .cache.prompts import PromptCache
 from .distributed import check_group
 from .report import FallbackError, FallbackWarning, Report
 
@@ -32,6 +35,8 @@ class Options:
     kv_bits: int | None = None
     group: Any = None
     profile: Profile | None = None  # with it, `budget` is the profile's
+    prompt_cache: PromptCache | None = None
+    on_report: Callable[[Report], object] | None = None
 
     def __post_init__(self) -> None:
         check_backend(self.backend)
@@ -51,6 +56,8 @@ class Options:
             raise ValueError(f'pack must be "auto", True or False, got {self.pack!r}')
         if self.page_size is not None:
             as_count(self.page_size, "page_size", least=1)
+        if self.on_report is not None and (not callable(self.on_report) or inspect.iscoroutinefunction(self.on_report)):
+            raise TypeError(f"on_report must be a plain function that takes a Report, got {self.on_report!r}")
 
     @property
     def runs_conditional_alone(self) -> bool:
@@ -69,6 +76,8 @@ class Options:
             changes |= {"profile": profile, "budget": profile.budget, "predict": "all"}
         elif self.profile:
             changes = {"budget": 1.0, "profile": None} | changes
+        if "prompt_cache" in changes:
+            changes["prompt_cache"] = PromptCache.of_size(changes["prompt_cache"])
         return replace(self, **changes)
 
 
@@ -79,6 +88,7 @@ class Context:
     options: Options
     report: Report
     warned: set[str]  # shared by the calls of a handle, so that each reason warns once
+    is_streamed: bool = False  # to another thread, which may then ask for the report
 
     @classmethod
     def begin(cls, target: str, options: Options, warned: set[str]) -> "Context":
@@ -122,6 +132,9 @@ class Context:
         if message not in self.warned:
             self.warned.add(message)
             warnings.warn(message, FallbackWarning, stacklevel=3)
+
+
+Begin = Callable[[Any], AbstractContextManager[Context]]  # the scope of one call of that target
 
 
 def _add(lines: list[str], line: str) -> None:

@@ -1,30 +1,36 @@
 """`enable`, `disable` and the handle. The libraries are served by integrations, found through entry points."""
 
 import functools
+import logging
 import os
+import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib.metadata import EntryPoints, entry_points
 from typing import Any, Protocol
 
 from .budget import Profile
-from .context import Context, Options
-from .report import Report
+from .context import Begin, Context, Options
+from .report import Report, first_line
 
 NOT_INSTALLED = "cfgcache finds its integrations through package metadata: install it with pip"
 
 
 class Integration(Protocol):
-    def accepts(self, target: Any) -> bool: ...
+    def served(self, target: Any) -> Any:
+        """The target, or the model that it wraps. None if it is another library's."""
 
     def denoisers(self, target: Any) -> tuple[str, ...]:
         """The classes of the models that a profile would be for."""
 
-    def attach(self, target: Any, begin: Callable[[], Context]) -> None:
-        """Have each call of the target open with `begin()`, in place of any earlier one. Raising changes nothing."""
+    def attach(self, target: Any, begin: Begin) -> None:
+        """Have each call of the target run within `begin`, in place of any earlier one. Raising changes nothing."""
+
+    def run(self, target: Any, context: Context, call: dict[str, Any]) -> AbstractContextManager[None]:
+        """The scope of a loop written by hand."""
 
     def detach(self, target: Any) -> None: ...
 
@@ -44,17 +50,39 @@ _scopes: ContextVar[tuple[_Scope, ...]] = ContextVar("cfgcache", default=())  # 
 class Handle:
     """One `enable`. As a context manager it disables on exit."""
 
-    def __init__(self, target: Any, integration: Integration, options: Options) -> None:
+    def __init__(self, target: Any, options: Options) -> None:
         self._target = weakref.ref(target)
         self._name = type(target).__name__
-        self._integration = integration
         self._options = options
         self._warned: set[str] = set()
+        self._streamed: Report | None = None
 
     def report(self) -> Report:
         """The last call of this thread or task, or of the `options` block that it is in. Empty before the first."""
         scopes = self._own_scopes()
-        return (scopes and scopes[-1].report) or Report(self._name)
+        return (scopes and scopes[-1].report) or self._streamed or Report(self._name)
+
+    def add(self, other: Any) -> None:
+        """Put another pipeline or model under these options and this prompt cache, in place of its own `enable`."""
+        self._check_enabled(self._target())
+        self._attach(other)
+
+    @contextmanager
+    def run(self, pipe: Any = None, /, **call: Any) -> Iterator[None]:
+        """Serve a denoising loop written by hand around the models of this pipeline, or of one that was added.
+
+        The block counts as one call. Under a profile, give the loop's scales as the pipeline would take them.
+        """
+        target = self._target() if pipe is None else pipe
+        self._check_enabled(target)
+        with self._begin(target) as context, _resolve(target)[0].run(target, context, call):
+            yield
+
+    def clear(self) -> None:
+        """Empty the prompt cache."""
+        for options in (self._options, self._current_options()):
+            if options.prompt_cache:
+                options.prompt_cache.clear()
 
     @contextmanager
     def options(self, **changes: Any) -> Iterator[None]:
@@ -63,6 +91,8 @@ class Handle:
         if changes.get("profile") is not None:
             changes["profile"] = options.profile  # read once
             check_profile(self._target(), options)
+        if own_cache := "prompt_cache" in changes and options.prompt_cache:
+            changes["prompt_cache"] = own_cache
         block = _Scope(weakref.ref(self), changes)
         token = _scopes.set((*_scopes.get(), block))
         try:
@@ -74,21 +104,38 @@ class Handle:
             except ValueError:  # or in another context, and the one that entered still holds the block
                 block.changes = None
             _scopes.set(others)
+            if own_cache:
+                own_cache.close()
             if block.report:
                 self._keep(block.report)
 
     def disable(self) -> None:
-        """Restore stock. Does nothing once a later `enable` has replaced this one."""
-        target = self._target()
-        if target is not None and _handles.get(target) is self:
-            del _handles[target]
-            self._integration.detach(target)
+        """Restore stock, and free the prompt cache. Does nothing once a later `enable` has replaced this one."""
+        for target in [target for target, handle in list(_handles.items()) if handle is self]:
+            _detach(target)
+        if self._options.prompt_cache:
+            self._options.prompt_cache.close()
 
     def __enter__(self) -> "Handle":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.disable()
+
+    def _check_enabled(self, target: Any) -> None:
+        if target is not None and _handles.get(_resolve(target)[1]) is self:
+            return
+        if target is self._target():
+            raise RuntimeError("this handle has been disabled, or replaced by a later enable")
+        raise ValueError(f"this {type(target).__name__} is not the handle's; call handle.add with it first")
+
+    def _attach(self, target: Any) -> None:
+        integration, target = _resolve(target)
+        check_profile(target, self._options)
+        integration.attach(target, self._begin)
+        earlier, _handles[target] = _handles.get(target), self
+        if earlier and earlier is not self and earlier._target() is target:
+            earlier.disable()
 
     def _own_scopes(self) -> list[_Scope]:
         return [scope for scope in _scopes.get() if scope.handle() is self]
@@ -104,13 +151,31 @@ class Handle:
         others = (scope for scope in _scopes.get() if scope.changes is not None or scope.handle() not in (None, self))
         _scopes.set((*others, _Scope(weakref.ref(self), report=report)))
 
-    def _begin(self) -> Context:
-        context = Context.begin(self._name, self._current_options(), self._warned)
+    @contextmanager
+    def _begin(self, target: Any) -> Iterator[Context]:
+        context = Context.begin(type(target).__name__, self._current_options(), self._warned)
         for scope in self._own_scopes():
             if scope.changes is not None:
                 scope.report = context.report
         self._keep(context.report)
-        return context
+        try:
+            yield context
+        except BaseException as error:
+            context.report.error = f"{type(error).__name__}: {first_line(error)}"
+            raise
+        finally:
+            self._end(context)
+
+    def _end(self, context: Context) -> None:
+        options, report = context.options, context.report
+        report.prompt_cache_bytes = options.prompt_cache.nbytes if options.prompt_cache else 0
+        if context.is_streamed:
+            self._streamed = report
+        try:
+            if options.on_report:
+                options.on_report(report)
+        except Exception:  # it must neither lose the result nor hide the call's own error
+            logging.getLogger("cfgcache").exception("on_report failed")
 
 
 _handles: weakref.WeakKeyDictionary[Any, Handle] = weakref.WeakKeyDictionary()
@@ -128,6 +193,8 @@ def enable(
     kv_bits: int | None = None,
     group: Any = None,
     profile: Profile | str | os.PathLike[str] | None = None,
+    prompt_cache: int | str | None = None,
+    on_report: Callable[[Report], object] | None = None,
 ) -> Handle:
     """Make a diffusers pipeline's calls, or a transformers model's guided `generate`, cheaper.
 
@@ -135,6 +202,8 @@ def enable(
     `budget` below 1 runs only that share of the denoiser passes and predicts the rest, which changes the result a
     little. `predict` says what: "all" skips whole steps, and "guidance" always runs the conditional branch.
     `profile`, from `calibrate` or the path of a saved one, is a budget fitted to this model, of a measured quality.
+    `prompt_cache`, in bytes or as "1GB", keeps encoded prompts and images, and their K/V, for later calls.
+    `on_report` is given each call's `Report` as it ends or fails, in the thread that made it.
     `pack` runs branches that the pipeline calls one by one in a single forward: "auto" does so where it pays.
     `page_size` keeps `generate`'s keys and values in pages of that many tokens, which beams and repeated prompts share.
     `kv_bits`, 8 or 4, quantises the cached keys and values, which saves memory and changes the result a little.
@@ -144,25 +213,27 @@ def enable(
     """
     options = Options(backend, strict, budget, predict, pack, page_size, kv_bits, group)
     options = options.changed(budget=budget, predict=predict, profile=profile)
-    integration = _integration_for(target)
-    check_profile(target, options)
-    handle = Handle(target, integration, options)
-    integration.attach(target, handle._begin)
-    _handles[target] = handle
+    handle = Handle(_resolve(target)[1], options.changed(prompt_cache=prompt_cache, on_report=on_report))
+    handle._attach(target)
     return handle
 
 
 def disable(target: Any) -> None:
-    """Restore stock. Does nothing to a target that is not enabled."""
-    _integration_for(target)
+    """Restore stock. Does nothing to a target that is not enabled. One that was added leaves its handle enabled."""
+    target = _resolve(target)[1]
     if handle := _handles.get(target):
-        handle.disable()
+        handle.disable() if handle._target() is target else _detach(target)
+
+
+def _detach(target: Any) -> None:
+    del _handles[target]
+    _resolve(target)[0].detach(target)
 
 
 def check_profile(target: Any, options: Options) -> None:
     if options.profile is None:
         return
-    fitted, found = options.profile.entries[0].fitted_for.denoisers, _integration_for(target).denoisers(target)
+    fitted, found = options.profile.entries[0].fitted_for.denoisers, _resolve(target)[0].denoisers(target)
     if fitted != found:
         raise ValueError(
             f"the profile {options.profile.name} was fitted for {', '.join(fitted)}, and this {type(target).__name__} "
@@ -175,13 +246,14 @@ def _integrations() -> EntryPoints:
     return entry_points(group="cfgcache.integrations")  # reads the metadata of every installed package
 
 
-def _integration_for(target: Any) -> Integration:
+def _resolve(target: Any) -> tuple[Integration, Any]:
+    """The integration that serves the target, and the object that it serves."""
     entries = _integrations()
     if not entries:
         raise RuntimeError(NOT_INSTALLED)
     libraries = {kind.__module__.partition(".")[0] for kind in type(target).__mro__}
-    for entry in entries:  # each is named after its library, and is imported only for that library's objects
-        if entry.name in libraries and (integration := entry.load()).accepts(target):
-            return integration
-    hint = "; enable its .model" if type(target).__module__.startswith("transformers.pipelines") else ""
-    raise TypeError(f"expected a diffusers pipeline or a transformers model, got {type(target).__name__}{hint}")
+    # Each is named after its library, and imports it. A wrapper's class does not tell which library it holds.
+    for entry in sorted(entries, key=lambda entry: entry.name not in libraries):
+        if entry.name in sys.modules and (served := (integration := entry.load()).served(target)) is not None:
+            return integration, served
+    raise TypeError(f"expected a diffusers pipeline or a transformers model, got {type(target).__name__}")

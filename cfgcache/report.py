@@ -1,6 +1,7 @@
 """What one call did, and how a fallback to stock is announced."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 
 class FallbackWarning(UserWarning):
@@ -41,10 +42,19 @@ class Report:
     notes: list[str] = field(default_factory=list)
     profile: str | None = None
     expected_psnr: float | None = None
+    prompt_cache_hits: int = 0
+    prompt_cache_misses: int = 0
+    prompt_cache_bytes: int = 0
+    error: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """A copy, as it would come back from JSON."""
+        return asdict(self) | {"restarts": {str(step): reason for step, reason in self.restarts.items()}}
 
     def __str__(self) -> str:
         rows = {
             "target": [self.target],
+            "failed": [self.error] if self.error else [],
             "family": self.families,
             "applied": self.applied or ["nothing"],
             "left on stock": self.fallbacks,
@@ -81,6 +91,10 @@ class Report:
                 "attention calls": [f"{count:,} {name}" for name, count in self.attention_calls.items()],
                 "cache": [f"{self.cache_bytes:,} bytes at most, {self.caches_built} built"],
             }
+        if self.prompt_cache_hits or self.prompt_cache_misses:
+            counts = {"hits": self.prompt_cache_hits, "misses": self.prompt_cache_misses}
+            uses = ", ".join(f"{count} {what}" for what, count in counts.items())
+            rows["prompt cache"] = [f"{uses}, {self.prompt_cache_bytes:,} bytes held"]
         if self.rank is not None or len(self.kv_bytes_by_device) > 1:
             rows["K/V"] = [f"{count:,} bytes on {device}" for device, count in self.kv_bytes_by_device.items()]
         if self.rank is not None:

@@ -26,7 +26,7 @@ def run(tmp_path, monkeypatch, capsys):
 
 
 def test_every_example_has_a_test():
-    assert {f"test_{path.stem}" for path in EXAMPLES.glob("*.py")} <= set(globals())
+    assert {f"test_{path.stem}" for path in EXAMPLES.glob("*.py")} <= {*globals(), "test_server"}  # a file
 
 
 @pytest.mark.hub

@@ -46,18 +46,18 @@ def varlen_attention(
                 f"key_bias must be a floating-point [{len(k)}] tensor on {k.device}, "
                 f"got {key_bias.dtype} {list(key_bias.shape)} on {key_bias.device}"
             )
-    masks = None if masks is None else _as_masks(masks, layout)
+    masks = None if masks is None else as_masks(masks, layout)
     return attend(q, KVSource((k, v)), layout, scale=scale, key_bias=key_bias, masks=masks, backend=backend)
 
 
-def _as_masks(masks: Sequence[Tensor | None], layout: Layout) -> list[Tensor | None] | None:
+def as_masks(masks: Sequence[Tensor | None], layout: Layout) -> list[Tensor | None] | None:
     """Each as [q_len or 1, k_len]; None if there is none."""
     if isinstance(masks, Tensor) or not isinstance(masks, Collection):
         raise TypeError(f"masks must be a list with an entry for each sequence, got {type(masks).__name__}")
     if len(masks) != len(layout.q_lens):
         raise ValueError(f"masks has {len(masks)} entries but q_lens has {len(layout.q_lens)} sequences")
     shaped = list(masks)
-    for index, (mask, q_len, k_len) in enumerate(zip(masks, layout.q_lens, layout.k_lens, strict=True)):
+    for index, (mask, q_len, k_len) in enumerate(zip(masks, layout.q_lens, layout.totals, strict=True)):
         if mask is None:
             continue
         if not isinstance(mask, Tensor) or not (mask.dtype == torch.bool or mask.is_floating_point()):

@@ -1,5 +1,6 @@
 """Contiguous per-layer K/V for one or more guidance branches."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from ..attention import KVSource, Layout, attend, compute_dtype
 from ..attention.layout import as_lengths
 from ..attention.quantised import Rows, check_bits, dense, join, like, raw
-from ..attention.varlen import check_inputs, check_keywords, check_tensors
+from ..attention.varlen import as_masks, check_inputs, check_keywords, check_tensors
 from .layers import Entries, Layers, as_range, no_such_layer, read_foreign
 
 
@@ -122,7 +123,13 @@ class NaiveCache:
         return [part if len(part) else None for part in tensor.split_with_sizes(sizes)]
 
     def to(self, *args: Any, **kwargs: Any) -> "NaiveCache":
-        """A new cache with `Tensor.to` applied to every entry. `kv_bits=` changes how they are stored."""
+        """A new cache with `Tensor.to` applied to every entry. `kv_bits=` changes how they are stored.
+
+        A device hook, which moves all of a module's arguments, gets this cache itself. The module then fills the
+        caller's cache, and each layer stays on the device that made it.
+        """
+        if not torch.compiler.is_compiling() and _is_called_by_a_device_hook():
+            return self
         check_bits(bits := kwargs.pop("kv_bits", self.kv_bits))
         keys, values = (
             {layer: None if tensor is None else tensor.to(*args, **kwargs) for layer, tensor in entries.items()}
@@ -169,11 +176,13 @@ class NaiveCache:
         causal: bool = False,
         window: int | None = None,
         scale: float | None = None,
+        masks: Sequence[Tensor | None] | None = None,
         backend: str = "auto",
     ) -> Tensor:
         """Attend each branch's fresh tokens over its cached prefix plus themselves. The cache is not changed.
 
         `q`, `k` and `v` hold `q_lens[i]` tokens for branch i, end to end. The keywords are `varlen_attention`'s.
+        A branch's mask has a column for each of its cached keys, and then for each fresh one.
         """
         check_keywords(causal, window, scale, backend)
         check_tensors(q=q, k=k, v=v)
@@ -191,7 +200,8 @@ class NaiveCache:
         check_inputs(q, k, v, planned[1])
         if held:
             _check_fresh(held, k, v, layer)
-        return attend(q, KVSource((k, v), self, layer), planned[1], scale=scale, backend=backend)
+        masks = None if masks is None else as_masks(masks, planned[1])
+        return attend(q, KVSource((k, v), self, layer), planned[1], scale=scale, masks=masks, backend=backend)
 
     @classmethod
     def _of(
@@ -214,6 +224,14 @@ class NaiveCache:
                     f"{owner} has lengths {lengths}, but its layer {layer} has {counts[0]} keys and {counts[1]} values"
                 )
         return lengths
+
+
+def _is_called_by_a_device_hook() -> bool:
+    """accelerate's `send_to_device` calls `to` on whatever has one, and offers an argument no other way out."""
+    frame: Any = sys._getframe(2)
+    while frame.f_back and frame.f_globals.get("__name__") == "accelerate.utils.operations":
+        frame = frame.f_back
+    return frame.f_globals.get("__name__") in ("accelerate.hooks", "diffusers.hooks.group_offloading")
 
 
 def _tokens(tensor: Rows | None) -> int:

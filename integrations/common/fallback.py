@@ -28,6 +28,16 @@ def attempt(fast_path: Callable[[], Any], out_of_memory: str | None) -> tuple[An
         return None, out_of_memory
 
 
+def retrying(compute: Callable[[], Any], free: Callable[[], bool]) -> Any:
+    """If memory runs out and `free` finds some, `compute` runs once more."""
+    try:
+        return compute()
+    except (RuntimeError, MemoryError) as error:
+        if not (is_out_of_memory(error) and free()):
+            raise
+    return compute()
+
+
 @contextmanager
 def as_unsupported(reason: str) -> Iterator[None]:
     """For code that rests on a library's names and shapes, which any release may change."""
@@ -39,7 +49,7 @@ def as_unsupported(reason: str) -> Iterator[None]:
         raise Unsupported(f"{reason} ({type(error).__name__}: {first_line(error)})") from error
 
 
-def is_out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     # The CPU and MPS allocators raise a plain RuntimeError.
     signs = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
     return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or any(sign in str(error) for sign in signs)

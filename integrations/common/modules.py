@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,6 +21,10 @@ _DIFFUSERS_HOOKS = {
     "peft_autocast_disable",
 }
 _HOOK_MODULES = {"accelerate.hooks", "diffusers.hooks.hooks"}
+# torch's FLOP counter, and what transformers leaves on a model that was once asked for hidden states.
+_WATCHING_MODULES = {"torch.utils.module_tracker", "transformers.utils.output_capturing"}
+# The private attributes that change a result: peft's switches, and diffusers' config and chunking.
+_SETTINGS = {"_active_adapter", "_disable_adapters", "_internal_dict", "_chunk_size"}
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -81,6 +86,67 @@ def hook_tables(module: nn.Module | None) -> tuple[dict[int, Any], ...]:
     return module._forward_pre_hooks, module._forward_hooks
 
 
+def hooks_on(module: nn.Module | None) -> list[Any]:
+    return [hook for table in hook_tables(module) for hook in list(table.values())]
+
+
+def is_users_hook(hook: Any) -> bool:
+    return getattr(unpatched(hook), "__module__", None) not in _WATCHING_MODULES
+
+
+def settings(module: nn.Module) -> list[tuple[str, Any]]:
+    """A module's own attributes, other than its weights, its children and the libraries' bookkeeping."""
+    return [
+        (name, value)
+        for name, value in vars(module).copy().items()  # another thread may be patching it
+        if name[0] != "_" or name in _SETTINGS or (callable(value) and callable(getattr(type(module), name, None)))
+        if name not in module._modules
+    ]
+
+
+def weights(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Its own parameters and buffers. Those that accelerate has offloaded are found, or named if they are on disk."""
+    for name, weight in (*module._parameters.items(), *module._buffers.items()):
+        stores = (getattr(hook, "weights_map", None) for hook in _accelerate_hooks(module))
+        store, key = next((each for each in stores if each is not None), None), name
+        if weight is None or not weight.is_meta or store is None:
+            yield name, weight
+            continue
+        while hasattr(store, "prefix"):
+            store, key = store.dataset, store.prefix + key
+        if key in (in_memory := getattr(store, "state_dict", store)):
+            yield name, (weight.dtype, in_memory[key])
+        else:
+            file = Path(store.index[key].get("safetensors_file") or Path(store.save_folder, f"{key}.dat"))
+            yield name, (weight.dtype, key, file, file.stat().st_mtime_ns)
+
+
+def inner_tensors(weight: Tensor) -> list[Tensor]:
+    """What a quantised or sharded tensor wraps."""
+    flatten = getattr(weight, "__tensor_flatten__", None)
+    return [getattr(weight, name) for name in flatten()[0]] if flatten else []
+
+
+def model_offload_hook(module: nn.Module) -> Any:
+    return next((hook for hook in _accelerate_hooks(module) if hasattr(hook, "prev_module_hook")), None)
+
+
+def onload(module: nn.Module) -> None:
+    """What model offload does as the module is called."""
+    model_offload_hook(module).pre_forward(module)
+
+
+def offload_previous(module: nn.Module) -> None:
+    """The first half of that."""
+    if previous := model_offload_hook(module).prev_module_hook:
+        previous.offload()
+
+
+def _accelerate_hooks(module: nn.Module) -> list[Any]:
+    hook = vars(module).get("_hf_hook")
+    return getattr(hook, "hooks", [hook] if hook else [])
+
+
 def foreign_forward(module: nn.Module, tolerated: Collection[str] = ()) -> str | None:
     """What has taken over this instance's `forward`, other than offloading, casting, compiling and those hooks."""
     if "_orig_mod" in module._modules:
@@ -91,8 +157,7 @@ def foreign_forward(module: nn.Module, tolerated: Collection[str] = ()) -> str |
         # It prefetches in the order of the first pass, and counts on each layer to wait for the next one's weights.
         if name == "group_offloading" and hook.config.stream is not None and hook.config.offload_type == "leaf_level":
             return "is under streamed leaf-level offload"
-    hook = vars(module).get("_hf_hook")
-    for part in getattr(hook, "hooks", [hook] if hook else []):
+    for part in _accelerate_hooks(module):
         if type(part).__module__ not in _HOOK_MODULES:
             return f"has the accelerate hook {type(part).__name__}"
     forward, _ = _own_forward(module)
@@ -117,14 +182,18 @@ def quantises_its_input(module: nn.Module) -> bool:
     )
 
 
-def is_library_code(function: Any, library: str) -> bool:
-    return _home(function).startswith((f"{library}.", *_LAYER_LIBRARIES))
+def is_library_code(function: Any, *libraries: str) -> bool:
+    return is_library_name(_home(function), *libraries)
 
 
-def is_patched(kind: type, name: str, library: str) -> bool:
+def is_library_name(module_name: str, *libraries: str) -> bool:
+    return module_name.startswith((*(f"{library}." for library in libraries), *_LAYER_LIBRARIES))
+
+
+def is_patched(kind: type, name: str, *libraries: str) -> bool:
     """Whether other code has replaced or wrapped this method on the library's class."""
     method = getattr(kind, name, None)
-    while method is not None and is_library_code(method := unpatched(method), library):
+    while method is not None and is_library_code(method := unpatched(method), *libraries):
         method = getattr(method, "__wrapped__", None)
     return method is not None
 

@@ -4,14 +4,18 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_map
+from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
-__all__ = ["blank", "copied", "fill", "flatten", "leaves", "map_tensors", "nbytes", "tensors", "tree_map"]
+__all__ = ["blank", "copied", "fill", "flatten", "leaves", "map_tensors", "nbytes", "tensors", "tree_map", "unflatten"]
 
 
 def flatten(tree: Any) -> tuple[list[Any], Any]:
     """The leaves and the structure. Most arguments are bare, and pytree is slow for those."""
     return tree_flatten(tree) if isinstance(tree, (dict, list, tuple)) else ([tree], None)
+
+
+def unflatten(parts: list[Any], structure: Any) -> Any:
+    return parts[0] if structure is None else tree_unflatten(parts, structure)
 
 
 def leaves(tree: Any) -> list[Any]:

@@ -79,6 +79,10 @@ class DenoiserCall:
         """Of [batch, tokens, width], or of [batch, channels, ...] in patches of 2 x 2."""
         return sum(x.numel() // (x.shape[2] if x.ndim == 3 else 4 * x.shape[1]) for x in tensors(self.latents))
 
+    def with_own_lists(self) -> "DenoiserCall":
+        """The UNet pops from a list that it is given, and a failed pass is run again."""
+        return replace(self, arguments={name: list(x) if type(x) is list else x for name, x in self.arguments.items()})
+
     def for_branch(self, branch: Branch) -> "DenoiserCall":
         """The call that another branch would make on the same latents."""
         return replace(self, branch=branch, key=branch.key, arguments=branch.arguments | self.moving)
@@ -121,6 +125,11 @@ class Tracker:
     @property
     def in_step(self) -> bool:
         return bool(self._made)
+
+    @property
+    def in_loop(self) -> bool:
+        """Whether more steps are to be expected. With no scheduler, they always are."""
+        return self.in_step or self._position is not None or (self._scheduler is None and bool(self._last))
 
     @property
     def nbytes(self) -> int:

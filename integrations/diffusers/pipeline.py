@@ -6,23 +6,24 @@ so every other instance, is untouched.
 
 import functools
 import weakref
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from diffusers.configuration_utils import ConfigMixin
+from torch import nn
 
-from cfgcache.context import Context
+from cfgcache.context import Begin, Context
 from cfgcache.distributed import Group
 
-from ..common.modules import is_patched, library_class
+from ..common.modules import is_patched, library_class, unwrapped
 from . import internals
 from .batching import Arguments
 from .layers.budget.setting import denoisers as denoisers
 from .layers.cfg_parallel import settings_of
-from .run import Run
+from .run import Run, current_run
 
-_enabled: weakref.WeakKeyDictionary[Any, Callable[[], Context]] = weakref.WeakKeyDictionary()
+_enabled: weakref.WeakKeyDictionary[Any, Begin] = weakref.WeakKeyDictionary()
 _stock_classes: dict[type, type] = {}
 
 
@@ -31,7 +32,16 @@ def accepts(target: Any) -> bool:
     return isinstance(target, ConfigMixin) and bool(kinds & {"DiffusionPipeline", "ModularPipeline"})
 
 
-def attach(pipe: Any, begin: Callable[[], Context]) -> None:
+def served(target: Any) -> Any:
+    if isinstance(target, nn.Module) and isinstance(model := unwrapped(target), ConfigMixin) and not accepts(target):
+        raise TypeError(
+            f"{type(model).__name__} is a part of a pipeline. Enable the pipeline, and put a loop of your own inside "
+            "`with handle.run():`, where handle = cfgcache.enable(pipe)"
+        )
+    return target if accepts(target) else None
+
+
+def attach(pipe: Any, begin: Begin) -> None:
     pipe.__class__ = _scoped_class(_stock_class(pipe))
     _enabled[pipe] = begin
 
@@ -43,11 +53,21 @@ def detach(pipe: Any) -> None:
 
 def call(stock: Any, pipe: Any, context: Context, args: tuple[Any, ...], kwargs: Arguments, run: Any = Run) -> Any:
     """The `stock` class's call of the pipeline, inside a run."""
-    ranks = context.options.group
-    with nullcontext() if ranks is None else Group(ranks, settings_of(args, kwargs)) as group:
+    with _group(context, args, kwargs) as group:
         opened = run(pipe, context, _runs_user_code(pipe, (*args, *kwargs.values())), args, kwargs, group)
         with opened.scope():
             return stock.__call__(pipe, *args, **opened.keywords)
+
+
+@contextmanager
+def run(pipe: Any, context: Context, keywords: Arguments) -> Iterator[None]:
+    with _group(context, (), keywords) as group, Run(pipe, context, True, None, keywords, group).scope():
+        yield
+
+
+def _group(context: Context, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+    ranks = context.options.group
+    return nullcontext() if ranks is None else Group(ranks, settings_of(args, kwargs))
 
 
 def _stock_class(pipe: Any) -> Any:
@@ -68,18 +88,32 @@ def _is_custom(part: Any) -> bool:
 
 @functools.cache
 def _scoped_class(stock: Any) -> type:
-    @functools.wraps(stock.__call__)
-    def scoped_call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        begin = _enabled.get(self)
-        if begin is None:  # made by `type(pipe)(...)`, never enabled
-            return stock.__call__(self, *args, **kwargs)
-        return call(stock, self, begin(), args, kwargs)
+    """For a user's subclass, a second class lies between it and diffusers', where `super().__call__` arrives."""
 
     def reduce(self: Any, protocol: int) -> Any:
         """Copies and pickles are stock pipelines."""
         return object.__new__, (stock,), *stock.__reduce_ex__(self, 2)[2:]
 
-    names = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
-    scoped = type(stock.__name__, (stock,), {**names, "__call__": scoped_call, "__reduce_ex__": reduce})
+    own = (kind for kind in stock.__mro__ if kind.__module__.startswith("diffusers.") and "__call__" in vars(kind))
+    base = stock if stock.__module__.startswith("diffusers.") else next(own, stock)
+    beneath = () if base is stock else (_subclass((base,), __call__=_scoped_call(base, is_inner=True)),)
+    scoped = _subclass((stock, *beneath), __call__=_scoped_call(stock, is_inner=False), __reduce_ex__=reduce)
     _stock_classes[scoped] = stock
     return scoped
+
+
+def _subclass(bases: tuple[type, ...], **members: Any) -> type:
+    names = {name: getattr(bases[0], name) for name in ("__module__", "__qualname__", "__doc__")}
+    return type(bases[0].__name__, bases, names | members)
+
+
+def _scoped_call(stock: Any, is_inner: bool) -> Any:
+    @functools.wraps(stock.__call__)
+    def scoped_call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        begin = _enabled.get(self)  # None if it was made by `type(pipe)(...)`
+        if begin is None or (is_inner and (outer := current_run()) and outer.is_call_of(self)):
+            return stock.__call__(self, *args, **kwargs)
+        with begin(self) as context:
+            return call(stock, self, context, args, kwargs)
+
+    return scoped_call

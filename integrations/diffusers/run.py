@@ -1,24 +1,27 @@
-"""One call of a pipeline. It owns every cache and history, and none outlives it.
+"""One call of a pipeline. It owns every cache and history, and only the prompt cache outlives it.
 
 pipe(...) -> Run -> Tracker -> budget -> cfg_parallel -> packing -> kv_cache -> the model's own forward
 """
 
 import functools
+import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
+import torch
 from diffusers.utils.torch_utils import empty_device_cache
 from torch import nn
 
 from cfgcache.context import Context
 from cfgcache.distributed import Group
-from cfgcache.patching import PerThread, Slot, attribute, method, patched, unpatched
+from cfgcache.patching import Slot, attribute, method, patched, unpatched
 
 from ..common import modules
-from ..common.fallback import attempt
-from . import internals
+from ..common.fallback import attempt, is_out_of_memory, retrying
+from . import encoders, internals
 from .batching import Arguments
 from .branches import DenoiserCall, Forward, Tracker
 from .evidence import Evidence
@@ -28,6 +31,7 @@ from .layers.cfg_parallel import CfgParallel
 from .layers.kv_cache import KVCache
 from .layers.layer import CountPasses, Layer
 from .layers.packing import Packing
+from .prompt_cache import PromptCacheScope
 from .spec import DenoiserSpec, parameter_names
 
 NOTHING_TO_SAVE = "the exact mode found no padding and no repeated work to skip in this call"
@@ -37,7 +41,7 @@ WRONGLY_TRUSTED = (
     "make them. Call it again, and cfgcache will compare this pipeline's arguments at every step"
 )
 
-_run = PerThread["Run | None"](None)
+_runs: ContextVar[tuple["Run", ...]] = ContextVar("cfgcache runs", default=())  # outermost first
 _distrusted: weakref.WeakSet[Any] = weakref.WeakSet()  # pipelines
 
 
@@ -47,13 +51,15 @@ class Run:
         pipe: Any,
         context: Context,
         user_code: bool,
-        args: tuple[Any, ...],
+        args: tuple[Any, ...] | None,
         keywords: Arguments,
         group: Group | None,
         follower: Follower | None = None,
     ) -> None:
-        """`calibrate` brings a `follower` of its own."""
+        """A loop written by hand has no `args`. `calibrate` brings a `follower` of its own."""
         self._pipe, self._context, options = pipe, context, context.options
+        self._user_code, self._by_hand = user_code, args is None
+        self.thread: int | None = None  # while it is open
         self._evidence = Evidence(trusting=not user_code and pipe not in _distrusted)
         self._tracker = Tracker(context, self._evidence)
         self._follower = follower or (Follower(context) if options.profile else None)
@@ -61,7 +67,10 @@ class Run:
         self._budget = Budget(pipe, context, args, keywords, self._follower) if is_budgeted else None
         self.keywords = self._budget.watch(keywords) if self._budget else keywords  # to call the pipeline with
         self._group = group if group and group.size > 1 else None
-        self._kv_cache = KVCache(context)
+        is_stock = not self._by_hand and modules.library_class(type(pipe), "diffusers") is not None
+        self._prompts = PromptCacheScope(context, is_stock)
+        self.encoders = encoders.Encoders(self._prompts)
+        self._kv_cache = KVCache(context, self._prompts)
         models = {model: name for name, model in vars(pipe).items() if isinstance(model, nn.Module)}
         # diffusers' own guiders and blocks hook the model between its passes.
         may_change = user_code or hasattr(pipe, "guider") or bool(internals.modular_blocks(pipe))
@@ -79,8 +88,10 @@ class Run:
     @contextmanager
     def scope(self) -> Iterator[None]:
         report = self._context.report
-        with self._patches, _run.set(self):
+        with self._patches:
             try:
+                self.thread = threading.get_ident()
+                _runs.set((*_runs.get(), self))
                 self._install()
                 yield
                 self._verify()
@@ -88,13 +99,22 @@ class Run:
                     self._budget.finish()
                 elif not report.applied:
                     report.notes += [BUDGET_HINT] if report.fallbacks else [NOTHING_TO_SAVE, BUDGET_HINT]
+            except (RuntimeError, MemoryError) as error:
+                if is_out_of_memory(error):
+                    self._prompts.give_way()
+                raise
             finally:
+                self.thread = None  # a generator may close it out of order, or in another context
+                _runs.set(tuple(run for run in _runs.get() if run.thread is not None))
                 if self._budget:
                     self._budget.end_loop()
                 if self._follower:
                     self._follower.release()
                 self._release()
                 self._tracker.release()
+
+    def is_call_of(self, pipe: Any) -> bool:
+        return self._pipe is pipe and not self._by_hand
 
     def forward(self, module: nn.Module, stock: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         spec = self._specs.get(module)
@@ -129,13 +149,23 @@ class Run:
         output = stock(scheduler, *args, **kwargs)
         return self._follower.after_step(arguments, output) if self._follower else output
 
-    def decode(self) -> None:
-        """Decoding is often a call's memory peak, so no cache is held through it."""
-        if not self._inside:
-            self._verify()
+    def decode(self, stock: Callable[[], Any]) -> Any:
+        """Decoding is often a call's memory peak, so only a preview has the caches beside it, and only if it fits."""
+        if self._inside:
+            return stock()
+
+        def release() -> bool:
             self._release()
             if not (self._budget and self._budget.in_loop):  # a preview must not cost the budget its history
                 self._tracker.release()
+            return True
+
+        self._verify()
+        without_prompts = functools.partial(retrying, stock, self._prompts.give_way)
+        if self._user_code and self._tracker.in_loop:
+            return retrying(without_prompts, release)
+        release()
+        return without_prompts()
 
     def _note_families(self, denoisers: list[DenoiserSpec]) -> None:
         # Under a budget or a group, a model with no exact saving is the usual case, and no cause for a warning.
@@ -157,7 +187,8 @@ class Run:
         if spec.family:
             layers.append(self._kv_cache)
         budget = [self._budget] if self._budget and spec.time else []
-        return [*budget, CountPasses(self._context), *layers] if budget or layers else []
+        is_watched = budget or layers or (options.prompt_cache and spec.is_denoiser)
+        return [*budget, CountPasses(self._context), *layers] if is_watched else []
 
     def _answer(self, spec: DenoiserSpec, arguments: Arguments, stock: Forward) -> Any:
         self._evidence.trusting &= not spec.hooks
@@ -176,12 +207,15 @@ class Run:
         """A layer that fails is dropped, and the call goes on without it."""
         layers = [layer for layer in layers if layer in self._layers[call.spec]]
         if not layers:
-            return stock(call)
+            return stock(call) if self._kv_cache in self._layers[call.spec] else self._with_room(stock, call)
         layer, forward = layers[0], functools.partial(self._descend, layers[1:], stock)
+        answer: Forward = functools.partial(layer, forward=forward)
+        if layer is self._kv_cache:
+            answer = functools.partial(self._with_room, answer)
         if call.parts:  # packing answers for it
-            return layer(call, forward)
+            return answer(call)
         # A block cache would count a pass that is run again.
-        output, reason = attempt(lambda: layer(call, forward), None if call.spec.block_cache else layer.out_of_memory)
+        output, reason = attempt(lambda: answer(call), None if call.spec.block_cache else layer.out_of_memory)
         if reason is None:
             return output
         if layer in self._layers[call.spec]:  # or else a layer below has taken it along, and said why
@@ -193,7 +227,13 @@ class Run:
             layer.fall_back(call, reason)
         return forward(call)
 
+    def _with_room(self, forward: Forward, call: DenoiserCall) -> Any:
+        if not self._prompts.cache or call.spec.block_cache:
+            return forward(call)
+        return retrying(lambda: forward(call.with_own_lists()), self._prompts.give_way)
+
     def _end_step(self, scheduler: Any, arguments: Arguments) -> None:
+        self._prompts.end_step()
         self._tracker.end_step(scheduler, arguments)
         for layer in self._all_layers:
             layer.end_step(scheduler, arguments)
@@ -210,10 +250,12 @@ class Run:
     def _install(self) -> None:
         for module in self._specs:
             self._intercept(module)
-        parts = list(vars(self._pipe).values()) if self._specs else []
+        parts = list(vars(self._pipe).values()) if self._specs or self._prompts.cache else []
         decoders = [part for part in parts if isinstance(part, nn.Module) and hasattr(part, "decode")]
         schedulers = [part for part in parts if hasattr(type(part), "step") and hasattr(part, "set_timesteps")]
         slots = [*(attribute(decoder, "decode", _decode) for decoder in decoders), *map(_step_slot, schedulers)]
+        for entry in encoders.entries(self._pipe) if self._prompts.cache else ():
+            slots.append(attribute(entry.module, entry.method, functools.partial(_encode, entry)))
         self._patches.enter_context(patched(slots))
 
     def _intercept(self, module: nn.Module) -> None:
@@ -221,8 +263,20 @@ class Run:
         self._patches.enter_context(patched([slot]))
 
 
+def current_run() -> Run | None:
+    """This task's innermost. A run serves one thread, though `to_thread` hands its context on."""
+    for run in () if torch.compiler.is_compiling() else reversed(_runs.get()):
+        if run.thread == threading.get_ident():
+            return run
+    return None
+
+
+def _encode(entry: encoders.Entry, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return run.encoders(entry, stock, args, kwargs) if (run := current_run()) else stock(*args, **kwargs)
+
+
 def _forward(module: nn.Module, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return _run.value.forward(module, stock, args, kwargs) if _run.value else stock(*args, **kwargs)
+    return run.forward(module, stock, args, kwargs) if (run := current_run()) else stock(*args, **kwargs)
 
 
 def _step_slot(scheduler: Any) -> Slot:
@@ -233,10 +287,8 @@ def _step_slot(scheduler: Any) -> Slot:
 
 
 def _step(stock: Any, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return _run.value.step(scheduler, stock, args, kwargs) if _run.value else stock(scheduler, *args, **kwargs)
+    return run.step(scheduler, stock, args, kwargs) if (run := current_run()) else stock(scheduler, *args, **kwargs)
 
 
 def _decode(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if _run.value:
-        _run.value.decode()
-    return stock(*args, **kwargs)
+    return run.decode(lambda: stock(*args, **kwargs)) if (run := current_run()) else stock(*args, **kwargs)

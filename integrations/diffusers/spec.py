@@ -13,6 +13,7 @@ from cfgcache.patching import unpatched
 
 from ..common import modules
 from ..common.fallback import Unsupported, as_unsupported, attempt
+from ..common.fingerprint import autocast_state
 from ..common.hooks import Hooks
 from . import internals
 from .batching import Arguments
@@ -151,6 +152,11 @@ class DenoiserSpec:
     def processors(self) -> list[Any]:
         return [unpatched(attn.processor) for attn in self._attentions]
 
+    @property
+    def cache_sources(self) -> Chain:
+        """The modules that turn a condition into K/V."""
+        return self._roots(self.family.sources if self.family else ("",))
+
     def chains(self, stages: tuple[Stage, ...]) -> list[Chain]:
         if stages not in self._chains:
             self._chains[stages] = [chain for stage in stages for chain in self._resolve(stage) if chain]
@@ -189,10 +195,12 @@ class DenoiserSpec:
         inside = tuple(f"{name}." if name else "" for name in (*(self.family.sources if self.family else ()), *names))
         self._route = holders | {name for name in found if f"{name}.".startswith(inside)}
 
+    def _roots(self, sources: tuple[str, ...]) -> Chain:
+        found = (getattr(self.model, name, None) if name else self.model for name in sources)
+        return *(module for module in found if module is not None), *(() if "" in sources else self.layers)
+
     def _read_state(self) -> list[Any]:
-        sources = (getattr(self.model, name, None) if name else self.model for name in self.sources)
-        roots = [module for module in sources if module is not None] + ([] if "" in self.sources else [*self.layers])
-        autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
+        roots, autocast = self._roots(self.sources), autocast_state()
         backends = [internals.chosen_backend(unpatched(attn.processor)) for attn in self.layers]
         # A callback may swap a processor, or set an IP-Adapter's scale.
         scales = [(id(each), repr(getattr(each, "scale", None))) for each in self.processors if "" in self.sources]

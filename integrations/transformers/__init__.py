@@ -2,36 +2,45 @@
 
 import functools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
+from torch import nn
 from transformers import PreTrainedModel
 
-from cfgcache.context import Context
+from cfgcache.context import Begin, Context
 from cfgcache.patching import Patch
 
-from .run import generate
+from ..common.modules import unwrapped
+from .run import Carried, generate
 
-# How a call begins, and the largest static capacities so far, at which a compiled step has been built.
-_enabled: weakref.WeakKeyDictionary[Any, tuple[Callable[[], Context], list[int]]] = weakref.WeakKeyDictionary()
+_enabled: weakref.WeakKeyDictionary[Any, tuple[Begin, Carried]] = weakref.WeakKeyDictionary()
 
 
-def accepts(target: Any) -> bool:
-    return isinstance(target, PreTrainedModel)
+def served(target: Any) -> Any:
+    """A pipeline, a peft model and a compiled one all end in the `generate` of the model that they hold."""
+    if any(kind.__module__ == "transformers.pipelines.base" for kind in type(target).__mro__):
+        target = getattr(target, "model", None)
+    model = unwrapped(target) if isinstance(target, nn.Module) else None
+    return model if isinstance(model, PreTrainedModel) else None
+
+
+def run(model: Any, context: Context, keywords: dict[str, Any]) -> Any:
+    raise TypeError("handle.run() is for a diffusers pipeline; with a language model, call generate")
 
 
 def denoisers(model: Any) -> tuple[str, ...]:
     return ()
 
 
-def attach(model: Any, begin: Callable[[], Context]) -> None:
+def attach(model: Any, begin: Begin) -> None:
     if not hasattr(model, "generate"):
-        return begin().fall_back(f"{type(model).__name__} is a transformers model with no generate")
+        with begin(model) as context:
+            return context.fall_back(f"{type(model).__name__} is a transformers model with no generate")
     if not _is_wrapped(model):
         vars(model)["generate"] = Patch(
             model.generate, functools.partial(_generate, model), shadows_class="generate" not in vars(model)
         )
-    _enabled[model] = begin, [0, 0]
+    _enabled[model] = begin, Carried()
 
 
 def detach(model: Any) -> None:

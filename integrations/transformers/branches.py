@@ -29,7 +29,7 @@ class Branches(Cache):
         self._packed: Packed | None = packed
         self._stock = [cache, stock_cache(model)]
         self._negatives: list[Tensor] = []  # the last forward's logits, by place in the window
-        self._width = 0  # of the prompts so far, padding included
+        self._width = request.past  # of the prompts so far, padding included
         # A loop that stops a step late undoes that step only in a cache that outlives the call.
         setattr(self, internals.USER_DEFINED, internals.is_users(cache))
 
@@ -103,7 +103,7 @@ class Branches(Cache):
     def _apart(self, inputs: Inputs, window: int) -> tuple[Tensor, Tensor]:
         conditional = self._model(**inputs | {CACHE: self._stock[0]}).logits[:, -window:]
         ids, device = inputs["input_ids"], inputs["position_ids"].device
-        if not self._width:
+        if self._width == self._request.past:
             negative = self._request.negative.to(device)
             ids = negative if window == 1 else torch.cat([negative, ids[:, 1 - window :]], 1)
         pads = torch.tensor(self._request.pads[self._request.rows :], device=device)

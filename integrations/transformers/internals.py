@@ -104,11 +104,6 @@ def stop_recording(cache: Any) -> None:
             layer.record_past = False
 
 
-def is_capture_hook(hook: Any) -> bool:
-    """transformers leaves these on a model that was once asked for hidden states. They do nothing otherwise."""
-    return getattr(unpatched(hook), "__module__", None) == "transformers.utils.output_capturing"
-
-
 def would_compile(model: Any, arguments: dict[str, Any], generation_config: Any) -> bool:
     return model._valid_auto_compile_criteria(arguments, generation_config)
 

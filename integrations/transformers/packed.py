@@ -19,6 +19,7 @@ from ..common.hooks import Hooks, watched
 from ..common.modules import is_compiled
 from . import internals, linear, storage
 from .attention import NO_MASK, Packing
+from .negatives import Negatives
 from .request import IMAGE_INPUTS, Request
 
 Inputs = dict[str, Any]  # what stock's loop would call the model with
@@ -29,8 +30,17 @@ class Packed:
     """Each forward gives [2 * rows, window, vocabulary] logits: the window is the drafts and one row more."""
 
     def __init__(
-        self, model: Any, context: Context, request: Request, hooks: Hooks, compiled: Any, largest: list[int]
+        self,
+        model: Any,
+        context: Context,
+        request: Request,
+        hooks: Hooks,
+        compiled: Any,
+        largest: list[int],
+        stock_cache: Any,
+        negatives: Negatives,
     ) -> None:
+        self._stock_cache, self._negatives = stock_cache, negatives
         self._model, self._context, self._request, self._hooks = model, context, request, hooks
         self._compiled, self._largest = compiled, largest
         # A forward that the user compiled is kept for the steps of one fixed shape.
@@ -63,15 +73,19 @@ class Packed:
         sources = beams.tolist()
         self._cache.copy(dict(enumerate(sources + [source + len(sources) for source in sources])))
 
+    def keep_negatives(self, replies: Tensor | None) -> None:
+        if self._cache is not None:
+            self._negatives.keep(self._cache, replies)
+
     def hand_over(self, targets: Sequence[Any]) -> bool:
         """Empty the cache into stock's. Returns whether it held anything."""
         cache, self._cache = self._cache, None
         if cache is not None and targets:
-            storage.hand_over(cache, self._request.pads, targets)
+            storage.hand_over(cache, self._request.pads, self._request.past, targets)
         return cache is not None
 
     def _prefill(self, inputs: Inputs, window: int) -> Tensor:
-        rows, report = self._request.rows, self._context.report
+        request, rows, report = self._request, self._request.rows, self._context.report
         prompts = self._prompts(inputs, window)
         images = {name: inputs[name] for name in IMAGE_INPUTS if inputs.get(name) is not None}
         has_images = "pixel_values" in images or bool(images.get("mm_encoder_outputs"))
@@ -79,20 +93,28 @@ class Packed:
         embedded = rows if has_images or inputs.get("inputs_embeds") is not None else 0
         seen: dict[Any, int] = {}
         originals = [
-            index if index < embedded else seen.setdefault(tuple(torch.cat(prompt).tolist()), index)
+            index
+            if index < (rows if request.past else embedded)
+            else seen.setdefault(tuple(torch.cat(prompt).tolist()), index)
             for index, prompt in enumerate(prompts)
         ]
         distinct = sorted(set(originals))
-        lengths = [len(tokens) for tokens, _ in prompts]
+        known = self._known(prompts, window)
+        lengths = [len(tokens) + (index < rows) * known[index][0] for index, (tokens, _) in enumerate(prompts)]
+        for index in range(rows, 2 * rows):
+            prompts[index] = prompts[index][0][known[index][0] :], prompts[index][1][known[index][0] :]
         options = self._context.options
         cache, self._room = storage.make(self._request, self._model, lengths, distinct, options, self._largest)
         for _ in prompts:
             cache.allocate()
+        for sequence in distinct:
+            if known[sequence][0]:
+                storage.load(cache, sequence, *known[sequence])
 
         parts = []
         for sequences, extras in ((distinct[:embedded], images), (distinct[embedded:], {})):
             if sequences:
-                step = cache.extend({sequence: lengths[sequence] for sequence in sequences})
+                step = cache.extend({sequence: len(prompts[sequence][0]) for sequence in sequences})
                 offsets, drafts = [0, *accumulate(step.counts)], [window - 1] * len(sequences)
                 keep = torch.tensor(sampling.row_indices(offsets, draft_lens=drafts), device="cpu")
                 tokens, positions = map(torch.cat, zip(*(prompts[sequence] for sequence in sequences), strict=True))
@@ -104,8 +126,10 @@ class Packed:
 
         report.caches_built = 1
         self._context.note_cache(cache.nbytes, [cache])
-        report.condition_tokens = sum(lengths[sequence] for sequence in distinct)
-        report.stock_condition_tokens = sum(lengths) + sum(self._request.pads)
+        report.condition_tokens = sum(len(prompts[sequence][0]) for sequence in distinct)
+        report.stock_condition_tokens = sum(lengths) + sum(request.pads) - rows * request.past
+        if any(length for length, _ in known[rows:]):
+            self._context.note("negative prompt kept from the last turn")
         self._context.note("both branches in one forward")
         self._context.note("static cache" if isinstance(cache, StaticCache) else "paged cache")
         if options.kv_bits:
@@ -115,6 +139,15 @@ class Packed:
         logits = torch.cat(parts).unflatten(0, (len(distinct), window))
         return sampling.select_rows(logits, indices=[distinct.index(original) for original in originals])
 
+    def _known(self, prompts: list[Prompt], window: int) -> list[tuple[int, Any]]:
+        """For each sequence, the tokens that earlier turns computed, and how to read a layer of their K/V."""
+        rows, past = self._request.rows, self._request.past
+        earlier = [
+            (max(0, past - pad), functools.partial(storage.read_row, self._stock_cache, row, pad, past))
+            for row, pad in enumerate(self._request.pads[:rows])
+        ]
+        return earlier + [self._negatives.find(tokens[:-window]) for tokens, _ in prompts[rows:]]
+
     def _prompts(self, inputs: Inputs, window: int) -> list[Prompt]:
         rows, pads = self._request.rows, self._request.pads
         tokens = inputs["input_ids"] if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
@@ -123,7 +156,8 @@ class Packed:
         if window > 1:
             negative = torch.cat([negative, tokens[:, 1 - window :]], 1)
         places = torch.arange(negative.shape[1], device=tokens.device)
-        prompts = [(tokens[row, pad:], positions[row, pad:]) for row, pad in enumerate(pads[:rows])]
+        starts = [0] * rows if self._request.past else pads[:rows]
+        prompts = [(tokens[row, start:], positions[row, start:]) for row, start in enumerate(starts)]
         return prompts + [(negative[row, pad:], places[: len(places) - pad]) for row, pad in enumerate(pads[rows:])]
 
     def _decode(self, cache: SlotCache, inputs: Inputs) -> Tensor:

@@ -30,6 +30,7 @@ class Request:
     scale: float
     negative: Tensor  # [rows, tokens], a row for each of the prompts'
     pads: list[int]  # the left padding of each prompt, then of each negative
+    past: int  # the tokens, padding included, that the call's cache already holds
     new_tokens: int
     drafts: bool
     static: bool  # whether a static cache was asked for
@@ -67,8 +68,11 @@ def read_request(model: Any, input_ids: Tensor, arguments: dict[str, Any], draft
         raise Unsupported("use_cache is False, and the branches share a forward only with a cache")
     if type(cache) not in (DynamicCache, StaticCache) or cache.offloading:
         raise Unsupported(f"cfgcache cannot fill {'an offloaded' if cache.offloading else 'a'} {type(cache).__name__}")
-    if cache.get_seq_length():
-        raise Unsupported("the call continues from a cache that is not empty")
+    past, padding = int(cache.get_seq_length()), arguments.get("attention_mask")
+    if past and arguments.get("inputs_embeds") is not None:
+        raise Unsupported("the call continues from a cache with inputs_embeds; pass input_ids")
+    if past and any(not layer.is_initialized or len(layer.keys) != len(input_ids) for layer in cache.layers):
+        raise Unsupported("the call's cache does not have a row for each sequence in every layer")
     if any(
         own.is_sliding and own.get_max_length() != layer.get_max_length()
         for own, layer in zip(cache.layers, stock_cache(model).layers, strict=False)
@@ -81,12 +85,16 @@ def read_request(model: Any, input_ids: Tensor, arguments: dict[str, Any], draft
     copies = max(config.num_beams, config.num_return_sequences)
     negative, mask = _negative(*internals.negative_prompt(guidance), input_ids, copies)
     prompt = input_ids if arguments.get("inputs_embeds") is None else arguments["inputs_embeds"]
-    pads = _left_pads(arguments.get("attention_mask"), prompt, "prompt") + _left_pads(mask, negative, "negative prompt")
+    if past and padding is not None and padding.shape[1] == past + prompt.shape[1]:  # only the new turn is given
+        prompt = padding
+    pads = _left_pads(padding, prompt, "prompt") + _left_pads(mask, negative, "negative prompt")
+    if past and padding is not None and not max(pads[: len(prompt)]) < past < padding.shape[1]:
+        raise Unsupported("the attention mask does not cover both the call's cache and a new turn")
     if config.num_beams > 1 and not (_repeats(negative, copies) and (mask is None or _repeats(mask, copies))):
         raise Unsupported("the beams of one prompt have different negative prompts")
     new_tokens = config.max_length - input_ids.shape[1]
     static, static_length = type(cache) is StaticCache, getattr(config, "max_cache_len", None) or 0
-    return Request(guidance.guidance_scale, negative, pads, new_tokens, drafts, static, static_length, known)
+    return Request(guidance.guidance_scale, negative, pads, past, new_tokens, drafts, static, static_length, known)
 
 
 def _negative(ids: Tensor | None, mask: Tensor | None, prompts: Tensor, copies: int) -> tuple[Tensor, Tensor | None]:

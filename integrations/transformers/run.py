@@ -1,12 +1,14 @@
 """One call of `generate`. Stock prepares it and runs the decoding loop; we answer the loop's forwards."""
 
+import weakref
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 from transformers import LogitsProcessorList
 
-from cfgcache.context import Context
+from cfgcache.context import Begin, Context
 from cfgcache.patching import patched
 
 from ..common.fallback import Unsupported
@@ -14,13 +16,22 @@ from ..common.modules import is_compiled
 from . import attention, internals, linear, support
 from .branches import Branches
 from .internals import CACHE
+from .negatives import Negatives
 from .packed import Packed
 from .request import read_request
 
 _OWN_LOOP = "the call has a decoding loop of its own"
 
 
-def generate(model: Any, stock: Any, begin: Callable[[], Context], largest: list[int], args: Any, kwargs: Any) -> Any:
+@dataclass
+class Carried:
+    """From one call of an enabled model to the next."""
+
+    largest: list[int] = field(default_factory=lambda: [0, 0])  # static capacities at which a step has been compiled
+    negatives: weakref.WeakKeyDictionary[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)  # by stock cache
+
+
+def generate(model: Any, stock: Any, begin: Begin, carried: Carried, args: Any, kwargs: Any) -> Any:
     configs = [*args[1:2], kwargs.get("generation_config"), getattr(model, "generation_config", None)]
 
     def setting(name: str) -> Any:
@@ -28,30 +39,39 @@ def generate(model: Any, stock: Any, begin: Callable[[], Context], largest: list
 
     if setting("is_assistant"):  # a draft for another call, whose report this must not replace
         return stock(*args, **kwargs)
-    context, run = begin(), None
+    with begin(model) as context:
+        context.is_streamed = kwargs.get("streamer") is not None
+        run = _run_for(model, context, carried, setting)
+        return run.generate(args, kwargs) if run else stock(*args, **kwargs)
+
+
+def _run_for(model: Any, context: Context, carried: Carried, setting: Callable[[str], Any]) -> "Run | None":
+    run = None
     if setting("guidance_scale") in (None, 1):
         context.note_fallback("the call has no guidance_scale other than 1, so there is no CFG to speed up")
     elif context.options.pack is False:
         context.note_fallback("pack is False")
     else:
         try:
-            if kwargs.get("custom_generate") is not None or setting("cache_implementation") == "paged":
+            if setting("custom_generate") is not None or setting("cache_implementation") == "paged":
                 raise Unsupported(f"{_OWN_LOOP} (custom_generate, or continuous batching)")
-            run = Run(model, context, largest)
+            run = Run(model, context, carried)
         except Unsupported as error:
             context.fall_back(str(error))
     if run is None:
-        return stock(*args, **kwargs)
+        return None
+    if context.options.prompt_cache:
+        context.explain("prompt_cache is for diffusion pipelines; to reuse a prompt, pass generate's cache back")
     if context.options.budget < 1:
         context.overspend("a budget is for diffusion pipelines, and generate has no passes to predict")
     if context.options.group is not None:
         context.fall_back("group (CFG parallel) is for diffusion pipelines", "running both branches on every rank")
-    return run.generate(args, kwargs)
+    return run
 
 
 class Run:
-    def __init__(self, model: Any, context: Context, largest: list[int]) -> None:
-        self._model, self._context, self._largest = model, context, largest
+    def __init__(self, model: Any, context: Context, carried: Carried) -> None:
+        self._model, self._context, self._carried = model, context, carried
         self._family = support.family(model)
         self._hooks = support.hooks_to_watch(model)
         self._view: Any = None
@@ -83,7 +103,9 @@ class Run:
             return stock(model, input_ids, **arguments)
 
         cache = arguments[CACHE]
-        packed = Packed(model, context, request, self._hooks, compiled, self._largest)
+        outlives = bool(config.return_dict_in_generate or internals.is_users(cache))
+        negatives = Negatives(model, context, request, self._carried.negatives, cache if outlives else None)
+        packed = Packed(model, context, request, self._hooks, compiled, self._carried.largest, cache, negatives)
         branches = Branches(model, context, request, packed, cache)
         processors = LogitsProcessorList([branches.mix, *arguments["logits_processor"][1:]])
         keep = False
@@ -92,7 +114,9 @@ class Run:
             flips = () if compiled or internals.is_tensor_parallel(model) else linear.slots(model)
             with patched([attention.slot(), *flips]):
                 output = stock(self._view, input_ids, **arguments | {CACHE: branches, "logits_processor": processors})
-            keep = bool(config.return_dict_in_generate or internals.is_users(cache))
+            sequences = output.sequences if config.return_dict_in_generate else output
+            packed.keep_negatives(None if config.num_beams > 1 else sequences[:, input_ids.shape[1] :])
+            keep = outlives
         finally:
             branches.close(keep)
         if config.return_dict_in_generate:

@@ -1,10 +1,11 @@
 """Sizes the cache of a call, and hands its contents over to stock's caches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from cfgcache.cache import PagedCache, SlotCache, StaticCache
 from cfgcache.context import Options
@@ -46,8 +47,25 @@ def make(
     return PagedCache(depth, kv_heads, head_dim, whole_pages + own_pages, page_size, kv_bits=bits), room
 
 
-def hand_over(cache: SlotCache, pads: Sequence[int], targets: Sequence[Any]) -> None:
-    """Move the prompts' rows into `targets[0]`, and the negatives' into `targets[1]` if there is one."""
+def read_row(cache: Any, row: int, pad: int, past: int, layer: int) -> tuple[Tensor, Tensor]:
+    """One sequence of a stock cache. Zeros stand for what has left a sliding window, which nothing reads again."""
+    held = cache.layers[layer]
+    keys, values = (x[row, :, :past].transpose(0, 1) for x in (held.keys, held.values))
+    return F.pad(keys, (0, 0, 0, 0, past - len(keys), 0))[pad:], F.pad(values, (0, 0, 0, 0, past - len(keys), 0))[pad:]
+
+
+def load(cache: SlotCache, sequence: int, length: int, read: Callable[[int], Any]) -> None:
+    """Begin a sequence with the first `length` of the keys and values that `read` gives for each layer."""
+    step = cache.extend({sequence: length})
+    for layer in cache.layers:
+        k, v = read(layer)
+        if not any(cache.pool.layers):  # under tensor parallelism a rank has only some of the heads
+            cache.pool.shape = k.shape[1], cache.pool.shape[1]
+        step.write(layer, k[:length], v[:length])
+
+
+def hand_over(cache: SlotCache, pads: Sequence[int], past: int, targets: Sequence[Any]) -> None:
+    """Move the prompts' rows, from column `past`, into `targets[0]`, and the negatives' into `targets[1]` if any."""
     rows = len(pads) // 2
     for layer in range(len(cache.pool.layers)):
         for branch, target in enumerate(targets):
@@ -55,5 +73,6 @@ def hand_over(cache: SlotCache, pads: Sequence[int], targets: Sequence[Any]) -> 
                 [F.pad(tensor.transpose(0, 1), (0, 0, pads[row], 0)) for tensor in cache.read(layer, row) or ()]
                 for row in range(branch * rows, (branch + 1) * rows)
             ]
-            target.update(*map(torch.stack, zip(*padded, strict=True)), layer)
+            start = 0 if branch else past
+            target.update(*(torch.stack(each)[:, :, start:] for each in zip(*padded, strict=True)), layer)
         cache.pool.layers[layer] = None  # so that the two never need more memory than one

@@ -76,14 +76,14 @@ def hooks_to_watch(model: Any) -> Hooks:
     return {
         name: pair
         for name, pair in tables.items()
-        if not all(internals.is_capture_hook(hook) for table in pair for hook in list(table.values()))
+        if any(modules.is_users_hook(hook) for table in pair for hook in list(table.values()))
     }
 
 
 def _unwrapped(module: nn.Module) -> Any:
     """The class's forward, without the decorators that transformers puts on it."""
     forward: Any = type(module).forward
-    while hasattr(forward, "__wrapped__") and any(modules.is_library_code(forward, name) for name in _DECORATORS):
+    while hasattr(forward, "__wrapped__") and modules.is_library_code(forward, *_DECORATORS):
         forward = forward.__wrapped__
     return forward
 

@@ -1,12 +1,14 @@
 from types import SimpleNamespace
 
+import accelerate
 import pytest
 import torch
+from accelerate.utils import send_to_device
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import DynamicCache, LlamaConfig, MistralConfig, StaticCache
 
-from cfgcache import NaiveCache
+from cfgcache import NaiveCache, varlen_attention
 from tests.fixtures.reference import reference_attention
 
 
@@ -191,3 +193,34 @@ def test_misuse_names_the_cause_and_changes_nothing():
     with pytest.raises(ValueError, match="tokens, kv_heads, head_dim"):
         single.key_cache[0] = fresh[0]
     assert single.seq_lens == merged.seq_lens == 3
+
+
+class Appending(torch.nn.Linear):
+    def forward(self, x, past_key_values):
+        past_key_values.append(0, *[super().forward(x)[:, None]] * 2)
+        return x, past_key_values
+
+
+def test_a_module_under_accelerates_hooks_fills_the_callers_cache():
+    model = accelerate.dispatch_model(Appending(8, 8), {"": "cpu"}, force_hooks=True)
+    cache = NaiveCache(2)
+    cache.append(1, *torch.empty(2, 3, 1, 8, device="meta"))  # a layer on another device
+    assert model(torch.randn(5, 8), past_key_values=cache)[1] is cache
+    assert cache.seq_lens == 5 and cache.key_cache[1].is_meta
+    for moved in (cache.to("meta"), cache.to("meta", non_blocking=False), send_to_device([cache], "meta")[0]):
+        assert moved.key_cache[0].is_meta and not cache.key_cache[0].is_meta
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attend_takes_masks_over_the_prefix_and_the_fresh_keys(causal):
+    prefix, fresh, q = torch.randn(2, 8, 2, 8), torch.randn(2, 9, 2, 8), torch.randn(9, 4, 8)
+    branches = [NaiveCache(1) for _ in range(3)]
+    branches[0].append(0, *prefix[:, :5])
+    branches[2].append(0, *prefix[:, 5:])
+    merged, masks = NaiveCache.merge(branches), [torch.rand(3, 8) > 0.4, None, torch.randn(3, 6)]
+    k, v = torch.cat([prefix[:, :5], fresh[:, :6], prefix[:, 5:], fresh[:, 6:]], 1)
+    got = merged.attend(0, q, *fresh, [3] * 3, causal=causal, masks=masks)
+    torch.testing.assert_close(got, varlen_attention(q, k, v, [3] * 3, [8, 3, 6], causal=causal, masks=masks))
+    assert not torch.allclose(got, merged.attend(0, q, *fresh, [3] * 3, causal=causal))
+    with pytest.raises(ValueError, match=r"masks\[0\] must broadcast to \[3, 8\]"):
+        merged.attend(0, q, *fresh, [3] * 3, masks=[masks[0][:, :3], None, None])

@@ -41,6 +41,10 @@ class Cosmos3Plan(PrefixPlan):
             **indexes,
         }
 
+    def branch_keys(self, call: DenoiserCall) -> list[Any]:
+        ids, text, positions = (call.arguments[name] for name in ("input_ids", "text_indexes", "position_ids"))
+        return [] if call.parts else [(ids, text, positions[..., : self.lengths[0]])]
+
     def prepare(self, arguments: Arguments) -> Arguments:
         return self.without_prompt if self.filled else {}
 

@@ -15,6 +15,11 @@ from ..family import Family
 from ..plans.plan import check_unused
 from ..plans.prefix import PrefixPlan, Rotary
 
+SAMPLED_IMAGES = (
+    "OmniGen samples its input images' latents from torch's global generator, so their K/V recur only if each call "
+    "follows the same torch.manual_seed; vary the image with generator="
+)
+
 
 class OmniGenPlan(PrefixPlan):
     def __init__(self, call: DenoiserCall) -> None:
@@ -31,6 +36,18 @@ class OmniGenPlan(PrefixPlan):
         self.rows, self.columns = keep.nonzero(as_tuple=True)
         super().__init__(call, keep.sum(1).tolist(), batch * slots)
         self._joined: dict[tuple[int, torch.device], tuple[Layout, Tensor]] = {}
+
+    def branch_keys(self, call: DenoiserCall) -> list[Any]:
+        arguments, keys = call.arguments, []
+        if arguments["input_img_latents"]:
+            self.advice = SAMPLED_IMAGES
+        for row, ids in enumerate(arguments["input_ids"]):
+            own, mask = _take_images(arguments, slice(row, row + 1)), arguments["attention_mask"][row]
+            prefix = mask[: len(ids), : len(ids)]  # too large to hash, and these sums pin a causal mask's spans down
+            sums = [prefix.sum(dim, dtype=torch.float32) for dim in (0, 1)]
+            positions = own.pop("position_ids").view(-1, len(mask))
+            keys.append((ids, own, sums, mask[-1, : len(ids)], positions[0, : len(ids)], positions.max()))
+        return keys
 
     def prepare(self, arguments: Arguments) -> Arguments:
         # The model applies row 0's rotary positions to every row, and so it does with these.

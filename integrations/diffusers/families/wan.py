@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...common.fallback import Unsupported
@@ -38,6 +39,11 @@ class WanImagePlan(WanPlan):
             return TextKeys(text.clone(), [text.shape[1]] * len(text), bias=None, masked=0, folded=0)
         return super().select(text, mask, may_bias)
 
+    def branch_keys(self, call: DenoiserCall) -> list[Any]:
+        texts, image = super().branch_keys(call), call.arguments.get(IMAGE)
+        images = [None] * len(texts) if image is None else image.tensor_split(len(texts))  # first and last frame
+        return [(text, own, self.miscut) for text, own in zip(texts, images, strict=True)]
+
     def fill(self, layer: int, stock: Any, attn: Any, context: Tensor) -> None:
         cut = context.shape[1] - (TEXT_SLOTS if self.miscut else self.text.shape[1])
         image, text = context[:, :cut], context[:, cut:]
@@ -46,13 +52,18 @@ class WanImagePlan(WanPlan):
         super().fill(layer, stock, attn, text)
         if not image.shape[1]:
             return
-        if attn.fused_projections:
-            k, v = attn.to_added_kv(image).chunk(2, dim=-1)
-        else:
-            k, v = attn.add_k_proj(image), attn.add_v_proj(image)
+
+        def to_kv(x: Tensor) -> tuple[Tensor, Tensor]:
+            is_fused = attn.fused_projections
+            k, v = attn.to_added_kv(x).chunk(2, dim=-1) if is_fused else (attn.add_k_proj(x), attn.add_v_proj(x))
+            return attn.norm_added_k(k), v
+
+        keys, values = self.project(1, layer, attn.heads, list(image), to_kv)
         self.image_cache.key_values_lens = [image.shape[1]] * len(image)
-        self.image_cache.key_cache[layer] = attn.norm_added_k(k).flatten(0, 1).unflatten(1, (attn.heads, -1))
-        self.image_cache.value_cache[layer] = v.flatten(0, 1).unflatten(1, (attn.heads, -1))
+        self.image_cache.key_cache[layer], self.image_cache.value_cache[layer] = (
+            torch.cat([*keys]),
+            torch.cat([*values]),
+        )
 
     def look_up(self, layer: int, attn: Any, q: Tensor) -> Tensor:
         out = super().look_up(layer, attn, q)

@@ -7,12 +7,16 @@ from cfgcache.cache import NaiveCache
 from cfgcache.context import Context
 
 from ...common.fallback import Unsupported, as_unsupported
+from ...common.trees import tensors
 from ..batching import Arguments
 from ..branches import DenoiserCall, Forward
 from ..plans.plan import Plan
 from ..plans.stages import Stages
+from ..prompt_cache import PromptCacheScope
 from .layer import Layer
 from .proof import prove_plan, prove_sharing
+
+KV = "the K/V"
 
 
 class KVCache(Layer):
@@ -20,18 +24,21 @@ class KVCache(Layer):
 
     out_of_memory = "the cache does not fit in memory"
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, prompts: PromptCacheScope) -> None:
         super().__init__(context)
+        self._prompts = prompts
         self._plans: dict[Hashable, tuple[Plan, int]] = {}  # with the step of its last pass
         self._stages = Stages(context)
 
     def __call__(self, call: DenoiserCall, forward: Forward) -> Any:
         key = call.key, call.spec.why_not_plain
-        plan = self._plans[key][0] if key in self._plans else self._build(call, forward)
+        is_new = key not in self._plans
+        plan = self._build(call, forward) if is_new else self._plans[key][0]
         self._plans[key] = plan, call.step
         if not plan.is_active and not call.parts:
             return forward(call)
         call.spec.check_plannable()
+        keys = self._restore(call, plan) if is_new else []
         first = not plan.filled
         try:
             output = plan.run(call, forward, self._stages.patches(plan, call))
@@ -41,6 +48,8 @@ class KVCache(Layer):
         if self._stages.sharing and not call.spec.is_tested:
             prove_sharing(call, plan, forward, output, self._stages.sharing)
         plan.record(first)
+        if keys and first:
+            self._keep(call, plan, keys)
         return output
 
     def fall_back(self, call: DenoiserCall, reason: str) -> None:
@@ -82,6 +91,29 @@ class KVCache(Layer):
             plan.adopt(parts)
         self._evict(keep=call.step)  # so that a callback that edits the prompt cannot pile caches up
         return plan
+
+    def _restore(self, call: DenoiserCall, plan: Plan) -> list[bytes]:
+        """Hands the plan what earlier calls kept. Returns its branches' keys."""
+        spec, prompts = call.spec, self._prompts
+        # A prompt that changes in mid-loop may do so at every step, and would flush the cache.
+        if not (prompts.cache and (call.branch.settled or call.batch is None) and (values := plan.branch_keys(call))):
+            return []
+        read = {name: call.arguments[name] for name in call.branch.arguments if spec.shapes_cache(name)}
+        shared = {name: value for name, value in read.items() if name not in plan.family.condition}
+        settings = shared, spec.backends, self.context.options.kv_bits, [x.dtype for x in tensors(call.latents)[:1]]
+        if keys := prompts.keys(KV, spec.cache_sources, settings, values):
+            used = plan.restore(prompts.get(keys))
+            prompts.count([] if call.parts else used)
+            if plan.advice and not all(used):
+                self.context.explain(plan.advice)
+        return keys
+
+    def _keep(self, call: DenoiserCall, plan: Plan, keys: list[bytes]) -> None:
+        def entries() -> dict[bytes, tuple[Any, int]]:
+            pairs = zip(keys, plan.branches(), strict=False)
+            return {key: (branch, sum(cache.nbytes for cache in branch)) for key, branch in pairs}
+
+        self._prompts.put(KV, call.spec.cache_sources, sum(cache.nbytes for cache in plan.caches), entries)
 
     def _evict(self, keep: int | None) -> None:
         for key, (plan, step) in list(self._plans.items()):

@@ -17,7 +17,7 @@ from cfgcache.patching import attribute, patched, unpatched
 from cfgcache.report import Report
 
 from ...common.fallback import Unsupported, attempt
-from ...common.trees import copied, map_tensors, tensors, tree_map
+from ...common.trees import copied, map_tensors, tensors
 from ..batching import crop, join_rows
 from ..branches import DenoiserCall, Forward
 from ..plans.plan import AttentionPlan, Plan
@@ -58,8 +58,7 @@ def _once(call: DenoiserCall, saving: Any, compare: Callable[[str], None]) -> No
 
 
 def _stock(call: DenoiserCall, forward: Forward) -> Any:
-    calls = (replace(each, arguments=tree_map(lambda leaf: leaf, each.arguments)) for each in call.parts or [call])
-    return join_rows([copied(forward(each)) for each in calls], call.listed)  # with new lists, which the UNet empties
+    return join_rows([copied(forward(each.with_own_lists())) for each in call.parts or [call]], call.listed)
 
 
 def _compare(call: DenoiserCall, forward: Forward, failure: str) -> None:

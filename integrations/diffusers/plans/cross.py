@@ -1,6 +1,6 @@
 """Cross-attention whose keys depend on the prompt alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -14,7 +14,7 @@ from cfgcache.cache import NaiveCache
 from ...common.fallback import Unsupported
 from ..batching import MASK, TEXT, Arguments
 from ..branches import DenoiserCall
-from .plan import AttentionPlan, check_unused
+from .plan import AttentionPlan, BranchKV, check_unused
 from .text_keys import TextKeys, padding_mask, select_keys
 
 Kernel = Callable[[Tensor], Tensor]  # attention over one layer's cache, of [rows, heads, tokens, head_dim]
@@ -47,6 +47,7 @@ class CrossPlan(AttentionPlan):
         self._sizes = [size for _, size in self._spans]
         self._asking = [place for place, (attends, _) in enumerate(self._spans) if attends]
         self.constants: dict[int, list[Tensor | None]] = {}  # [rows, 1, width] for each span of one-key rows
+        self._branches: list[BranchKV] = []  # by row, until the prompt cache has taken them
         self._dense: dict[tuple[int, int], Kernel | None] = {}
         self._biases: dict[torch.device, Tensor] = {}
         self._layouts: dict[tuple[Any, ...], Layout] = {}
@@ -61,6 +62,18 @@ class CrossPlan(AttentionPlan):
 
     def select(self, text: Tensor, mask: Tensor | None, may_bias: bool) -> TextKeys:
         return select_keys(text, mask, may_bias)
+
+    def branch_keys(self, call: DenoiserCall) -> list[Any]:
+        return [row[:length] for row, length in zip(self.text, self.lengths, strict=True)]
+
+    def restore(self, found: list[BranchKV | None]) -> list[BranchKV | None]:
+        self._branches = [branch or [NaiveCache(len(self.spec.layers)) for _ in self.caches] for branch in found]
+        self.tokens -= sum(length for length, branch in zip(self.lengths, found, strict=True) if branch)
+        return found
+
+    def branches(self) -> list[BranchKV]:
+        branches, self._branches = self._branches, []
+        return branches if len(self.served) == len(self.spec.layers) else []  # a block cache may skip some
 
     def prepare(self, arguments: Arguments) -> Arguments:
         return {TEXT: self.text, MASK: None} if MASK in arguments else {TEXT: self.text}
@@ -86,21 +99,38 @@ class CrossPlan(AttentionPlan):
         return torch.cat([answers.pop(0) if c is None else c.expand(-1, tokens, -1) for c in self.constants[layer]])
 
     def fill(self, layer: int, stock: Any, attn: Any, context: Tensor) -> None:
-        context = torch.cat([row[:length] for row, length in zip(context, self.lengths, strict=True)])[None]
-        if self.uses_fused_weights(stock, attn):
-            k, v = attn.to_kv(context).chunk(2, dim=-1)
-        else:
-            k, v = attn.to_k(context), attn.to_v(context)
-        if attn.norm_k is not None:
-            k = attn.norm_k(k)
-        keys, values = k[0].split_with_sizes(self.lengths), v[0].split_with_sizes(self.lengths)
+        def to_kv(text: Tensor) -> tuple[Tensor, Tensor]:
+            is_fused = self.uses_fused_weights(stock, attn)
+            k, v = attn.to_kv(text).chunk(2, dim=-1) if is_fused else (attn.to_k(text), attn.to_v(text))
+            return k if attn.norm_k is None else attn.norm_k(k), v
+
+        texts = [row[:length] for row, length in zip(context, self.lengths, strict=True)]
+        keys, values = self.project(0, layer, attn.heads, texts, to_kv)
         if any(self.attends):
-            self.cache.key_cache[layer] = self._rows(keys, True).unflatten(1, (attn.heads, -1))
-            self.cache.value_cache[layer] = self._rows(values, True).unflatten(1, (attn.heads, -1))
+            self.cache.key_cache[layer], self.cache.value_cache[layer] = (
+                self._rows(keys, True),
+                self._rows(values, True),
+            )
         if not all(self.attends):
             sizes = [size * (not attends) for attends, size in self._spans]
-            outputs = _project_out(attn, self._rows(values, False)[:, None]).split_with_sizes(sizes)
+            outputs = _project_out(attn, self._rows(values, False).flatten(1)[:, None]).split_with_sizes(sizes)
             self.constants[layer] = [output if size else None for output, size in zip(outputs, sizes, strict=True)]
+
+    def project(self, part: int, layer: int, heads: int, rows: list[Tensor], to_kv: Any) -> Iterator[Sequence[Tensor]]:
+        """The rows' keys, and their values. Only those that the prompt cache did not have are computed."""
+        caches = [branch[part] for branch in self._branches]
+        pairs: list[Any] = [cache.read(layer) for cache in caches] or [None] * len(rows)
+        if missing := [place for place, pair in enumerate(pairs) if pair is None]:
+            sizes, fresh = (
+                [len(rows[place]) for place in missing],
+                to_kv(_cat([rows[place] for place in missing])[None]),
+            )
+            keys, values = (x[0].unflatten(1, (heads, -1)).split_with_sizes(sizes) for x in fresh)
+            for place, k, v in zip(missing, keys, values, strict=True):
+                pairs[place] = k, v
+                if caches:
+                    caches[place].key_cache[layer], caches[place].value_cache[layer] = k, v
+        return zip(*pairs, strict=True)
 
     def uses_fused_weights(self, stock: Any, attn: Any) -> bool:
         return type(stock).__name__ == "FusedAttnProcessor2_0"

@@ -22,11 +22,15 @@ from . import compiled
 
 Patches = dict[nn.Module, Callable[..., Any]]  # each is called with the module's forward, then its arguments
 
+BranchKV = list[NaiveCache]  # one branch's K/V: of its text, and of whatever else it attends to
+
 _running = PerThread["Plan | None"](None)
 
 
 class Plan:
     """The first pass fills the cache, and later passes read it. This base keeps only text stages."""
+
+    advice = ""  # for a user whose prompt cache misses
 
     def __init__(self, call: DenoiserCall, text_stages: tuple[Stage, ...] = ()) -> None:
         assert call.spec.family
@@ -65,6 +69,18 @@ class Plan:
     def adopt(self, parts: list["Plan"]) -> None:
         """Take over the caches of the branches that this plan packs, if that spares its first pass much."""
 
+    def branch_keys(self, call: DenoiserCall) -> list[Any]:
+        """For each branch whose K/V can outlive the call, the values that they are made from."""
+        return []
+
+    def restore(self, found: list[BranchKV | None]) -> list[BranchKV | None]:
+        """Start from what earlier calls kept. Returns the part that it uses."""
+        raise NotImplementedError
+
+    def branches(self) -> list[BranchKV]:
+        """After the first pass, to be kept. Empty if they are not whole."""
+        raise NotImplementedError
+
     def prepare(self, arguments: Arguments) -> Arguments:
         """Those of the denoiser's arguments that change, with their new values."""
         return {}
@@ -82,8 +98,7 @@ class Plan:
         return []
 
     def run(self, call: DenoiserCall, forward: Forward, patches: Patches) -> Any:
-        # The UNet pops from a list that it is given, and a failed pass is run again.
-        arguments = {name: list(value) if type(value) is list else value for name, value in call.arguments.items()}
+        arguments = call.with_own_lists().arguments
         slots = [*self.slots(), *(attribute(m, "forward", functools.partial(_stage, m)) for m in patches)]
         call, self.patches = replace(call, arguments=arguments | self.prepare(arguments)), patches
         with _running.set(self), patched(slots), watched(self.spec.watched_hooks):

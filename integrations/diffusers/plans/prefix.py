@@ -8,7 +8,7 @@ from cfgcache.cache import NaiveCache
 
 from ...common.trees import nbytes
 from ..branches import DenoiserCall
-from .plan import AttentionPlan, Plan
+from .plan import AttentionPlan, BranchKV, Plan
 
 
 class PrefixPlan(AttentionPlan):
@@ -32,6 +32,16 @@ class PrefixPlan(AttentionPlan):
 
     def adopt(self, parts: list[Plan]) -> None:
         self.cache, self.filled = NaiveCache.merge([cache for part in parts for cache in part.caches]), True
+
+    def restore(self, found: list[BranchKV | None]) -> list[BranchKV | None]:
+        """All or nothing, since a pass that computes one prefix is padded to it in every row."""
+        if not all(found):
+            return [None] * len(found)
+        self.cache, self.filled = NaiveCache.merge([cache for branch in found for cache in branch or ()]), True
+        return found
+
+    def branches(self) -> list[BranchKV]:
+        return [[cache] for cache in self.cache.split()]
 
     def store(self, layer: int, k: Tensor, v: Tensor) -> None:
         self.cache.key_cache[layer], self.cache.value_cache[layer] = k, v

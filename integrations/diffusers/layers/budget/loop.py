@@ -38,7 +38,7 @@ class Budget(Layer):
     """For all the models of a loop. It spends more, and says so, where another layer would be dropped."""
 
     def __init__(
-        self, pipe: Any, context: Context, args: tuple[Any, ...], keywords: Arguments, follower: Follower | None
+        self, pipe: Any, context: Context, args: tuple[Any, ...] | None, keywords: Arguments, follower: Follower | None
     ) -> None:
         super().__init__(context)
         self._pipe, self._args, self._keywords, self._follower = pipe, args, keywords, follower
@@ -190,7 +190,8 @@ class Budget(Layer):
     def _advance(self, scheduler: Any, arguments: Arguments) -> None:
         with as_unsupported(f"{type(scheduler).__name__} is not a scheduler that cfgcache can read"):
             end = self._keywords.get("denoising_end")
-            sampler = self._sampler = self._sampler or Sampler(self._pipe, scheduler, arguments, end)
+            pipe = None if self._args is None else self._pipe  # by hand, its step count is an earlier call's
+            sampler = self._sampler = self._sampler or Sampler(pipe, scheduler, arguments, end)
             timestep, mixed, sample = arguments["timestep"], arguments["model_output"], arguments["sample"]
         if scheduler is not sampler.scheduler or not sampler.is_at(self._index, timestep):
             raise Unsupported(OFF_SCHEDULE)

@@ -28,10 +28,11 @@ def denoisers(pipe: Any) -> tuple[str, ...]:
 
 
 def read_setting(
-    pipe: Any, args: tuple[Any, ...], keywords: Arguments, sampler: Sampler, branches: float, sample: Tensor
+    pipe: Any, args: tuple[Any, ...] | None, keywords: Arguments, sampler: Sampler, branches: float, sample: Tensor
 ) -> Setting:
-    models, parameters = _models(pipe), inspect.signature(pipe.__call__).parameters
-    given = {name: each.default for name, each in parameters.items()} | dict(zip(parameters, args, strict=False))
+    """A loop written by hand has no `args`, and none of the pipeline's defaults."""
+    models, parameters = _models(pipe), {} if args is None else inspect.signature(pipe.__call__).parameters
+    given = {name: each.default for name, each in parameters.items()} | dict(zip(parameters, args or (), strict=False))
     scales = {name: _plain(value) for name, value in (given | keywords).items() if SCALES.fullmatch(name)}
     call = {
         "the pipeline": _class_name(pipe),

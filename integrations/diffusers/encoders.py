@@ -1,0 +1,176 @@
+"""Answers a pipeline's text encoders, image encoders and autoencoder from the prompt cache."""
+
+import copy
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..common import modules
+from ..common.fallback import retrying
+from ..common.trees import copied, flatten, map_tensors, nbytes, tensors, tree_map, unflatten
+from .batching import Arguments
+from .prompt_cache import PromptCacheScope
+
+NAMES = re.compile(r"\w*(encoder|llm)\w*")
+# An encoder that is given no other tensors treats each of their rows by itself.
+TEXT_ROWS = {"input_ids", "attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids"}
+UNREAD = {"logits", "cache", "past_key_values"}  # by diffusers' pipelines, and larger than the rest
+DROPPED = torch.empty(0, device="meta")  # in their place: it keeps the other outputs' order, and fails if it is used
+PLUMBING = "cfgcache.", "torch.", "accelerate.", "peft.", "functools", "diffusers.hooks."
+
+
+class Entry(NamedTuple):
+    """A way into one of the pipeline's components."""
+
+    name: str
+    component: nn.Module
+    module: nn.Module  # the component, or a part that the pipeline may call directly
+    method: str
+    is_cached: bool
+
+
+def entries(pipe: Any) -> Iterator[Entry]:
+    for name, part in list(vars(pipe).items()):
+        if not isinstance(part, nn.Module):
+            continue
+        if hasattr(part, "encode") and hasattr(part, "decode"):
+            yield Entry(name, part, part, "encode", True)
+        elif NAMES.fullmatch(name):
+            yield Entry(name, part, part, modules.entry_point(part), True)
+            for inner in () if modules.is_compiled(part) else _outer_parts(part):
+                is_model = _is_transformers_model(inner)
+                if is_model or modules.model_offload_hook(part):
+                    yield Entry(name, part, inner, "forward", is_model)
+
+
+class Encoders:
+    def __init__(self, scope: PromptCacheScope) -> None:
+        self._scope = scope
+        self._inside = False
+        self._left_on_host: set[nn.Module] = set()  # which stock's call would have moved
+
+    def __call__(self, entry: Entry, stock: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+        if self._inside:
+            return stock(*args, **kwargs)
+        caller = _caller()
+        if entry.module is not entry.component and entry.component in self._left_on_host:
+            self._left_on_host.remove(entry.component)  # `clip_skip` goes on to call the encoder's last norm
+            modules.onload(entry.component)
+        try:
+            self._inside = True
+            if not (entry.is_cached and self._scope.cache) or caller == "transformers" or torch.is_grad_enabled():
+                return stock(*args, **kwargs)  # `generate` steps the model through a cache of its own
+            return self._answer(entry, stock, (args, kwargs), for_diffusers=caller == "diffusers")
+        finally:
+            self._inside = False
+
+    def _answer(self, entry: Entry, stock: Any, given: Any, for_diffusers: bool) -> Any:
+        scope, what, models = self._scope, f"{entry.name}'s output", (modules.unwrapped(entry.module),)
+        rows = _rows(models[0], *given) if for_diffusers and entry.method != "encode" else None
+        inputs = [_take(given, [row]) for row in range(rows)] if rows else [given]
+        if given[1].get("inputs_embeds") is not None:
+            scope.skip(what, "it is given embeddings")
+            return stock(*given[0], **given[1])
+        if not (keys := scope.keys(what, models, (entry.method == "encode", for_diffusers), inputs)):
+            return stock(*given[0], **given[1])
+        found = dict(zip(keys, scope.get(keys), strict=True))
+        scope.count(list(found.values()))
+        missing = [key for key in found if found[key] is None]
+        if not missing:
+            self._stand_by(entry)
+        else:
+            is_whole = len(missing) == len(keys)
+            args, kwargs = given if is_whole else _take(given, [keys.index(key) for key in missing])
+            before = _random_state(given)
+            output = retrying(lambda: stock(*args, **kwargs), scope.give_way)
+            fresh = _split(_without_unread(output) if for_diffusers else output, len(missing) if rows else None)
+            if fresh is None or _random_state(given) != before:
+                scope.skip(what, "it draws random numbers" if fresh else "it does not have a row for each prompt")
+                return output if is_whole else stock(*given[0], **given[1])
+            found |= zip(missing, fresh, strict=True)
+            scope.put(what, models, nbytes(fresh), lambda: {key: _copy(found[key], rows) for key in missing})
+            if is_whole:
+                return output
+        return tree_map(_join, *(found[key] for key in keys)) if rows else _copy(found[keys[0]], None)[0]
+
+    def _stand_by(self, entry: Entry) -> None:
+        """Under model offload, each component's call takes the one before it off the device."""
+        if modules.model_offload_hook(entry.module) and entry.method == "encode":
+            modules.onload(entry.module)  # pipelines read its buffers, and it is small
+        elif modules.model_offload_hook(entry.module):
+            modules.offload_previous(entry.module)
+            self._left_on_host.add(entry.module)
+
+
+def _outer_parts(module: nn.Module) -> Iterator[nn.Module]:
+    """All but its stacks of blocks."""
+    for child in module.children():
+        if not isinstance(child, (nn.ModuleList, nn.ModuleDict)):
+            yield child
+            yield from _outer_parts(child)
+
+
+def _is_transformers_model(module: nn.Module) -> bool:
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
+
+
+def _caller() -> str:
+    """The package whose code is calling the model."""
+    frame: Any = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(PLUMBING):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "").partition(".")[0]
+
+
+def _rows(model: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> int | None:
+    """The prompts or images in a call, if each can be encoded without the others."""
+    names = {name for name, value in kwargs.items() if tensors(value)}
+    lengths = {tensor.shape[0] if tensor.ndim in (2, 4) else 0 for tensor in tensors((args, kwargs))}
+    is_plain = len(args) <= 1 and len(lengths) == 1 and (names <= TEXT_ROWS or (not args and names == {"pixel_values"}))
+    if not (is_plain and _is_transformers_model(model)) or any(map(modules.quantises_its_input, model.modules())):
+        return None
+    return lengths.pop() or None
+
+
+def _take(given: Any, rows: list[int]) -> Any:
+    return map_tensors(lambda tensor: torch.stack([tensor[row] for row in rows]), given)
+
+
+def _without_unread(output: Any) -> Any:
+    if not isinstance(output, dict) or not UNREAD & output.keys():
+        return output
+    return type(output)(**{name: DROPPED if name in UNREAD else value for name, value in output.items()})
+
+
+def _split(output: Any, rows: int | None) -> list[Any] | None:
+    if rows is None:
+        return [output]
+    parts, structure = flatten(output)
+    if not all(x is DROPPED or (isinstance(x, Tensor) and x.shape[:1] == (rows,)) for x in parts):
+        return None
+    return [unflatten([x if x is DROPPED else x[row : row + 1] for x in parts], structure) for row in range(rows)]
+
+
+def _join(*rows: Tensor) -> Tensor:
+    return rows[0] if rows[0].is_meta else torch.cat(rows)
+
+
+def _copy(output: Any, rows: int | None) -> tuple[Any, int]:
+    """With its size. An output may hold objects, such as a distribution whose mean is a view of its parameters."""
+    if rows:
+        return copied(output), nbytes(output)
+    parts, structure = flatten(output)
+    memo: dict[int, Any] = {}
+    output = unflatten(copy.deepcopy(parts, memo), structure)
+    storages = [tensor.untyped_storage() for tensor in memo.values() if isinstance(tensor, Tensor)]
+    return output, sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def _random_state(given: Any) -> list[bytes]:
+    devices = {tensor.device for tensor in tensors(given) if tensor.device.type not in ("cpu", "meta")}
+    states = [torch.get_rng_state(), *(torch.get_device_module(x).get_rng_state(x) for x in devices)]
+    return [state.numpy().tobytes() for state in states]

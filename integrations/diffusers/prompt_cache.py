@@ -1,0 +1,80 @@
+"""One call's use of the prompt cache: its keys, its counts in the report, and giving way when memory runs out."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from torch import nn
+
+from cfgcache.cache.prompts import PromptCache
+from cfgcache.context import Context
+
+from ..common.fallback import as_unsupported, attempt
+from ..common.fingerprint import autocast_state, digest, model_digest
+from . import internals
+
+Models = tuple[nn.Module, ...]
+
+
+class PromptCacheScope:
+    def __init__(self, context: Context, is_stock: bool) -> None:
+        """`is_stock`: only diffusers' code runs before the first step, so nothing writes to weights unseen."""
+        self._context, self._is_stock = context, is_stock
+        self.cache: PromptCache | None = context.options.prompt_cache  # None once memory has run out
+        self._digests: dict[Models, tuple[list[Any], bytes]] = {}
+
+    def end_step(self) -> None:
+        self._is_stock = False
+
+    def keys(self, what: str, models: Models, shared: Any, each: Iterable[Any]) -> list[bytes]:
+        """A key for each of some values, from which these models make `what`. Empty if that cannot be told."""
+
+        def make() -> list[bytes]:
+            with as_unsupported("cfgcache cannot inspect it"):
+                common = digest(self._state(models), autocast_state(), shared)
+                return [digest(common, values) for values in each]
+
+        keys, reason = attempt(make, "its key does not fit in memory")
+        if reason:
+            self.skip(what, reason)
+        return keys or []
+
+    def skip(self, what: str, reason: str) -> None:
+        self._context.report.prompt_cache_misses += 1
+        self._context.explain(f"the prompt cache does not keep {what}: {reason}")
+
+    def get(self, keys: Sequence[bytes]) -> list[Any]:
+        return [self.cache and self.cache.get(key) for key in keys]
+
+    def count(self, found: Sequence[Any]) -> None:
+        misses = sum(entry is None for entry in found)
+        self._context.report.prompt_cache_misses += misses
+        self._context.report.prompt_cache_hits += len(found) - misses
+
+    def put(self, what: str, models: Models, nbytes: int, make: Callable[[], dict[bytes, tuple[Any, int]]]) -> None:
+        """`make` copies entries of `nbytes` in all, and gives each with its size."""
+        if not (cache := self.cache):
+            return
+        if nbytes > cache.capacity:
+            advice = f"it takes {nbytes:,} bytes, and prompt_cache is {cache.capacity:,}"
+            return self._context.explain(f"the prompt cache does not keep {what}: {advice}")
+        if self._digests[models][0] != list(internals.weight_marks(models)):  # another thread's LoRA scale, say
+            return
+        entries, reason = attempt(make, "out of memory")
+        if reason:
+            self.give_way()
+        for key, (value, size) in (entries or {}).items():
+            cache.put(key, value, size)
+
+    def give_way(self) -> bool:
+        """Empty the cache, and leave it alone for the rest of the call. Returns whether that is news."""
+        cache, self.cache = self.cache, None
+        if cache:
+            cache.clear()
+            self._context.explain("memory ran out, so the prompt cache was emptied")
+        return cache is not None
+
+    def _state(self, models: Models) -> bytes:
+        marks = list(internals.weight_marks(models))
+        if not (self._is_stock and models in self._digests and self._digests[models][0] == marks):
+            self._digests[models] = marks, model_digest(models)
+        return self._digests[models][1]

@@ -1,0 +1,105 @@
+"""examples/server.py under uvicorn, with a real client."""
+
+import asyncio
+import base64
+import copy
+import functools
+import gc
+import io
+import random
+import runpy
+import socket
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from cfgcache.integrations.diffusers import demo
+
+httpx, uvicorn = pytest.importorskip("httpx"), pytest.importorskip("uvicorn")
+pytestmark = pytest.mark.slow
+
+PROMPTS = "a red boat", "a lighthouse at dusk", "a green tree in the snow"
+
+
+@pytest.fixture(scope="module")
+def service():
+    with pytest.MonkeyPatch.context() as patch, socket.create_server(("127.0.0.1", 0)) as listener:
+        patch.setattr(demo, "SETTINGS", demo.SETTINGS | {"height": 32, "width": 32, "max_sequence_length": 12})
+        example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "server.py"))
+        server = uvicorn.Server(uvicorn.Config(example["app"], log_config=None))
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        yield example, f"http://127.0.0.1:{listener.getsockname()[1]}/images"
+        server.should_exit = True
+        thread.join()
+
+
+def live_bytes():
+    gc.collect()
+    return sum(each.nbytes for each in gc.get_objects() if type(each) is torch.Tensor)
+
+
+def test_200_mixed_requests(service, monkeypatch):
+    (example, url), rng, reports = service, random.Random(0), []
+    monkeypatch.setattr(example["log"], "debug", lambda _, report: reports.append(report))
+    stock = copy.copy(example["pipe"])
+
+    @functools.cache
+    def twin(prompt, seed, steps):
+        generator = torch.Generator().manual_seed(seed)
+        return np.array(stock(prompt, "", num_inference_steps=steps, generator=generator, **demo.SETTINGS)[0][0], int)
+
+    def job(index):
+        kinds = {0: {"steps": 100}, 1: {"steps": 20, "budget": 0.5}, 2: {"steps": 0}}
+        usual = {"prompt": rng.choice(PROMPTS), "seed": rng.randrange(2), "steps": rng.choice([2, 3])}
+        return usual | kinds.get(index % 20, {})
+
+    async def send(client, slots, job):
+        async with slots:
+            try:
+                return await asyncio.wait_for(client.post(url, json=job), 0.3 if job["steps"] == 100 else 120)
+            except asyncio.TimeoutError:
+                return None
+
+    async def send_all(jobs):
+        async with httpx.AsyncClient(trust_env=False, timeout=None) as client:
+            slots = asyncio.Semaphore(8)
+            return await asyncio.gather(*(send(client, slots, job) for job in jobs))
+
+    held = []
+    for jobs in ([job(index) for index in range(100)] for _ in range(2)):
+        for sent, answer in zip(jobs, asyncio.run(send_all(jobs)), strict=True):
+            if sent["steps"] in (0, 100):
+                assert answer is None or answer.status_code == (200 if sent["steps"] else 422)
+                continue
+            report, png = answer.json()["report"], base64.b64decode(answer.json()["png"])
+            assert report["spent"] == sent.get("budget", 1) and not report["fallbacks"]
+            assert report["passes"] + report["passes_predicted"] == sent["steps"]
+            if "budget" not in sent:  # rounding may tip a pixel to the next level
+                assert report["exact"] and abs(np.array(Image.open(io.BytesIO(png))) - twin(**sent)).max() <= 1
+        held.append(live_bytes())
+    assert held[1] <= held[0] and reports[-1].prompt_cache_bytes == reports[99].prompt_cache_bytes
+    assert any(report.error for report in reports) and all("Abandoned" in r.error for r in reports if r.error)
+    assert sum(report.prompt_cache_misses for report in reports) <= 2 * 2 * (len(PROMPTS) + 1)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("{}", "prompt"),
+        ("not json", "JSON"),
+        ('{"prompt": "a boat", "budget": 0}', "budget"),
+        ('{"prompt": "a boat", "budget": NaN}', "budget"),
+        ('{"prompt": "a boat", "steps": 100000}', "steps"),
+        ('{"prompt": "a boat", "seed": 1e30}', "seed"),
+        ('{"prompt": "\\ud800"}', "prompt"),
+        ('{"prompt": "a boat", "sede": 1}', "sede"),
+    ],
+)
+def test_a_bad_request_is_told_the_cause(service, body, cause):
+    answer = httpx.post(service[1], content=body, headers={"content-type": "application/json"}, trust_env=False)
+    assert answer.status_code == 422 and cause in answer.json()["detail"]
