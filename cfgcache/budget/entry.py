@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .fitting import MAX_WEIGHT
 from .schedule import CONDITIONAL, FULL, SKIPPED
-from .solver import term_counts
+from .solver import MAX_WEIGHT, term_counts
 
 MAX_STEPS = 200  # placing the real steps takes cubic time
 # On the demo, noise levels this far from the fitted ones add an error near that of this PSNR, in proportion.
@@ -84,7 +83,7 @@ class Entry:
     scores: tuple[Score, ...] = ()  # its own and then its rivals'
     measured_on: str = ""
     tolerance: float = LEVEL_TOLERANCE  # how far a call's noise levels may lie from these
-    arguments: dict[str, float] = field(default_factory=dict)  # of the calibrated call, for `compare` to repeat
+    arguments: dict[str, int | float] = field(default_factory=dict)  # of the calibrated call, for `compare` to repeat
     notes: tuple[str, ...] = ()
     advice: tuple[str, ...] = ()  # for a user who did not get what they asked for
 

@@ -16,7 +16,6 @@ POINTS = 2**15  # of a latent, which is plenty for a dozen weights
 RIDGE = 1e-4  # of the error to be removed, which keeps the weights' norm within MAX_WEIGHT
 RESULT_RIDGE = 30
 REWEIGHTINGS = 4
-MAX_WEIGHT = 100
 MAX_PSNR = 150.0  # past the rounding of fp32, and finite for equal images
 
 

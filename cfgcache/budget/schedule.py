@@ -6,9 +6,6 @@ from collections.abc import Collection, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
-
 MIN_REAL_STEPS = 10  # with fewer, prediction often loses to a shorter run
 
 # A loop's passes are a string, with one of these for each step.
@@ -46,6 +43,9 @@ def _progress(start: float, level: float) -> float:
 @functools.lru_cache(maxsize=64)
 def real_steps(steps: tuple[Step, ...], count: int) -> frozenset[int]:
     """The `count` steps to run: the first two, the last, and those that leave the least to predict."""
+    import numpy as np  # `import cfgcache` needs only torch
+    from numpy.lib.stride_tricks import sliding_window_view
+
     length = len(steps)
     if count >= length:
         return frozenset(range(length))

@@ -16,6 +16,7 @@ from torch import Tensor
 from .schedule import segments
 
 REAL_TERMS = 3  # steps; a fourth gained nothing
+MAX_WEIGHT = 100
 NOISE_TERMS = 6  # skipped steps, whose latents hold noise that no real step has seen
 
 

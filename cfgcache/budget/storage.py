@@ -75,6 +75,9 @@ def _build(kind: Any, value: Any, where: str) -> Any:
         return {key: _build(get_args(kind)[1], item, f"{where}.{key}") for key, item in value.items()}
     if kind is Any or type(value) is kind:
         return value
-    if {kind, type(value)} == {int, float} and value % 1 == 0:
-        return kind(value)
+    if type(value) in (int, float):  # a formatter may write 1 as 1.0, or the reverse
+        if kind in (int, int | float) and value % 1 == 0:
+            return int(value)
+        if kind in (float, int | float):
+            return float(value)
     raise ValueError(f"{where} is missing or of the wrong type")

@@ -25,6 +25,10 @@ _HOOK_MODULES = {"accelerate.hooks", "diffusers.hooks.hooks"}
 _WATCHING_MODULES = {"torch.utils.module_tracker", "transformers.utils.output_capturing"}
 # The private attributes that change a result: peft's switches, and diffusers' config and chunking.
 _SETTINGS = {"_active_adapter", "_disable_adapters", "_internal_dict", "_chunk_size"}
+LEFT_BY_CACHE_DIT = (
+    "has a forward that cache-dit leaves behind even when it is disabled; load the model again, or before any "
+    "offloading run: for module in pipe.transformer.modules(): vars(module).pop('forward', None)"
+)
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -162,7 +166,7 @@ def foreign_forward(module: nn.Module, tolerated: Collection[str] = ()) -> str |
             return f"has the accelerate hook {type(part).__name__}"
     forward, _ = _own_forward(module)
     if forward is not None and getattr(forward, "__func__", None) is not type(module).forward:
-        return "has a replaced forward"
+        return LEFT_BY_CACHE_DIT if _home(forward).startswith("cache_dit.") else "has a replaced forward"
     return None
 
 

@@ -71,6 +71,8 @@ def read_request(model: Any, input_ids: Tensor, arguments: dict[str, Any], draft
     past, padding = int(cache.get_seq_length()), arguments.get("attention_mask")
     if past and arguments.get("inputs_embeds") is not None:
         raise Unsupported("the call continues from a cache with inputs_embeds; pass input_ids")
+    if past and drafts:
+        raise Unsupported("the call continues from a cache with assisted decoding, which feeds its tokens in again")
     if past and any(not layer.is_initialized or len(layer.keys) != len(input_ids) for layer in cache.layers):
         raise Unsupported("the call's cache does not have a row for each sequence in every layer")
     if any(

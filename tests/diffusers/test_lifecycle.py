@@ -172,5 +172,5 @@ def test_a_callback_meets_stock_processors_and_may_decode_a_preview():
         pipe.vae.decode(tensors["latents"])
         return {}
 
-    assert assert_exact(case, callback_on_step_end=preview).caches_built == 3
+    assert assert_exact(case, callback_on_step_end=preview).caches_built == 1
     assert seen == {"AttnProcessor2_0"}

@@ -252,13 +252,13 @@ def test_the_version(capsys):
 
 
 def test_after_cache_dit_is_disabled_the_reason_says_how_to_save_again():
-    case = build("wan")
+    case = build("flux")
     expected = predictions(case)
     cache_dit(case)
     pytest.importorskip("cache_dit").disable_cache(case.pipe)
     with cfgcache.enable(case.pipe) as handle:
-        with pytest.warns(cfgcache.FallbackWarning, match="del pipe.transformer.forward"):
+        with pytest.warns(cfgcache.FallbackWarning, match="cache-dit leaves behind"):
             case()
-        del case.pipe.transformer.forward
+        exec(handle.report().fallbacks[0].partition("run: ")[2], {"pipe": case.pipe})
         assert worst_error(predictions(case), expected) < 1e-4
-    assert handle.report().passes_from_cache and not handle.report().fallbacks
+    assert handle.report().passes_packed and not handle.report().fallbacks

@@ -6,10 +6,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cfgcache.budget import fitting
 from cfgcache.budget.fitting import EMPHASES, Placer, fit_weights, gram, points, thin_guidance
 from cfgcache.budget.schedule import segments
-from cfgcache.budget.solver import Solver, moved, term_counts
+from cfgcache.budget.solver import MAX_WEIGHT, Solver, moved, term_counts
 
 
 def trajectory(outputs, noise=0.0):
@@ -50,7 +49,7 @@ def test_weights_are_recovered_despite_one_wild_sample():
 def test_weights_stay_bounded_on_terms_that_are_alike_or_empty(target):
     base = torch.randn(50)
     weights = fit_weights([gram([base, base + 1e-6, torch.zeros(50), target])])
-    assert np.linalg.norm(weights) <= (fitting.MAX_WEIGHT if target.any() else 0)
+    assert np.linalg.norm(weights) <= (MAX_WEIGHT if target.any() else 0)
 
 
 @given(st.text("Fc.", max_size=30), st.booleans())

@@ -54,29 +54,26 @@ def next_turn(given, output, tokens=3):
 
 
 @pytest.mark.parametrize(
-    ("name", "prompts", "options", "changes"),
+    ("name", "prompts", "options"),
     [
-        ("LlamaForCausalLM", (7,), {}, {}),
-        ("LlamaForCausalLM", (7, 3), {"page_size": 4}, {}),
-        ("LlamaForCausalLM", (7,), {}, {"prompt_lookup_num_tokens": 3}),
-        ("GPT2LMHeadModel", (4, 7), {}, {}),
-        ("MistralForCausalLM", (7, 5), {}, {}),
-        ("Gemma3ForCausalLM", (7,), {}, {}),
+        ("LlamaForCausalLM", (7,), {}),
+        ("LlamaForCausalLM", (7, 3), {"page_size": 4}),
+        ("GPT2LMHeadModel", (4, 7), {}),
+        ("MistralForCausalLM", (7, 5), {}),
+        ("Gemma3ForCausalLM", (7,), {}),
     ],
 )
 @pytest.mark.parametrize("static", [False, True])
 @torch.no_grad()
-def test_a_chat_prefills_only_each_new_turn(name, prompts, options, changes, static):
-    if static and changes:
-        pytest.skip("transformers verifies drafts only with a dynamic cache")
+def test_a_chat_prefills_only_each_new_turn(name, prompts, options, static):
     model = build(name)
-    given = arguments(prompts, [9] * len(prompts), max_new_tokens=4, **changes)
+    given = arguments(prompts, [9] * len(prompts), max_new_tokens=4)
     cache = transformers.StaticCache(model.config, 64) if static else DynamicCache(config=model.config)
     handle = cfgcache.enable(model, strict=True, **options)
     for turn in range(3):
         output, report = generate(model, **given, **{CACHE: cache}), handle.report()
         assert ONE_FORWARD in report.applied and (KEPT in report.applied) == bool(turn)
-        if turn and not changes:  # the reply's last token, the new turn, and the negative's last token
+        if turn:  # the reply's last token, the new turn, and the negative's last token
             assert report.condition_tokens == (1 + 3 + 1) * len(prompts)
         assert_same(output, cache_free(model, given))
         assert cache.get_seq_length() == output.sequences.shape[1] - 1
@@ -94,6 +91,13 @@ def test_a_negative_that_grows_with_the_chat_and_only_the_new_tokens_given():
     second = generate(model, **whole | {"input_ids": whole["input_ids"][:, -4:], CACHE: first[CACHE]})
     assert handle.report().condition_tokens == 2 * 4
     torch.testing.assert_close(second.scores, cache_free(model, whole).scores, atol=1e-4, rtol=0)
+
+
+def test_drafts_from_a_filled_cache_are_left_to_stock():
+    model, given = build(), arguments()
+    first = generate(model, **given)
+    with cfgcache.enable(model, strict=True), pytest.raises(cfgcache.FallbackError, match="feeds its tokens in again"):
+        generate(model, **next_turn(given, first), **{CACHE: first[CACHE]}, prompt_lookup_num_tokens=2)
 
 
 def edit_a_weight(model, given):

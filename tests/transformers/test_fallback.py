@@ -68,6 +68,10 @@ def test_a_model_with_guidance_of_its_own(kind):
         model.generate(guidance_scale=3.0)
 
 
+def started(model, given):
+    return {CACHE: model(given["input_ids"][:, :3])[CACHE]}
+
+
 def own_guidance(model, _):
     return {"logits_processor": LogitsProcessorList([UnbatchedClassifierFreeGuidanceLogitsProcessor(3.0, model)])}
 
@@ -83,6 +87,7 @@ def own_guidance(model, _):
         ({"attention_mask": torch.tensor([[1, 1, 0, 1, 1, 1, 1]])}, "a prompt is masked other than"),
         ({"is_causal": False}, "is_causal"),
         (lambda *_: {CACHE: DynamicCache(config=build("MistralForCausalLM").config)}, "other sliding windows"),
+        (lambda *given: started(*given) | {"attention_mask": torch.tensor([[0] * 4 + [1] * 3])}, "does not cover"),
         (own_guidance, "processor of its own"),
     ],
 )
