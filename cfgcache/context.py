@@ -37,6 +37,7 @@ class Options:
     profile: Profile | None = None  # with it, `budget` is the profile's
     prompt_cache: PromptCache | None = None
     on_report: Callable[[Report], object] | None = None
+    tables: bool | str = "auto"
 
     def __post_init__(self) -> None:
         check_backend(self.backend)
@@ -52,8 +53,9 @@ class Options:
             raise ValueError(f"budget must be above 0 and at most 1, got {self.budget!r}")
         if self.predict not in PREDICTIONS:
             raise ValueError(f'predict must be "all" or "guidance", got {self.predict!r}')
-        if not isinstance(self.pack, bool) and self.pack != "auto":
-            raise ValueError(f'pack must be "auto", True or False, got {self.pack!r}')
+        for name, value in (("pack", self.pack), ("tables", self.tables)):
+            if not isinstance(value, bool) and value != "auto":
+                raise ValueError(f'{name} must be "auto", True or False, got {value!r}')
         if self.page_size is not None:
             as_count(self.page_size, "page_size", least=1)
         if self.on_report is not None and (not callable(self.on_report) or inspect.iscoroutinefunction(self.on_report)):

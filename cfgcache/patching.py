@@ -1,12 +1,13 @@
 """Temporary wrappers on objects that threads share. Each stays for as long as any thread needs it."""
 
 import functools
-import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import MethodType
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+from torch import nn
 
 T = TypeVar("T")
 _lock = threading.RLock()
@@ -15,8 +16,24 @@ _lock = threading.RLock()
 class PerThread(threading.local, Generic[T]):
     """What a patch acts on in this thread. Unlike a `ContextVar`, it can be read in compiled code."""
 
-    def __init__(self, value: T) -> None:
-        self.value = value
+    _all: ClassVar[dict[int, "PerThread[Any]"]] = {}
+
+    def __init__(self, value: T) -> None:  # runs again in each thread
+        self.value, self._all[id(self)] = value, self
+
+    @classmethod
+    def borrowed(cls) -> AbstractContextManager[None]:
+        """Gives the thread that enters it this thread's present values."""
+        values = [(each, each.value) for each in list(cls._all.values())]
+
+        @contextmanager
+        def lent() -> Iterator[None]:
+            with ExitStack() as stack:
+                for each, value in values:
+                    stack.enter_context(each.set(value))
+                yield
+
+        return lent()
 
     @contextmanager
     def set(self, value: T) -> Iterator[None]:
@@ -73,8 +90,14 @@ def _signed(kind: Any) -> type[Patch]:
     def call(self: Patch, /, *args: Any, **kwargs: Any) -> Any:
         return self.around(self.__wrapped__, *args, **kwargs)
 
-    vars(call)["__signature__"] = inspect.signature(kind.__call__)
-    return type("Patch", (Patch,), {"__call__": call})
+    vars(call)["__wrapped__"] = kind.__call__
+    # A model may look at a child's dtype or weights as well as call it.
+    members = {"__getattr__": _from_module} if issubclass(kind, nn.Module) else {}
+    return type("Patch", (Patch,), {"__call__": call, **members})
+
+
+def _from_module(patch: Patch, name: str) -> Any:
+    return getattr(patch.__wrapped__, name)
 
 
 class Slot(NamedTuple):
@@ -82,6 +105,7 @@ class Slot(NamedTuple):
     key: Any
     around: Callable[..., Any]
     inherited: Any = None  # what `key` resolves to while the table lacks it
+    as_method: bool = False  # `torch.compile` guards on a method's code, and on any other `forward`'s identity
 
 
 def attribute(owner: Any, name: str, around: Callable[..., Any]) -> Slot:
@@ -94,7 +118,12 @@ def method(kind: type, name: str, around: Callable[..., Any]) -> Slot:
 
 
 def unpatched(value: Any) -> Any:
-    return value.__wrapped__ if isinstance(value, Patch) else value
+    return patch.__wrapped__ if (patch := _as_patch(value)) else value
+
+
+def _as_patch(value: Any) -> Patch | None:
+    value = value.__self__ if isinstance(value, MethodType) else value
+    return value if isinstance(value, Patch) else None
 
 
 @contextmanager
@@ -102,20 +131,20 @@ def patched(slots: Iterable[Slot]) -> Iterator[None]:
     held = []
     try:
         with _lock:
-            for table, key, around, inherited in slots:
+            for table, key, around, inherited, as_method in slots:
                 current = table.get(key, inherited)
                 kind = _MethodPatch if isinstance(table, _ClassTable) else _signed(current.__class__)
-                patch = current if isinstance(current, Patch) else kind(current, around, key not in table)
+                patch = _as_patch(current) or kind(current, around, key not in table)
                 patch.users += 1
                 held.append((table, key, patch))
-                table[key] = patch
+                table[key] = patch.__call__ if as_method else patch
         yield
     finally:
         with _lock:
             for table, key, patch in held:
                 patch.users -= 1
                 # Whoever replaced it meanwhile wins: model offload hooks the model again as each call ends.
-                if not patch.users and table.get(key) is patch:
+                if not patch.users and _as_patch(table.get(key)) is patch:
                     if patch.shadows_class:
                         del table[key]
                     else:

@@ -195,6 +195,7 @@ def enable(
     profile: Profile | str | os.PathLike[str] | None = None,
     prompt_cache: int | str | None = None,
     on_report: Callable[[Report], object] | None = None,
+    tables: bool | str = "auto",
 ) -> Handle:
     """Make a diffusers pipeline's calls, or a transformers model's guided `generate`, cheaper.
 
@@ -205,6 +206,7 @@ def enable(
     `prompt_cache`, in bytes or as "1GB", keeps encoded prompts and images, and their K/V, for later calls.
     `on_report` is given each call's `Report` as it ends or fails, in the thread that made it.
     `pack` runs branches that the pipeline calls one by one in a single forward: "auto" does so where it pays.
+    `tables` computes the layers that read only the timestep once for all steps: "auto" does so where it pays.
     `page_size` keeps `generate`'s keys and values in pages of that many tokens, which beams and repeated prompts share.
     `kv_bits`, 8 or 4, quantises the cached keys and values, which saves memory and changes the result a little.
     `group`, a `torch.distributed` process group whose ranks all make the same calls, runs the CFG branches in parallel.
@@ -213,7 +215,7 @@ def enable(
     """
     options = Options(backend, strict, budget, predict, pack, page_size, kv_bits, group)
     options = options.changed(budget=budget, predict=predict, profile=profile)
-    handle = Handle(_resolve(target)[1], options.changed(prompt_cache=prompt_cache, on_report=on_report))
+    handle = Handle(_resolve(target)[1], options.changed(prompt_cache=prompt_cache, on_report=on_report, tables=tables))
     handle._attach(target)
     return handle
 

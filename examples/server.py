@@ -83,5 +83,5 @@ async def images(job: Job, request: Request) -> Any:
 @app.exception_handler(RequestValidationError)
 def bad_request(_: Request, error: RequestValidationError) -> JSONResponse:
     """FastAPI's own answer repeats the input, and so fails on a NaN."""
-    causes = (f"{problem['loc'][-1]!a}: {problem['msg']}" for problem in error.errors())
+    causes = (f"{problem['loc']!a}: {problem['msg']}" for problem in error.errors())
     return JSONResponse({"detail": "; ".join(causes)}, 422)

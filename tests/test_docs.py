@@ -8,6 +8,7 @@ from pathlib import Path
 from cfgcache.integrations.diffusers.families import built_in
 from cfgcache.report import Report
 from tests.fixtures.harness import CASES, build
+from tests.fixtures.offloaded_pipelines import OFFLOADED
 
 ROOT = Path(__file__).parents[1]
 
@@ -22,14 +23,16 @@ def test_the_support_table_is_the_registry():
     rows = {family: saves.split(", ") for family, saves, *_ in support_table() if family}
     assert set(rows) == {family.name for family in built_in().values()}
     for family in built_in().values():
-        declared = {"packing": family.pack, "text stages": family.text_stages, "image stages": family.image_inputs}
+        declared = {"packing": family.pack or family.in_turns, "tables": family.modulation}
+        declared |= {"text stages": family.text_stages, "image stages": family.image_inputs}
         assert {saving for saving in declared if declared[saving]} == set(rows[family.name]) & set(declared), (
             family.name
         )
 
 
 def test_each_family_is_tested():
-    assert {type(build(name).denoiser).__name__ for name in CASES} == set(built_in())
+    cases = *map(build, CASES), *(make() for make in OFFLOADED.values())
+    assert {type(case.denoiser).__name__ for case in cases} == set(built_in())
 
 
 def test_every_field_of_the_report_is_described():

@@ -20,6 +20,7 @@ from .fallback import Unsupported
 
 PLAIN = type(None), bool, int, float, str, bytes, slice, range, Enum, PurePath, np.generic, torch.dtype, torch.device
 LIBRARIES = "diffusers", "transformers", "accelerate", "kernels"
+QUANTISED_BY = "quant_state", "quant_type", "SCB"
 ROW_BYTES = 4096  # of a weight whose own rows do not split into 64-bit words
 MAX_DEPTH = 8  # of the objects that a module's settings hold
 # What a forward leaves on its module, and the next does not read.
@@ -47,20 +48,23 @@ def autocast_state() -> list[Any]:
     return [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda", "mps")]
 
 
-def model_digest(roots: Iterable[nn.Module]) -> bytes:
-    """Of the modules' code, settings and weights.
+def model_digest(roots: Iterable[nn.Module], whole: nn.Module) -> bytes:
+    """Of the code, settings and weights of some parts of a model.
 
     It reads every weight, since no count shows a write through `.data`, such as a textual inversion's.
     """
     if any(map(modules.is_users_hook, modules.hooks_on(None))):
         raise Unsupported("a hook is on every module")
-    reader = _Reader()
-    described = [reader.module(name, module) for root in roots for name, module in root.named_modules()]
+    reader = _Reader(modules.weights_on_disk(whole))
+    decoder = getattr(whole, "decoder", None) if hasattr(whole, "encode") else None  # an autoencoder's encoding is kept
+    named = (each for root in roots for each in root.named_modules({decoder} if decoder else None))
+    described = [reader.module(name, module) for name, module in named]
     return digest(repr(described), [torch.cat(parts).cpu() for _, parts in sorted(reader.samples.items())])
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, on_disk: dict[int, Any]) -> None:
+        self._on_disk = on_disk
         self.samples: dict[tuple[str, str], list[Tensor]] = defaultdict(list)  # by dtype and device
         self._seen: dict[int, tuple[int, Any]] = {}  # objects, which are held so that no identity is used twice
         self._known: set[type] = set()
@@ -69,6 +73,8 @@ class _Reader:
         kind, self._name = type(module), name or type(module).__name__
         if kind not in self._known and not _is_library_class(kind, "forward"):
             raise Unsupported(f"{self._name} has a forward from outside diffusers and transformers")
+        if kind.__module__.startswith("torch.ao."):
+            raise Unsupported(f"{self._name} has packed weights, which cfgcache cannot read")
         self._known.add(kind)
         if modules.customised([(name, module)]):
             if what := modules.foreign_forward(module):
@@ -78,7 +84,7 @@ class _Reader:
         described = []
         for key, value in (*modules.settings(module), *modules.weights(module)):
             if callable(value) and callable(getattr(kind, key, None)):  # offloading's methods, and our own patches
-                self._describe(None if key == "forward" else value, 0)
+                self._describe(None if key in ("forward", "extra_repr") else value, 0)
             elif not SCRATCH.fullmatch(f"{kind.__name__}.{key}"):
                 described.append((key, self._describe(value, 0)))
         return name, kind, described
@@ -115,12 +121,16 @@ class _Reader:
 
     def _weight(self, weight: Tensor) -> Any:
         """A vector is hashed whole. A matrix gives its first row, and the sum of each row's bits as integers."""
+        if id(weight) in self._on_disk:
+            return self._on_disk[id(weight)]
         if inner := modules.inner_tensors(weight):
             return type(weight), list(map(self._weight, inner))
         if not weight.is_meta and weight.numel():
             for sample in _samples(weight.detach().as_subclass(Tensor)):
                 self.samples[str(sample.dtype), str(sample.device)].append(sample)
-        return weight.shape, weight.dtype
+        is_quantised = type(weight) not in (Tensor, nn.Parameter)  # bitsandbytes keeps its scales as attributes
+        scales = [self._describe(getattr(weight, name, None), 1) for name in QUANTISED_BY] if is_quantised else None
+        return weight.shape, weight.dtype, scales
 
 
 def _samples(weight: Tensor) -> list[Tensor]:

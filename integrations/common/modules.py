@@ -67,6 +67,34 @@ def entry_point(module: nn.Module) -> str:
     return "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
 
 
+def call_point(module: nn.Module) -> str:
+    """The same, and outside its hooks too."""
+    return "_call_impl" if module._compiled_call_impl is None else "_compiled_call_impl"
+
+
+def offload_groups(model: nn.Module) -> list[Any]:
+    """The sets of weights that diffusers' group offload moves together."""
+    hooks = (diffusers_hooks(module).get("group_offloading") for module in model.modules())
+    return list({hook.group: None for hook in hooks if hook})
+
+
+def weights_on_disk(model: nn.Module) -> dict[int, Any]:
+    """By identity, what names the contents of the weights for which group offload leaves unwritten memory."""
+    groups = [group for group in offload_groups(model) if group.offload_to_disk_path is not None]
+    files = [(group, Path(group.safetensors_file_path)) for group in groups]
+    return {
+        id(x): (key, file, file.stat().st_mtime_ns) for group, file in files for key, x in group.key_to_tensor.items()
+    }
+
+
+def is_offloaded(model: nn.Module) -> bool:
+    return bool(offload_groups(model)) or any(map(_accelerate_hooks, model.modules()))
+
+
+def sequential_offload_hooks(model: nn.Module) -> list[Any]:
+    return [hook for module in model.modules() for hook in _accelerate_hooks(module) if vars(hook).get("offload")]
+
+
 def diffusers_hooks(module: nn.Module) -> dict[str, Any]:
     return getattr(vars(module).get("_diffusers_hook"), "hooks", {})
 

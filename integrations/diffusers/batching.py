@@ -78,14 +78,6 @@ def stack_text(calls: list[Arguments], rows: int, batched: Collection[str] = (),
     return stack(padded, rows, (TEXT, mask, *batched))
 
 
-def with_longest(calls: list[Arguments], name: str) -> list[Arguments]:
-    """Gives every call the longest [..., slots, axes] table of text positions, which must begin as its own does."""
-    longest = max((call[name] for call in calls), key=lambda table: table.shape[-2])
-    if not all(same(call[name], longest[..., : call[name].shape[-2], :]) for call in calls):
-        raise Unsupported(f"their {name} differ")
-    return [call | {name: longest} for call in calls]
-
-
 def _expand(name: str, value: Any, rows: int | None) -> Any:
     """Pipelines leave some arguments at one row, for the model to broadcast."""
     has_rows = isinstance(value, list) or (isinstance(value, Tensor) and value.ndim)

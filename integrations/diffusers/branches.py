@@ -56,6 +56,12 @@ class DenoiserCall:
     change: str | None  # why the branch is new, in the report's words
     batch: int | None  # the rows that the scheduler steps, once it has
     parts: tuple["DenoiserCall", ...] = ()  # the calls that this one packs
+    turn: int | None = None  # its place among calls that take turns
+
+    @property
+    def is_packed(self) -> bool:
+        """Then packing answers for its failure."""
+        return bool(self.parts) or self.turn is not None
 
     @property
     def latents(self) -> Any:
@@ -111,6 +117,8 @@ class Tracker:
     def __init__(self, context: Context, evidence: Evidence) -> None:
         self._context, self._evidence = context, evidence
         self.step = 0
+        self.loops = 0  # that have ended
+        self._first_time: Any = None  # of a loop with no scheduler
         self.steady_steps = 0  # since a branch was new
         self._made: list[Branch] = []  # in this step
         self._due: list[Branch] = []  # the last step's that this one has yet to make
@@ -146,8 +154,11 @@ class Tracker:
 
     def recognise(self, spec: DenoiserSpec, arguments: Arguments) -> DenoiserCall:
         if self._scheduler is None and spec not in self._times:
-            self._times[spec] = _time(spec, arguments)
+            self._times[spec] = time = _time(spec, arguments)
+            self.loops += bool(self.step and not self._made and time == self._first_time)
+            self._first_time = self._first_time if self.step or self._made else time
         elif self._scheduler is not None and getattr(self._scheduler, "timesteps", None) is not self._timesteps:
+            self.loops += 1
             self._start_loop()
         outline = {name: _outline(value) for name, value in arguments.items() if spec.moves(name)}
         condition = {name: value for name, value in arguments.items() if name not in outline}
@@ -177,7 +188,9 @@ class Tracker:
         position = position_in(self._timesteps, arguments.get("timestep"))
         on_course = position is None or self._position is None or position == expected
         self._position = expected if position is None else position
-        if self._timesteps is None or not on_course or self._position + 1 >= len(self._timesteps):
+        is_over = self._timesteps is not None and self._position + 1 >= len(self._timesteps)
+        self.loops += is_over
+        if self._timesteps is None or not on_course or is_over:
             self._start_loop()
 
     def _start_loop(self) -> None:

@@ -62,8 +62,11 @@ class Encoders:
             modules.onload(entry.component)
         try:
             self._inside = True
-            if not (entry.is_cached and self._scope.cache) or caller == "transformers" or torch.is_grad_enabled():
+            if not (entry.is_cached and self._scope.cache) or caller == "transformers":
                 return stock(*args, **kwargs)  # `generate` steps the model through a cache of its own
+            if torch.is_grad_enabled():
+                self._scope.skip(f"{entry.name}'s output", "gradients are enabled; call it under torch.no_grad()")
+                return stock(*args, **kwargs)
             return self._answer(entry, stock, (args, kwargs), for_diffusers=caller == "diffusers")
         finally:
             self._inside = False
@@ -75,7 +78,7 @@ class Encoders:
         if given[1].get("inputs_embeds") is not None:
             scope.skip(what, "it is given embeddings")
             return stock(*given[0], **given[1])
-        if not (keys := scope.keys(what, models, (entry.method == "encode", for_diffusers), inputs)):
+        if not (keys := scope.keys(what, models, (entry.method == "encode", for_diffusers), inputs, entry.component)):
             return stock(*given[0], **given[1])
         found = dict(zip(keys, scope.get(keys), strict=True))
         scope.count(list(found.values()))
@@ -85,11 +88,12 @@ class Encoders:
         else:
             is_whole = len(missing) == len(keys)
             args, kwargs = given if is_whole else _take(given, [keys.index(key) for key in missing])
-            before = _random_state(given)
+            may_draw = not _is_transformers_model(models[0]) or any(map(_drops_out, models[0].modules()))
+            before = may_draw and _random_state(given)
             output = retrying(lambda: stock(*args, **kwargs), scope.give_way)
             fresh = _split(_without_unread(output) if for_diffusers else output, len(missing) if rows else None)
-            if fresh is None or _random_state(given) != before:
-                scope.skip(what, "it draws random numbers" if fresh else "it does not have a row for each prompt")
+            if fresh is None or (may_draw and _random_state(given) != before):
+                scope.skip(what, "random numbers were drawn meanwhile" if fresh else "it has no row for each prompt")
                 return output if is_whole else stock(*given[0], **given[1])
             found |= zip(missing, fresh, strict=True)
             scope.put(what, models, nbytes(fresh), lambda: {key: _copy(found[key], rows) for key in missing})
@@ -116,6 +120,10 @@ def _outer_parts(module: nn.Module) -> Iterator[nn.Module]:
 
 def _is_transformers_model(module: nn.Module) -> bool:
     return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
+
+
+def _drops_out(module: nn.Module) -> bool:
+    return module.training and any(getattr(module, name, 0) for name in ("p", "dropout", "attention_dropout"))
 
 
 def _caller() -> str:

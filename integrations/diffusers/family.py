@@ -4,6 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import torch
+from torch import Tensor
+
+from ..common.trees import leaves
 from .batching import Arguments
 
 if TYPE_CHECKING:
@@ -12,6 +16,31 @@ if TYPE_CHECKING:
 
 # A pattern for module names, where each match is a stage and a ModuleList is a chain; or the names of one chain.
 Stage = str | tuple[str, ...]
+
+
+def thousandths(pipe: Any, dtype: torch.dtype) -> Tensor:
+    return as_given(pipe, dtype) / 1000
+
+
+def as_given(pipe: Any, dtype: torch.dtype) -> Tensor:
+    return pipe.scheduler.timesteps.to(dtype)
+
+
+def is_plain(arguments: Arguments) -> bool:
+    """An object, such as a cache, may be changed between two calls, and nothing would show it."""
+    return all(isinstance(leaf, (Tensor, int, float, str, type(None), torch.Size)) for leaf in leaves(arguments))
+
+
+@dataclass(frozen=True)
+class Modulation:
+    """The layers that read only the timestep and `inputs`. Little else may read those, or their embedding."""
+
+    layers: str  # a pattern for modules that their owner calls by name, once a pass, on one tensor of rows
+    embedders: str  # and for those that make that tensor
+    inputs: tuple[str, ...] = ()
+    # The timesteps that the pipeline will give the denoiser, rounded as it rounds them. A wrong one is only a miss.
+    schedule: Callable[[Any, torch.dtype], Tensor] = thousandths
+    also_read_by: tuple[str, ...] = ()  # the model's other children that take the timestep, or that tensor, second
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +55,7 @@ class Family:
     layers: str = ""  # a pattern for the names of the attention modules that the plan serves
     processors: tuple[str, ...] = ()  # the classes that the plan understands
     sources: tuple[str, ...] = ("",)  # modules outside those layers whose weights shape what is kept ("" is all)
+    kv_sources: tuple[str, ...] | None = None  # those of them that the K/V depend on, if they are fewer
     condition: tuple[str, ...] = ()  # the arguments that the plan and the text stages read, besides any `...kwargs`
     by_reference: tuple[str, ...] = ()  # those of them that are too large to copy, and that no callback can reach
     plan: Callable[["DenoiserCall"], "Plan"]
@@ -35,6 +65,11 @@ class Family:
     image_stages: Callable[[Any, Arguments], tuple[Stage, ...] | None] = lambda model, arguments: None
     image_inputs: str = ""  # a pattern for the names of arguments
 
+    modulation: Modulation | None = None
+    text_stream: str = ""  # a pattern for modules that take the text's tokens one by one, and so can skip its padding
+
+    # Whether a call can take turns with the step's others. None if the pipelines batch their branches.
+    in_turns: Callable[[Arguments], bool] | None = None
     # Joins the conditions of a step's calls, given the rows of one call.
     pack: Callable[[list[Arguments], int], Arguments] | None = None
     # Some rows of the batched arguments that are neither stacked nor listed by row, to run them alone.

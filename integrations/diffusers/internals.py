@@ -1,7 +1,9 @@
 """The private names of diffusers, peft and cache-dit that a pipeline needs."""
 
 import copy
+import functools
 import sys
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -71,6 +73,16 @@ def has_slow_weights(model: nn.Module) -> bool:
     )
 
 
+def without_lora_scale(arguments: dict[str, Any]) -> dict[str, Any]:
+    settings = {name: value for name, value in arguments.items() if name.endswith("attention_kwargs") and value}
+    return arguments | {name: {k: v for k, v in value.items() if k != "scale"} for name, value in settings.items()}
+
+
+def mark_dynamic(tensor: Tensor, dim: int) -> None:
+    """So that one graph serves every length, even under `dynamic=False`."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
 def check_unsharded(model: nn.Module) -> None:
     """Its layers wait for other ranks, and cut tokens or heads by stock's shapes."""
     if config := getattr(model, "_parallel_config", None):
@@ -106,13 +118,26 @@ def child_ids(modules: Iterable[nn.Module]) -> list[int]:
     return [id(child) for module in modules for child in module._modules.values()]
 
 
+@functools.cache
+def _replacements() -> weakref.WeakKeyDictionary[nn.Module, int]:
+    """How often a module's children were swapped. A LoRA that is loaded, fused and unloaded leaves no other trace."""
+    counts = weakref.WeakKeyDictionary[nn.Module, int]()
+
+    def count(owner: nn.Module, name: str, child: nn.Module) -> None:
+        if name in owner._modules:
+            counts[owner] = counts.get(owner, 0) + 1
+
+    nn.modules.module.register_module_module_registration_hook(count)  # for good: threads may be running these hooks
+    return counts
+
+
 def weight_marks(roots: Iterable[nn.Module]) -> Iterator[Any]:
     """Values that change when weights under these modules are edited or replaced, or an adapter is switched."""
-    pending = list(roots)
+    pending, replacements = list(roots), _replacements()
     samples: dict[Any, list[Tensor]] = {}
     for module in pending:
         state = module.__dict__
-        yield id(module)
+        yield id(module), replacements.get(module)
         pending += [child for child in state["_modules"].values() if child is not None]
         for weight in state["_parameters"].values():
             if weight is not None and not weight.is_meta:  # sequential offload makes new placeholders all the time

@@ -17,20 +17,17 @@ Models = tuple[nn.Module, ...]
 
 class PromptCacheScope:
     def __init__(self, context: Context, is_stock: bool) -> None:
-        """`is_stock`: only diffusers' code runs before the first step, so nothing writes to weights unseen."""
-        self._context, self._is_stock = context, is_stock
+        """`is_stock`: only diffusers' code has run so far, so nothing has written to weights unseen."""
+        self._context, self.is_stock = context, is_stock
         self.cache: PromptCache | None = context.options.prompt_cache  # None once memory has run out
         self._digests: dict[Models, tuple[list[Any], bytes]] = {}
 
-    def end_step(self) -> None:
-        self._is_stock = False
-
-    def keys(self, what: str, models: Models, shared: Any, each: Iterable[Any]) -> list[bytes]:
-        """A key for each of some values, from which these models make `what`. Empty if that cannot be told."""
+    def keys(self, what: str, models: Models, shared: Any, each: Iterable[Any], whole: nn.Module) -> list[bytes]:
+        """A key for each of some values, from which these parts of `whole` make `what`. Empty if in doubt."""
 
         def make() -> list[bytes]:
             with as_unsupported("cfgcache cannot inspect it"):
-                common = digest(self._state(models), autocast_state(), shared)
+                common = digest(self._state(models, whole), autocast_state(), shared)
                 return [digest(common, values) for values in each]
 
         keys, reason = attempt(make, "its key does not fit in memory")
@@ -73,8 +70,8 @@ class PromptCacheScope:
             self._context.explain("memory ran out, so the prompt cache was emptied")
         return cache is not None
 
-    def _state(self, models: Models) -> bytes:
+    def _state(self, models: Models, whole: nn.Module) -> bytes:
         marks = list(internals.weight_marks(models))
-        if not (self._is_stock and models in self._digests and self._digests[models][0] == marks):
-            self._digests[models] = marks, model_digest(models)
+        if not (self.is_stock and models in self._digests and self._digests[models][0] == marks):
+            self._digests[models] = marks, model_digest(models, whole)
         return self._digests[models][1]

@@ -9,7 +9,7 @@ from torch import nn
 
 from .batching import stack
 from .families import REGISTERED, family_of
-from .family import Family
+from .family import Family, is_plain
 from .plans.plan import Plan
 
 
@@ -54,6 +54,7 @@ def register_family(
         image_stages=lambda *_: image or None,
         image_inputs=f"{latents}|{time}|.*kwargs" if image else "",  # a LoRA's scale
         registered=True,
+        in_turns=None if batched is None else is_plain,
         pack=None if batched is None else partial(stack, batched=stacked),
     )
 

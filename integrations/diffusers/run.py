@@ -31,10 +31,11 @@ from .layers.cfg_parallel import CfgParallel
 from .layers.kv_cache import KVCache
 from .layers.layer import CountPasses, Layer
 from .layers.packing import Packing
+from .layers.tables import Tables
 from .prompt_cache import PromptCacheScope
 from .spec import DenoiserSpec, parameter_names
 
-NOTHING_TO_SAVE = "the exact mode found no padding and no repeated work to skip in this call"
+NOTHING_TO_SAVE = "there is nothing exact to save in this call: it has no padding and no repeated work to skip"
 BUDGET_HINT = "budget=0.5 halves the passes of a run of 20 steps or more, and changes the image a little"
 WRONGLY_TRUSTED = (
     "this call is discarded: its denoiser's arguments changed late in the loop, as a patched diffusers function may "
@@ -83,6 +84,7 @@ class Run:
         self._specs = {spec.module: spec for spec in self._layers}
         self._all_layers = {layer: None for layers in self._layers.values() for layer in layers}
         self._patches = ExitStack()
+        self._loops = 0
         self._inside = False  # a model's forward
 
     @contextmanager
@@ -125,6 +127,8 @@ class Run:
 
         def run_stock(call: DenoiserCall) -> Any:
             named = dict(call.arguments)
+            if call.turn:  # inside the first branch's pass, which has run the hooks and scaled the LoRA layers
+                return type(spec.model).forward(spec.model, **internals.without_lora_scale(named))
             return stock(*[named.pop(name) for name in positional], **named)
 
         outermost = module.forward
@@ -182,10 +186,13 @@ class Run:
         options, layers = self._context.options, list[Layer]()
         if self._group and spec.time and not spec.is_controlnet:
             layers.append(CfgParallel(self._context, self._group))
-        if spec.family and spec.family.pack and options.pack and not options.runs_conditional_alone:
+        family = spec.family
+        if family and (family.pack or family.in_turns) and options.pack and not options.runs_conditional_alone:
             layers.append(Packing(self._context))
-        if spec.family:
+        if family:
             layers.append(self._kv_cache)
+        if family and family.modulation and options.tables:
+            layers.append(Tables(self._context, self._pipe, family.modulation, self._prompts))
         budget = [self._budget] if self._budget and spec.time else []
         is_watched = budget or layers or (options.prompt_cache and spec.is_denoiser)
         return [*budget, CountPasses(self._context), *layers] if is_watched else []
@@ -196,7 +203,11 @@ class Run:
             self._end_step(None, {})
         report = self._context.report
         built = report.caches_built
-        output = self._descend(self._layers[spec], stock, self._tracker.recognise(spec, arguments))
+        call = self._tracker.recognise(spec, arguments)
+        if self._user_code and self._loops != self._tracker.loops:  # between loops it may write through `.data`
+            self._loops = self._tracker.loops
+            self._release()
+        output = self._descend(self._layers[spec], stock, call)
         if self._tracker.steady_steps < 3 or report.caches_built > built:
             held = self._tracker.nbytes + sum(layer.nbytes for layer in self._all_layers)
             if held > report.cache_bytes and spec.family:
@@ -212,7 +223,7 @@ class Run:
         answer: Forward = functools.partial(layer, forward=forward)
         if layer is self._kv_cache:
             answer = functools.partial(self._with_room, answer)
-        if call.parts:  # packing answers for it
+        if call.is_packed:
             return answer(call)
         # A block cache would count a pass that is run again.
         output, reason = attempt(lambda: answer(call), None if call.spec.block_cache else layer.out_of_memory)
@@ -228,12 +239,12 @@ class Run:
         return forward(call)
 
     def _with_room(self, forward: Forward, call: DenoiserCall) -> Any:
-        if not self._prompts.cache or call.spec.block_cache:
+        if not self._prompts.cache or call.spec.block_cache or call.turn is not None:
             return forward(call)
         return retrying(lambda: forward(call.with_own_lists()), self._prompts.give_way)
 
     def _end_step(self, scheduler: Any, arguments: Arguments) -> None:
-        self._prompts.end_step()
+        self._prompts.is_stock &= not self._user_code
         self._tracker.end_step(scheduler, arguments)
         for layer in self._all_layers:
             layer.end_step(scheduler, arguments)

@@ -19,6 +19,7 @@ from . import internals
 from .batching import Arguments
 from .families import family_of
 from .family import Stage
+from .offload import Offloading
 
 # diffusers' usual names. Learning these from the run would mistake a prompt that changes at every step for one.
 LATENTS = re.compile(r"(audio_)?hidden_states|sample|x|latents|(vision|sound|action)_tokens")
@@ -27,6 +28,7 @@ RESIDUALS = re.compile(r"\w+_additional_residuals?|\w*controlnet_(\w*block_sampl
 
 ROOT = "the denoiser"
 Chain = tuple[nn.Module, ...]
+Place = tuple[nn.Module, str]  # a module's owner, and its name there
 
 
 @functools.lru_cache
@@ -87,6 +89,8 @@ class DenoiserSpec:
         if self.revision and not self.may_change:
             return
         self.passed.clear()
+        for name in ("offloading", "compiled_blocks"):
+            vars(self).pop(name, None)
         with as_unsupported(f"cfgcache cannot inspect this {type(self.model).__name__}"):
             stale = not self.revision or self._state != self._read_state()
             if stale:
@@ -145,6 +149,17 @@ class DenoiserSpec:
             if self.compiled or self.block_cache:  # the cache would count a pass that is run again
                 raise Unsupported(f"the hook on {hooked} cannot be watched beside compiling or a block cache")
 
+    @_check
+    def check_tabled(self) -> None:
+        """That only the family's modulation layers see the rows of other timesteps."""
+        self.check_skippable()
+        self.check_plannable()
+        for name, tables in self.inner_hooks.items():
+            if any(modules.is_users_hook(hook) for table in tables for hook in list(table.values())):
+                timed = {each for module in self.time_path for each in module.modules()}
+                if name not in self._modules or not timed.isdisjoint(self._modules[name].modules()):
+                    raise Unsupported(f"{name} has a hook")
+
     def why_not(self, check: Callable[[], None]) -> str | None:
         return attempt(check, None)[1]
 
@@ -152,10 +167,44 @@ class DenoiserSpec:
     def processors(self) -> list[Any]:
         return [unpatched(attn.processor) for attn in self._attentions]
 
+    @functools.cached_property
+    def offloading(self) -> Offloading:
+        return Offloading(self.model)
+
+    @functools.cached_property
+    def blocks(self) -> list[nn.Module]:
+        """The modules that the model's own `forward` calls."""
+        found = list(self.model.children())
+        for module in found:
+            found += module.children() if isinstance(module, (nn.ModuleList, nn.ModuleDict)) else ()
+        return [module for module in found if not isinstance(module, (nn.ModuleList, nn.ModuleDict))]
+
+    @functools.cached_property
+    def modulation(self) -> dict[nn.Module, Place]:
+        return self._places(self.family.modulation.layers if self.family and self.family.modulation else "")
+
+    @functools.cached_property
+    def text_stream(self) -> dict[nn.Module, Place]:
+        return self._places(self.family.text_stream if self.family else "")
+
+    @functools.cached_property
+    def embedders(self) -> dict[nn.Module, Place]:
+        return self._places(self.family.modulation.embedders if self.family and self.family.modulation else "")
+
+    @property
+    def time_path(self) -> Chain:
+        """The modules that turn a timestep into modulation."""
+        return *self.embedders, *self.modulation
+
+    @functools.cached_property
+    def compiled_blocks(self) -> list[nn.Module]:
+        return [module for _, module in self._customised if module is not self.model and modules.is_compiled(module)]
+
     @property
     def cache_sources(self) -> Chain:
         """The modules that turn a condition into K/V."""
-        return self._roots(self.family.sources if self.family else ("",))
+        assert self.family
+        return self._roots(self.family.kv_sources or self.family.sources)
 
     def chains(self, stages: tuple[Stage, ...]) -> list[Chain]:
         if stages not in self._chains:
@@ -173,11 +222,17 @@ class DenoiserSpec:
             raise Unsupported(f"no module of {type(self.model).__name__} is named {stage!r}")
         return [(module,) for chain in chains for module in chain]  # each link's inputs can then be compared
 
+    def _places(self, pattern: str) -> dict[nn.Module, Place]:
+        paths = {name: name.rpartition(".") for name in self._named(pattern)}
+        return {self._modules[name]: (self._modules[owner], last) for name, (owner, _, last) in paths.items()}
+
     def _named(self, pattern: str) -> list[str]:
         return list(filter(re.compile(pattern).fullmatch, list(self._modules)[1:]))
 
     def _survey(self) -> None:
         found = self._modules = dict(self.model.named_modules())
+        for name in ("blocks", "modulation", "embedders", "text_stream"):
+            vars(self).pop(name, None)
         self._chains: dict[tuple[Stage, ...], list[Chain]] = {}
         self._attentions = [m for m in found.values() if modules.holds(m, "processor")]
         kinds: set[Any] = set() if self.is_users else set(map(type, found.values()))
@@ -209,6 +264,7 @@ class DenoiserSpec:
     def _read_hooks(self) -> None:
         customised = self._customised = modules.customised(self._modules.items())
         self.block_cache = internals.call_counting_cache(self.model, [module for _, module in customised])
+        self.has_wrapped_forwards = bool(customised)
         self.is_group_offloaded = any("group_offloading" in modules.diffusers_hooks(m) for _, m in customised)
         self.compiled_whole = modules.is_compiled(self.module) or modules.is_compiled(self.model)
         self.compiled = self.compiled_whole or any(modules.is_compiled(module) for _, module in customised)
@@ -225,8 +281,6 @@ class DenoiserSpec:
 
     def _why_not_plain(self) -> str | None:
         """What in the whole model could treat a row or a call by its place, against what packing and sharing assume."""
-        if self.compiled:
-            return "the denoiser is compiled"
         if self.block_cache:
             return f"the denoiser has a cache of its own ({self.block_cache})"
         if self._foreign or len(self.watched_hooks) < len(self.inner_hooks):

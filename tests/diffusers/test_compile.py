@@ -8,10 +8,12 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 import cfgcache
+from cfgcache.integrations.diffusers.layers import packing
 from cfgcache.integrations.diffusers.plans import compiled as operator
 from tests.fixtures.harness import assert_exact, assert_falls_back, build, predictions, worst_error
 from tests.fixtures.pipelines import Case, embeddings
 from tests.fixtures.probes import STEPS, Poisoning, budgeted
+from tests.fixtures.weights import loads, offload
 
 pytestmark = pytest.mark.slow
 
@@ -71,12 +73,99 @@ def test_one_graph_serves_every_block_step_and_prompt(how):
 def test_a_family_compiled_before_it_is_enabled(name, how, most):
     case = build(name)
     expected, graphs = predictions(case), compiled(case, how)
-    with cfgcache.enable(case.pipe, strict=True) as handle:
+    with cfgcache.enable(case.pipe, strict=True, pack=False) as handle:
         check(case, expected)
         assert handle.report().passes_from_cache == 2 * handle.report().caches_built
         built = len(graphs)
         case(num_inference_steps=5)
     assert 0 < len(graphs) == built <= most and all("planned_attention" in graph.code for graph in graphs)
+
+
+def ten_prompts(name, slots=24):
+    """Inputs of ten lengths, padded as the pipeline's own encoder would leave them."""
+    lengths = (3, 5, 6, 8, 9, 11, 13, 14, 17, slots)
+    if name == "ideogram4":
+        return [build(name, prompt=(length,), slots=slots).inputs for length in lengths]
+    padding = {} if name == "qwen-image" else {"slots": slots}
+    return [build(name, prompt=(length,), negative=(4,), **padding).inputs for length in lengths]
+
+
+@pytest.mark.parametrize(
+    ("name", "how", "options", "savings"),
+    [
+        ("qwen-image", "blocks", {"tables": True}, {"branches packed", "modulation computed ahead"}),
+        ("qwen-image", "in place", {"tables": True}, {"branches packed", "modulation computed ahead"}),
+        ("flux", "blocks", {"tables": True}, {"branches packed", "modulation computed ahead"}),
+        ("flux", "wrapped", {"tables": True}, {"branches packed", "modulation computed ahead"}),
+        ("krea2", "blocks", {}, {"branches packed", "padding dropped", "text stages computed once"}),
+        ("krea2", "forward", {}, {"branches packed", "padding dropped", "text stages computed once"}),
+        ("ideogram4", "blocks", {}, {"padding dropped", "text stages computed once"}),
+        ("ideogram4", "in place", {}, {"padding dropped", "text stages computed once"}),
+    ],
+)
+def test_ten_prompts_add_at_most_two_graphs(name, how, options, savings):
+    prompts, case = ten_prompts(name), build(name, num_layers=1)
+    eager = [predictions(case, **prompt) for prompt in prompts]
+    graphs = compiled(case, how)
+    for prompt in prompts[:3]:  # by then stock's graphs take any length
+        case(**prompt)
+    stock = len(graphs)
+    if how != "blocks":  # otherwise ours must tell itself from the graphs that are there
+        torch.compiler.reset()
+    with cfgcache.enable(case.pipe, strict=True, **options) as handle:
+        for prompt, expected in zip(prompts, eager, strict=True):
+            check(case, expected, **prompt)
+            assert prompt is prompts[-1] or (savings <= set(handle.report().applied) and not handle.report().fallbacks)
+        built = len(graphs)
+        case(**prompts[0], num_inference_steps=7)
+    assert 0 < built - stock <= stock + 2 and len(graphs) == built
+
+
+@pytest.mark.parametrize(
+    ("name", "how", "saving"),
+    [
+        ("auraflow", "in place", "identical tokens folded"),
+        ("sd", "in place", "image stages shared"),
+        ("z-image", "blocks", "image stages shared"),
+        ("hunyuan-video", "blocks", "padding dropped"),
+        ("wan", "in place", "branches packed"),
+    ],
+)
+def test_other_savings_survive_compiling(name, how, saving):
+    case = build(name)
+    expected, graphs = predictions(case), compiled(case, how)
+    with cfgcache.enable(case.pipe, strict=True) as handle:
+        check(case, expected)
+        built = len(graphs)
+        case(num_inference_steps=5)
+    assert saving in handle.report().applied and len(graphs) == built > 0
+
+
+@pytest.mark.parametrize("way", ["block", "sequential"])
+def test_compiled_blocks_take_turns_under_offload(way, monkeypatch):
+    monkeypatch.setattr(packing, "UNDERFILLED_TOKENS", 0)
+    case = build("qwen-image")
+    expected, graphs = predictions(case), compiled(offload(case, way), "blocks", fullgraph=False)
+    with cfgcache.enable(case.pipe, strict=True) as handle:
+        with loads(case.denoiser) as counts:
+            check(case, expected)
+        assert set(counts.values()) == {1, 4}
+        case()
+        built = len(graphs)
+        case(num_inference_steps=5)
+    assert handle.report().passes_packed == 4 and len(graphs) == built
+
+
+@pytest.mark.inductor
+@pytest.mark.parametrize("how", ["blocks", "in place"])
+@pytest.mark.parametrize("name", ["qwen-image-padded", "flux", "krea2", "ideogram4"])
+def test_with_inductor(name, how, device):
+    case = build(name, num_layers=1).to(device, torch.float32)
+    expected = predictions(case)
+    compiled(case, how, backend="inductor")
+    with cfgcache.enable(case.pipe, strict=True, tables=True) as handle:
+        check(case, expected)
+    assert handle.report().applied and not handle.report().fallbacks
 
 
 def test_through_autograds_tracing_and_under_autocast():

@@ -5,7 +5,6 @@ from unittest import mock
 
 import diffusers
 import pytest
-import safetensors.torch
 import torch
 from diffusers.hooks import FirstBlockCacheConfig
 from peft import LoraConfig
@@ -156,27 +155,20 @@ def test_out_of_memory_while_packed(name):
 
 
 @pytest.mark.parametrize(
-    ("size", "offloaded", "packs"), [(64, False, True), (768, False, False), (768, True, True), (2112, True, False)]
+    ("size", "weights", "packs"),
+    [(64, "", True), (768, "", False), (768, "cast", True), (2112, "cast", False), (2112, "offloaded", True)],
 )
-def test_auto_packs_small_calls_and_slow_weights(size, offloaded, packs):
+def test_auto_packs_small_calls_and_slow_weights(size, weights, packs):
     case = build("flux", size=size)
-    if offloaded:
+    if weights == "cast":
+        case.denoiser.enable_layerwise_casting(torch.bfloat16, torch.float32)
+    if weights == "offloaded":
         case.denoiser.enable_group_offload(torch.device("cpu"), num_blocks_per_group=1)
     cheap = mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", lambda query, **_: query)
     with cheap, cfgcache.enable(case.pipe) as handle:
         case(num_inference_steps=2, output_type="latent")
     assert handle.report().passes_packed == packs
     assert ("pack=True packs at any size" in str(handle.report())) != packs
-
-
-def test_weights_on_disk_are_read_once_a_step(tmp_path):
-    case = build("qwen-image")
-    case.denoiser.enable_group_offload(torch.device("cpu"), num_blocks_per_group=1, offload_to_disk_path=str(tmp_path))
-    with mock.patch.object(safetensors.torch, "load_file", wraps=safetensors.torch.load_file) as load:
-        expected, stock_loads = predictions(case, num_inference_steps=5), load.call_count
-        with cfgcache.enable(case.pipe, strict=True):
-            assert worst_error(predictions(case, num_inference_steps=5), expected) < 1e-4
-    assert (load.call_count - stock_loads) / stock_loads == 6 / 10
 
 
 def test_a_block_cache_keeps_its_branches_apart():

@@ -8,9 +8,10 @@ from unittest import mock
 import accelerate
 import pytest
 import torch
+from diffusers.hooks import apply_group_offloading
 
 import cfgcache
-from cfgcache.integrations.diffusers import demo
+from cfgcache.integrations.diffusers import demo, prompt_cache
 from tests.fixtures import prompted
 from tests.fixtures.counting import LiveBytes, count_flops
 from tests.fixtures.harness import build, predictions, rewritten, worst_error
@@ -191,6 +192,27 @@ def test_sequentially_offloaded_weights_are_told_apart(on_disk, tmp_path):
             assert uses(handle) == (4, 0)
 
 
+def test_so_are_those_that_group_offload_keeps_on_disk(tmp_path):
+    case = prompted.stable_diffusion()
+    with cfgcache.enable(case.pipe, prompt_cache="10MB") as handle:
+        for folder in ("first", "second"):
+            case.pipe.text_encoder = model = prompted.clip()
+            apply_group_offloading(model, CPU, offload_type="leaf_level", offload_to_disk_path=str(tmp_path / folder))
+            assert_stocks(case)
+            assert uses(handle) == (0, 4)
+            case()
+            assert uses(handle) == (4, 0)
+
+
+def test_a_call_reads_each_models_weights_once():
+    case = prompted.wan()
+    reading = mock.patch.object(prompt_cache, "model_digest", wraps=prompt_cache.model_digest)
+    with cfgcache.enable(case.pipe, prompt_cache="10MB"), reading as digest:
+        case()
+    (encoder,), sources = (call.args[0] for call in digest.call_args_list)
+    assert encoder is case.pipe.text_encoder and case.denoiser not in sources
+
+
 def steer(model):
     state = {"on": False}
     model.get_input_embeddings().register_forward_hook(lambda _, args, output: output + state["on"] * output**2)
@@ -214,6 +236,11 @@ def subclass(model):
     return lambda: setattr(Own, "power", 2)
 
 
+def quantise(model):
+    torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear}, inplace=True)
+    return lambda: None
+
+
 def train(model):
     layer = next(module for module in model.modules() if hasattr(module, "dropout"))
     layer.dropout, layer.training = 0.5, True
@@ -222,7 +249,13 @@ def train(model):
 
 @pytest.mark.parametrize(
     ("prepare", "reason"),
-    [(steer, "has a hook"), (replace_forward, "replaced forward"), (subclass, "from outside"), (train, "random")],
+    [
+        (steer, "has a hook"),
+        (replace_forward, "replaced forward"),
+        (subclass, "from outside"),
+        (train, "random"),
+        (quantise, "packed weights"),
+    ],
 )
 def test_what_cannot_be_told_is_a_miss(prepare, reason):
     case = prompted.stable_diffusion()

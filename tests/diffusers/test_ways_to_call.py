@@ -15,6 +15,7 @@ from cfgcache.cli import main
 from tests.fixtures import prompted
 from tests.fixtures.counting import LiveBytes
 from tests.fixtures.harness import build, predictions, rewritten, worst_error
+from tests.fixtures.probes import at_step
 from tests.fixtures.setups import cache_dit
 
 
@@ -101,6 +102,32 @@ def test_loops_by_hand_in_tasks_that_take_turns():
     alone = asyncio.run(job(20, 3.0)), asyncio.run(job(22, 9.0))
     assert all(worst_error(got, expected) == 0 for got, expected in zip(asyncio.run(both()), alone, strict=True))
     assert "forward" not in vars(case.pipe.unet)
+
+
+@pytest.mark.parametrize("own_scheduler", [False, True])
+def test_weights_written_through_data_between_two_loops(own_scheduler):
+    def two_images(case):
+        scheduler = diffusers.DDIMScheduler() if own_scheduler else None
+        list(by_hand(case, scheduler=scheduler))
+        case.denoiser.mid_block.attentions[0].transformer_blocks[0].attn2.to_v.weight.data.mul_(3)
+        return list(by_hand(case, scheduler=scheduler))
+
+    expected, case = two_images(build("sd")), build("sd")
+    with cfgcache.enable(case.pipe, strict=True) as handle, handle.run():
+        assert worst_error(two_images(case), expected) < 1e-4
+    assert (handle.report().caches_built, handle.report().passes_from_cache) == (2, 6)
+
+
+def test_a_lora_that_a_callback_fuses_and_unloads():
+    def merge(pipe, _):
+        pipe.load_lora_weights(prompted.lora(pipe.unet, "unet", 0, ("attn2.to_k", "attn2.to_v")))
+        pipe.fuse_lora()
+        pipe.unload_lora_weights()
+
+    expected, case = predictions(build("sd"), callback_on_step_end=at_step(0, merge)), build("sd")
+    with cfgcache.enable(case.pipe, strict=True) as handle:
+        assert worst_error(predictions(case, callback_on_step_end=at_step(0, merge)), expected) < 1e-4
+    assert handle.report().caches_built == 2
 
 
 def test_a_denoiser_is_told_what_to_do_instead():

@@ -12,7 +12,7 @@ from ...common.fallback import Unsupported
 from .. import internals
 from ..batching import Arguments, stack
 from ..branches import DenoiserCall
-from ..family import Family
+from ..family import Family, is_plain
 from ..plans.plan import check_unused, skip_if_empty
 from ..plans.prefix import PrefixPlan, Rotary
 
@@ -110,5 +110,6 @@ FAMILY = Family(
     time="vision_timesteps",
     latents="vision_tokens",
     plan=Cosmos3Plan,
+    in_turns=is_plain,
     pack=pack,
 )

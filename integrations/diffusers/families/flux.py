@@ -1,37 +1,31 @@
-"""Flux, Flux2 and Chroma. Every text slot counts, so the one saving is to pack the branches."""
+"""Flux, Flux2, Chroma and LongCat. Every text slot counts, so the savings are in the weights that are read."""
 
 from dataclasses import replace
 from functools import partial
 
 from ...common.fallback import Unsupported
-from ..batching import TEXT, Arguments, stack, stack_text, with_longest
-from ..branches import DenoiserCall
-from ..family import Family
-from ..plans.joint import JointPlan
+from ..batching import TEXT, Arguments, stack
+from ..family import Family, Modulation, is_plain
 from ..plans.plan import Plan
-from ..plans.text_keys import padding_mask
 
-LAYERS = r"(single_)?transformer_blocks\.\d+\.attn"
-
-
-def plan(call: DenoiserCall) -> Plan:
-    keep = padding_mask(call)
-    return Plan(call) if keep is None else JointPlan(call, {}, keep, keep.shape[1])
+MODULATION = r"((single_)?transformer_blocks\.\d+\.norm(1|1_context)?|norm_out)\.linear"
 
 
 def pack(calls: list[Arguments], rows: int) -> Arguments:
     # A mask among these would be ignored, and a K/V cache has one row.
     if any(set(call.get("joint_attention_kwargs") or ()) - {"scale"} or call.get("kv_cache_mode") for call in calls):
         raise Unsupported("their attention takes further arguments")
-    return stack_text(with_longest(calls, "txt_ids"), rows, ("pooled_projections", "guidance"))
+    return stack(calls, rows, (TEXT, "pooled_projections", "guidance"))
 
 
 FLUX = Family(
     name="Flux",
     model="FluxTransformer2DModel",
-    layers=LAYERS,
+    layers=r"(single_)?transformer_blocks\.\d+\.attn",
     processors=("FluxAttnProcessor",),
-    plan=plan,
+    plan=Plan,
+    modulation=Modulation(MODULATION, "time_text_embed", ("pooled_projections", "guidance")),
+    in_turns=is_plain,
     pack=pack,
 )
 FLUX2 = replace(
@@ -39,13 +33,20 @@ FLUX2 = replace(
     name="Flux2",
     model="Flux2Transformer2DModel",
     processors=("Flux2AttnProcessor", "Flux2ParallelSelfAttnProcessor"),
+    modulation=None,  # all its blocks share one
 )
-# Chroma's 0/1 mask is added to the scores, so its padding has weight, and no more can be added.
-CHROMA = Family(
+# Chroma's 0/1 mask is added to the scores, so its padding has weight.
+CHROMA = replace(
+    FLUX,
     name="Chroma",
     model="ChromaTransformer2DModel",
-    layers=LAYERS,
-    processors=("FluxAttnProcessor",),
-    plan=Plan,
+    modulation=None,
     pack=partial(stack, batched=(TEXT, "attention_mask")),
+)
+LONGCAT = replace(
+    FLUX,
+    name="LongCat-Image",
+    model="LongCatImageTransformer2DModel",
+    processors=("LongCatImageAttnProcessor",),
+    modulation=Modulation(MODULATION, "time_embed"),
 )

@@ -5,9 +5,10 @@ import torch.nn.functional as F
 from .. import internals
 from ..batching import TEXT
 from ..branches import DenoiserCall
-from ..family import Family
+from ..family import Family, Modulation, as_given
 from ..plans.joint import JointPlan, fold
 from ..plans.plan import Plan
+from .flux import MODULATION
 
 MIN_FOLDED = 0.25  # of the text slots; an estimate of where folding repays gathering the keys
 
@@ -34,6 +35,7 @@ SD3 = Family(
     model="SD3Transformer2DModel",
     layers=r"transformer_blocks\.\d+\.attn",
     processors=("JointAttnProcessor2_0", "FusedJointAttnProcessor2_0"),
+    modulation=Modulation(MODULATION, "time_text_embed", ("pooled_projections",), as_given),
     condition=(TEXT,),
     plan=plan,
 )

@@ -8,9 +8,10 @@ from cfgcache.patching import Slot
 
 from ..batching import MASK, TEXT
 from ..branches import DenoiserCall
-from ..family import Family
+from ..family import Family, Modulation, as_given, is_plain
 from ..plans.joint import JointPlan, compact
 from ..plans.plan import skip_if_empty
+from .flux import MODULATION
 
 TEXTS = {TEXT: MASK, f"{TEXT}_2": f"{MASK}_2"}
 
@@ -40,7 +41,9 @@ FAMILY = Family(
     name="HunyuanVideo 1.5",
     model="HunyuanVideo15Transformer3DModel",
     layers=r"transformer_blocks\.\d+\.attn",
-    processors=("HunyuanVideo15AttnProcessor2_0",),
+    processors=("HunyuanVideo15AttnProcessor2_0", "AttnProcessor2_0"),
     condition=("image_embeds", *TEXTS, *TEXTS.values()),
     plan=HunyuanVideo15Plan,
+    modulation=Modulation(MODULATION, "time_embed", (), as_given, also_read_by=("context_embedder",)),
+    in_turns=is_plain,
 )

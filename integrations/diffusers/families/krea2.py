@@ -5,7 +5,7 @@ import torch
 from ...common.fallback import Unsupported
 from ..batching import MASK, TEXT, Arguments, stack_text
 from ..branches import DenoiserCall
-from ..family import Family
+from ..family import Family, is_plain
 from ..plans.joint import JointPlan, compact
 from ..plans.plan import Plan
 
@@ -43,5 +43,6 @@ FAMILY = Family(
     condition=(TEXT, MASK, "position_ids"),
     plan=plan,
     text_stages=(("text_fusion", "txt_in"),),
+    in_turns=is_plain,
     pack=pack,
 )

@@ -6,7 +6,7 @@ import torch
 
 from ..batching import MASK, TEXT, stack_text
 from ..branches import DenoiserCall
-from ..family import Family
+from ..family import Family, is_plain
 from ..plans.joint import JointPlan, used_slots
 from ..plans.plan import Plan
 
@@ -30,5 +30,6 @@ FAMILY = Family(
     # The prompt's length shifts all the image's positions alike, which rotary attention does not see.
     image_stages=lambda *_: ("noise_refiner",),
     image_inputs="hidden_states|timestep|attention_kwargs",
+    in_turns=is_plain,
     pack=partial(stack_text, mask=MASK),
 )

@@ -2,7 +2,7 @@
 
 from ..batching import TEXT, Arguments, check_mask, stack_text
 from ..branches import DenoiserCall
-from ..family import Family
+from ..family import Family, Modulation, is_plain
 from ..plans.joint import JointPlan, used_slots
 from ..plans.plan import Plan
 
@@ -38,6 +38,11 @@ FAMILY = Family(
     processors=("QwenDoubleStreamAttnProcessor2_0",),
     condition=(TEXT, MASK),
     plan=plan,
+    modulation=Modulation(
+        r"transformer_blocks\.\d+\.(img|txt)_mod|norm_out\.linear", "time_text_embed", ("guidance", "additional_t_cond")
+    ),
+    text_stream=r"txt_in|transformer_blocks\.\d+\.(attn\.(add_[qkv]_proj|to_add_out)|txt_mlp)",
+    in_turns=is_plain,
     pack=pack,
     take_rows=_take_shapes,
 )

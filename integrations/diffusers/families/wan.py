@@ -1,5 +1,6 @@
-"""Wan 2.1 and 2.2. The zero padding is unmasked, so it can be folded but not dropped."""
+"""Wan 2.1 and 2.2, with VACE and Animate. The zero padding is unmasked, so it can be folded but not dropped."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from ...common.fallback import Unsupported
 from ..batching import TEXT, Arguments, stack, stack_text
 from ..branches import DenoiserCall
-from ..family import Family
+from ..family import Family, is_plain
 from ..plans.cross import CrossPlan
 from ..plans.plan import Plan
 from ..plans.text_keys import TextKeys
@@ -90,7 +91,20 @@ FAMILY = Family(
     model="WanTransformer3DModel",
     layers=r"blocks\.\d+\.attn2",
     processors=("WanAttnProcessor",),
+    kv_sources=("condition_embedder",),
     condition=(TEXT, IMAGE),
     plan=plan,
+    in_turns=is_plain,
     pack=pack,
+)
+VACE = replace(
+    FAMILY, name="Wan VACE", model="WanVACETransformer3DModel", layers=r"(vace_)?blocks\.\d+\.attn2", pack=None
+)
+ANIMATE = Family(
+    name="Wan Animate",
+    model="WanAnimateTransformer3DModel",
+    processors=("WanAttnProcessor", "WanAnimateFaceBlockAttnProcessor"),
+    by_reference=("face_pixel_values",),
+    plan=Plan,
+    in_turns=is_plain,
 )

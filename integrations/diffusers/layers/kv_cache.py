@@ -101,7 +101,7 @@ class KVCache(Layer):
         read = {name: call.arguments[name] for name in call.branch.arguments if spec.shapes_cache(name)}
         shared = {name: value for name, value in read.items() if name not in plan.family.condition}
         settings = shared, spec.backends, self.context.options.kv_bits, [x.dtype for x in tensors(call.latents)[:1]]
-        if keys := prompts.keys(KV, spec.cache_sources, settings, values):
+        if keys := prompts.keys(KV, spec.cache_sources, settings, values, spec.model):
             used = plan.restore(prompts.get(keys))
             prompts.count([] if call.parts else used)
             if plan.advice and not all(used):

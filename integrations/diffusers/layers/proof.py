@@ -3,13 +3,11 @@
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import diffusers
-import torch
 from torch import Tensor, nn
 
 from cfgcache.context import Context
@@ -20,27 +18,27 @@ from ...common.fallback import Unsupported, attempt
 from ...common.trees import copied, map_tensors, tensors
 from ..batching import crop, join_rows
 from ..branches import DenoiserCall, Forward
+from ..plans import compiled
 from ..plans.plan import AttentionPlan, Plan
 from ..plans.stages import Stages
 from .layer import check_result
 
 # For each kind of call, None or why it failed.
 _verdicts: weakref.WeakKeyDictionary[nn.Module, dict[Any, str | None]] = weakref.WeakKeyDictionary()
-_lock = threading.RLock()  # the compiler's stance belongs to the process
 
 
 def prove_plan(call: DenoiserCall, plan: Plan, forward: Forward) -> None:
     """Costs three passes."""
-    _once(call, (type(plan), *plan.applied), partial(_compare, call, forward))
+    prove_once(call, (type(plan), *plan.applied), partial(_compare, call, forward))
 
 
 def prove_sharing(call: DenoiserCall, plan: Plan, forward: Forward, output: Any, how: str) -> None:
     """For the output of a pass that took image stages from another branch. Costs one pass."""
     ours = partial(plan.comparable, output)
-    _once(call, how, lambda why: check_result(call.spec.model, ours, plan.comparable(_stock(call, forward)), why))
+    prove_once(call, how, lambda why: check_result(call.spec.model, ours, plan.comparable(_stock(call, forward)), why))
 
 
-def _once(call: DenoiserCall, saving: Any, compare: Callable[[str], None]) -> None:
+def prove_once(call: DenoiserCall, saving: Any, compare: Callable[[str], None]) -> None:
     spec, version = call.spec, f"diffusers {diffusers.__version__}"
     if spec.block_cache:
         raise Unsupported(f"cfgcache cannot check itself against {version} beside a cache ({spec.block_cache})")
@@ -50,7 +48,7 @@ def _once(call: DenoiserCall, saving: Any, compare: Callable[[str], None]) -> No
     verdicts = _verdicts.setdefault(spec.model, {})
     if kind not in verdicts:
         failure = f"cfgcache does not reproduce this {type(spec.model).__name__} in {version}; upgrade cfgcache"
-        with _lock, torch.compiler.set_stance("force_eager") if spec.compiled else nullcontext():
+        with compiled.eagerly(spec.compiled):
             verdicts[kind] = attempt(partial(compare, failure), None)[1]
     if reason := verdicts[kind]:
         raise Unsupported(reason)

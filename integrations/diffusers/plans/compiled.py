@@ -1,26 +1,44 @@
-"""Hides a plan's attention layers from `torch.compile`, behind one operator that runs them eagerly.
+"""Hides from `torch.compile` what differs by layer, step and prompt, behind operators that run it eagerly.
 
-The graph then holds no length, no layer number and no choice between filling the cache and reading it. So one graph
-serves every block, step and prompt, and it has no break.
+The graph then holds no length, no layer number and no choice between filling a cache and reading it. So one graph
+serves every block, step and prompt, and it has no break. A thread with no run gets stock's graph, since graphs are
+guarded on the switches here.
 """
 
 import ast
 import functools
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from cfgcache.patching import PerThread
 
 from ...common.fallback import Unsupported
-from ...common.trees import tree_map
+from ...common.trees import leaves, tree_map
 
 Serve = Callable[[int, tuple[Any, ...], dict[str, Any]], Any]  # (layer, args, kwargs)
-# Of a layer; 0 outside a compiled pass. Graphs are guarded on it, so other threads get stock's.
-output_count = PerThread(0)
+output_count = PerThread(0)  # of a layer whose whole processor is served; 0 if none is
+native_processors = PerThread[dict[type, Any] | None](None)  # by class, if only their kernel is served
 serve = PerThread[Serve | None](None)
+is_tabled = PerThread(False)
+_look_up = PerThread[Any](None)
+_stance = threading.RLock()  # it belongs to the process
+
+
+@contextmanager
+def eagerly(is_compiled: bool) -> Iterator[None]:
+    """For a pass that happens once, and is not worth a graph."""
+    with ExitStack() as stack:
+        if is_compiled:
+            stack.enter_context(_stance)
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
 
 
 @functools.cache
@@ -59,8 +77,7 @@ def _operator(
     layer: Tensor, tensors: list[Tensor], nest: str, outputs: int, autocast: torch.dtype | None
 ) -> list[Tensor]:
     assert serve.value is not None
-    if tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
-        raise Unsupported("a CUDA graph would replay one call's cache")
+    _check_uncaptured(tensors[0])
     given = iter(tensors)
     args, kwargs = tree_map(lambda leaf: next(given) if leaf is ... else leaf, _parse(nest))
     # A compiled graph runs with autocast off, since its casts are already in it.
@@ -73,3 +90,52 @@ def _operator(
 @_operator.register_fake
 def _(layer: Tensor, tensors: list[Tensor], nest: str, outputs: int, autocast: torch.dtype | None) -> list[Tensor]:
     return [like.new_empty(like.shape) for like in tensors[:outputs]]
+
+
+class Kernel(TorchFunctionMode):
+    """This is traced. Stock's processor keeps its fusions, and only its call of SDPA is served."""
+
+    def __init__(self, layer: Tensor) -> None:
+        super().__init__()
+        self._layer = layer
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not F.scaled_dot_product_attention:
+            return function(*args, **kwargs or {})
+        return self._attend(*args, **kwargs or {})
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if torch.is_autocast_enabled(kind := query.device.type):
+            query, key, value = (x.to(torch.get_autocast_dtype(kind)) for x in (query, key, value))
+        # Tokens first, as they lie in memory on both sides of the kernel.
+        tensors: list[Tensor] = []
+        nest = _describe(((*(x.transpose(1, 2) for x in (query, key, value)), *args), kwargs), tensors)
+        return _operator(self._layer, tensors, nest, 1, None)[0].transpose(1, 2)
+
+
+@contextmanager
+def tabled(look_up: Callable[[int], Any]) -> Iterator[None]:
+    with is_tabled.set(True), _look_up.set(look_up):
+        yield
+
+
+def modulation(layer: Tensor, x: Tensor, like: Any) -> Any:
+    """This is traced. `like` is the layer's output for one row."""
+    outputs = _modulation(layer, x, [like] if isinstance(like, Tensor) else list(like))
+    return outputs[0] if isinstance(like, Tensor) else tuple(outputs)
+
+
+@torch.library.custom_op("cfgcache::modulation", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _modulation(layer: Tensor, x: Tensor, like: list[Tensor]) -> list[Tensor]:
+    _check_uncaptured(x)
+    return leaves(_look_up.value(int(layer)))
+
+
+@_modulation.register_fake
+def _(layer: Tensor, x: Tensor, like: list[Tensor]) -> list[Tensor]:
+    return [row.new_empty(x.shape[0] * row.shape[0], *row.shape[1:]) for row in like]
+
+
+def _check_uncaptured(tensor: Tensor) -> None:
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise Unsupported("a CUDA graph would replay one call's cache")

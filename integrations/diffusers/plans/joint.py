@@ -13,12 +13,19 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from cfgcache.attention import KVSource, Layout
+from cfgcache.patching import PerThread, Slot, attribute, unpatched
 
+from ...common import modules
 from ...common.fallback import Unsupported
+from ...common.trees import tensors
 from .. import internals
 from ..batching import Arguments, check_mask
-from ..branches import DenoiserCall
-from .plan import AttentionPlan, Plan, check_unused
+from ..branches import DenoiserCall, Forward
+from . import compiled
+from .plan import AttentionPlan, Patches, Plan, check_unused
+
+_real_tokens = PerThread[Tensor | None](None)
+_image_tokens = PerThread[Any](None)
 
 
 class _Packing(NamedTuple):
@@ -36,6 +43,7 @@ class JointPlan(AttentionPlan):
     """
 
     replaces_processor = False
+    outputs = 0
 
     def __init__(
         self, call: DenoiserCall, changes: Arguments, counts: Tensor, stock_slots: int, text_first: bool = True
@@ -44,6 +52,11 @@ class JointPlan(AttentionPlan):
         self.changes, self.counts, self._text_first = changes, counts.cpu().long(), text_first
         self._packings: dict[tuple[int, int, torch.device], _Packing] = {}
         self._hidden: list[Tensor] = []  # whether a layer's mask hides more than the padding
+        self._is_dense, self._is_cropped = bool((self.counts == 1).all()), self.counts.shape[1] != stock_slots
+        self._real: Tensor | None = None  # the text's tokens in the flattened batch, if some slots are padding
+        if self.spec.text_stream and not self.counts.all() and not self.spec.why_not_plain:
+            self._real = self.counts.flatten().nonzero()[:, 0].to(counts.device)
+            internals.mark_dynamic(self._real, 0) if self.spec.compiled else None
         if self.counts.sum() < self.stock_tokens:
             self.applied.append("padding dropped")
         if (self.counts > 1).any():
@@ -54,6 +67,47 @@ class JointPlan(AttentionPlan):
 
     def prepare(self, arguments: Arguments) -> Arguments:
         return self.changes
+
+    def slots(self) -> list[Slot]:
+        places = () if self._real is None else self.spec.text_stream.values()
+        slots = [attribute(owner, name, _without_padding) for owner, name in places]
+        if self.spec.compiled and self._is_cropped:
+            slots += [attribute(block, modules.entry_point(block), _any_length) for block in self.spec.compiled_blocks]
+        # With no padding left, a graph runs stock's own attention on the shorter text.
+        return slots if self.spec.compiled and self._is_dense else [*slots, *super().slots()]
+
+    def run(self, call: DenoiserCall, forward: Forward, patches: Patches) -> Any:
+        self._stock_shapes = {name: x.shape for name, x in call.arguments.items() if isinstance(x, Tensor)}
+        return super().run(call, forward, patches)
+
+    def forward(self, call: DenoiserCall, forward: Forward) -> Any:
+        with _real_tokens.set(self._real):
+            if not self.spec.compiled:
+                return super().forward(call, forward)
+            if self._is_cropped:
+                self._mark_lengths(call.arguments)
+            image = self._stock_shapes.get(self.spec.latents, ())[1:2] if self._is_cropped else None
+            with _image_tokens.set(image):
+                if self._is_dense:
+                    return forward(call)
+                natives = {type(each): internals.on_native_backend(each) for each in self.spec.processors}
+                with compiled.native_processors.set(natives):
+                    return super().forward(call, forward)
+
+    def serve(self, layer: int, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+        attn = list(self.spec.layers)[layer]
+        self.served.add(id(attn))
+        heads_first = (x.transpose(1, 2) for x in args[:3])
+        return self._attend(layer, unpatched(attn.processor), *heads_first, *args[3:], **kwargs).transpose(1, 2)
+
+    def _mark_lengths(self, arguments: Arguments) -> None:
+        """Stock's shapes are the same for every prompt, and ours are not."""
+        for name, before in self._stock_shapes.items():
+            now = arguments[name].shape if isinstance(arguments[name], Tensor) else ()
+            for dim in (dim for dim, size in enumerate(now[:2]) if size != before[dim]):
+                internals.mark_dynamic(arguments[name], dim)
+                for stage in tensors(list(self.stages.values())):
+                    internals.mark_dynamic(stage, 1)
 
     def finish(self, output: Any) -> Any:
         hidden, self._hidden = self._hidden, []
@@ -103,6 +157,25 @@ class JointPlan(AttentionPlan):
         queries = None if counts.all() else counts.flatten().nonzero()[:, 0].to(device)
         keys = None if (counts == 1).all() else torch.repeat_interleave(counts.flatten()).to(device)
         return _Packing(queries, keys, Layout((counts > 0).sum(1), counts.sum(1), device), (counts > 0).to(device))
+
+
+def _without_padding(stock: Any, x: Tensor) -> Tensor:
+    if (real := _real_tokens.value) is None:
+        return stock(x)
+    real = real.to(x.device)
+    y = stock(x.flatten(0, 1).index_select(0, real)[None])[0]
+    return y.new_zeros(x.shape[0] * x.shape[1], y.shape[1]).index_copy_(0, real, y).view(*x.shape[:2], -1)
+
+
+def _any_length(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Before a compiled block: marks each size that is a number of tokens, unless it is the image's alone."""
+    if _image_tokens.value is not None:
+        given = tensors((args, kwargs))
+        lengths = {x.shape[1] for x in given if x.ndim == 3} - {1, *_image_tokens.value}
+        for x in given:
+            for dim in (dim for dim, size in enumerate(x.shape) if size in lengths):
+                internals.mark_dynamic(x, dim)
+    return stock(*args, **kwargs)
 
 
 class _Kernel(TorchFunctionMode):

@@ -12,6 +12,7 @@ from cfgcache.attention import KVSource, Layout, attend
 from cfgcache.cache import NaiveCache
 from cfgcache.patching import PerThread, Slot, attribute, patched
 
+from ...common import modules
 from ...common.fallback import Unsupported
 from ...common.hooks import watched
 from ...common.trees import nbytes
@@ -62,8 +63,6 @@ class Plan:
         """What in the way that the model is run rules this plan out."""
         if self.spec.block_cache:
             return f"the denoiser has a cache of its own ({self.spec.block_cache}), which needs the padded shapes"
-        if self.spec.compiled:
-            return f"the denoiser is compiled, and {self.family.name}'s exact savings would undo its fusions"
         return None
 
     def adopt(self, parts: list["Plan"]) -> None:
@@ -99,9 +98,11 @@ class Plan:
 
     def run(self, call: DenoiserCall, forward: Forward, patches: Patches) -> Any:
         arguments = call.with_own_lists().arguments
-        slots = [*self.slots(), *(attribute(m, "forward", functools.partial(_stage, m)) for m in patches)]
+        slots = [*self.slots(), *(_stage_slot(module)._replace(as_method=self.spec.compiled_whole) for module in patches)]
+        # A graph that held the stages would serve only this pass.
+        is_once = self.spec.compiled_whole and bool(patches and self.text_stages) and not self.filled
         call, self.patches = replace(call, arguments=arguments | self.prepare(arguments)), patches
-        with _running.set(self), patched(slots), watched(self.spec.watched_hooks):
+        with _running.set(self), patched(slots), watched(self.spec.watched_hooks), compiled.eagerly(is_once):
             output = self.finish(self.forward(call, forward))
         self.filled, self.patches = True, {}
         return output
@@ -148,17 +149,19 @@ class AttentionPlan(Plan):
         return [attribute(attn, "processor", _patch_for(layer)) for attn, layer in self.spec.layers.items()]
 
     def forward(self, call: DenoiserCall, forward: Forward) -> Any:
-        attentions, self.served = list(self.spec.layers), set()
+        self.served = set()
 
-        def serve(layer: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            return attentions[layer].processor(attentions[layer], *args, **kwargs)
-
-        with compiled.serve.set(serve), compiled.output_count.set(self.outputs * self.spec.compiled):
+        with compiled.serve.set(self.serve), compiled.output_count.set(self.outputs * self.spec.compiled):
             output = forward(call)
         # A graph that went past us gave the plan's arguments to stock's attention.
-        if self.spec.compiled and len(self.served) < len(attentions):
+        if self.spec.compiled and len(self.served) < len(self.spec.layers):
             raise Unsupported("the compiled denoiser does not call cfgcache's attention")
         return output
+
+    def serve(self, layer: int, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+        """What a compiled graph calls."""
+        attn = list(self.spec.layers)[layer]
+        return attn.processor(attn, *args, **kwargs)
 
     def record(self, first: bool) -> None:
         super().record(first)
@@ -226,11 +229,18 @@ def _patch_for(layer: int) -> Callable[..., Any]:
 
 def _attention(token: Tensor, stock: Any, attn: Any, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling():
+        if (natives := compiled.native_processors.value) is not None:
+            with compiled.Kernel(token):
+                return natives[type(stock)](attn, *args, **kwargs)
         return compiled.call(token, args, kwargs) if compiled.output_count.value else stock(attn, *args, **kwargs)
     if not isinstance(plan := _running.value, AttentionPlan) or attn not in plan.spec.layers:
         return stock(attn, *args, **kwargs)
     plan.served.add(id(attn))
     return plan.attention(stock, attn, *args, **kwargs)
+
+
+def _stage_slot(module: nn.Module) -> Slot:
+    return attribute(module, modules.entry_point(module), functools.partial(_stage, module))
 
 
 def _stage(module: nn.Module, stock: Any, /, *args: Any, **kwargs: Any) -> Any:

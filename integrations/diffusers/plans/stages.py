@@ -67,6 +67,9 @@ class Stages:
         with as_unsupported(f"{type(spec.model).__name__}'s stages are not as cfgcache knows them"):
             stages = plan.family.image_stages(spec.model, call.arguments)
             text, image = spec.chains(plan.text_stages), spec.chains(stages or ())
+        if spec.compiled:  # a block's graph serves all blocks, so it cannot leave a part of one out
+            inside = {each for block in spec.compiled_blocks for each in list(block.modules())[1:]}
+            text, image = ([chain for chain in chains if inside.isdisjoint(chain)] for chains in (text, image))
         found = {} if stages is None else self._share(call, image, plan.family.image_inputs)
         if self.sharing:
             self._context.note("image stages shared")
@@ -93,7 +96,8 @@ class Stages:
         if chains and (period := _period(call, now)):
             self.sharing = "in a batch"
             found = {module: partial(_repeat, spec.is_users, now.rows, period) for chain in chains for module in chain}
-        if call.is_last or (spec.may_change and "" not in spec.sources):  # then their weights are not watched
+        is_unwatched = spec.may_change and "" not in spec.sources  # their weights
+        if call.is_last or is_unwatched or spec.compiled_whole or call.turn is not None:
             return found
         now.values, self._last = copied(given), {source: now}
         return found | {c[-1]: partial(_keep, spec.is_users, now.kept, c, found.get(c[-1])) for c in self._wanted}

@@ -1,0 +1,125 @@
+"""Steers accelerate's and diffusers' offloading for the length of a pass. As in stock, one thread runs such a model."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import nn
+
+from ..common import modules
+
+
+class Offloading:
+    """The hooks that bring a model's weights to the device in each pass."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._groups = modules.offload_groups(model)
+        self._hooks = modules.sequential_offload_hooks(model)
+        self._thinned: dict[frozenset[nn.Module], list[dict[str, Any]]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._groups or self._hooks)
+
+    @contextmanager
+    def without(self, unused: Collection[nn.Module]) -> Iterator[None]:
+        """Leave these modules behind when their block is moved. A hook of their own runs only if they are called."""
+        if (key := frozenset(unused)) not in self._thinned:
+            self._thinned[key] = [_thin(group, key) for group in self._groups]
+        with ExitStack() as stack:
+            for group, fields in zip(self._groups, self._thinned[key], strict=True):
+                stack.enter_context(_replaced(group, **fields))
+            yield
+
+    @contextmanager
+    def lingering(self) -> Iterator[Callable[[], None]]:
+        """Weights that have come to the device stay there until the function that this yields is called."""
+        loaded: set[Any] = set()
+        due: dict[Any, Callable[[], Any]] = {}
+
+        def onload(group: Any, stock: Any) -> None:
+            if group not in loaded:
+                loaded.add(group)
+                stock()
+
+        def offload(group: Any, stock: Any) -> None:
+            due[group] = stock
+
+        def post_forward(hook: Any, stock: Any, module: nn.Module, output: Any) -> Any:
+            hook.offload = False
+            due[hook] = lambda: (setattr(hook, "offload", True), stock(module, None))
+            return stock(module, output)
+
+        def send_back() -> None:
+            while due:
+                owner, action = due.popitem()
+                loaded.discard(owner)
+                action()
+
+        with ExitStack() as stack:
+            for group in self._groups:
+                moves = {"onload_": partial(onload, group, group.onload_)}
+                moves["offload_"] = partial(offload, group, group.offload_)
+                stack.enter_context(_replaced(group, **{name: _Eager(move) for name, move in moves.items()}))
+            for hook in self._hooks:
+                stack.enter_context(
+                    _replaced(hook, post_forward=_Eager(partial(post_forward, hook, hook.post_forward)))
+                )
+            stack.callback(send_back)
+            yield send_back
+
+
+class _Eager:
+    """A compiled block calls its hooks. It neither traces this nor is compiled anew for each instance."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any) -> Any:
+        return self._function(*args)
+
+
+@contextmanager
+def _replaced(owner: Any, **fields: Any) -> Iterator[None]:
+    own = vars(owner)
+    before = {name: own[name] for name in fields if name in own}
+    own.update(fields)
+    try:
+        yield
+    finally:
+        for name in fields:
+            del own[name]
+        own.update(before)
+
+
+def _thin(group: Any, unused: frozenset[nn.Module]) -> dict[str, Any]:
+    """The fields of a `ModuleGroup` that has all but those modules."""
+    kept, parameters, buffers, pending = [], list(group.parameters), list(group.buffers), list(group.modules)
+    for module in pending:
+        if unused.isdisjoint(module.modules()):
+            kept.append(module)
+        elif module not in unused:
+            pending += module.children()
+            parameters += module.parameters(recurse=False)
+            buffers += module.buffers(recurse=False)
+    if kept == list(group.modules):
+        return {}
+    gone = {id(weight) for module in unused for weight in (*module.parameters(), *module.buffers())}
+    parameters, buffers = ([weight for weight in each if id(weight) not in gone] for each in (parameters, buffers))
+    fields: dict[str, Any] = {"modules": kept, "parameters": parameters, "buffers": buffers}
+    fields["cpu_param_dict"] = {weight: host for weight, host in group.cpu_param_dict.items() if id(weight) not in gone}
+    if group.offload_to_disk_path is not None:
+        fields["key_to_tensor"] = {key: x for key, x in group.key_to_tensor.items() if id(x) not in gone}
+        fields["tensor_to_key"] = {weight: key for key, weight in fields["key_to_tensor"].items()}
+        if group.stream is None:  # stock would send the whole file to the device
+            fields["_onload_from_disk"] = partial(_read, group)
+    return fields
+
+
+def _read(group: Any) -> None:
+    with safe_open(group.safetensors_file_path, "pt", torch.device(group.onload_device).type) as file:
+        for key, weight in group.key_to_tensor.items():
+            weight.data = file.get_tensor(key)

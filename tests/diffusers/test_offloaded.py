@@ -1,0 +1,283 @@
+"""What an offloaded denoiser fetches: modulation once or twice a call, and all else once a step."""
+
+import threading
+from statistics import mode
+from unittest import mock
+
+import accelerate
+import diffusers
+import pytest
+import torch
+from peft import LoraConfig
+
+import cfgcache
+from cfgcache.integrations.diffusers import offload_modulation
+from cfgcache.integrations.diffusers.layers import packing
+from tests.fixtures import harness
+from tests.fixtures.counting import count_flops, peak_bytes
+from tests.fixtures.harness import predictions, worst_error
+from tests.fixtures.offloaded_pipelines import OFFLOADED
+from tests.fixtures.probes import budgeted
+from tests.fixtures.weights import WAYS, bytes_read, loads, offload
+
+TABLES, PACKED = "modulation computed ahead", "branches packed"
+TABLED = ["flux", "flux-kontext", "flux-controlnet", "qwen-image", "qwen-image-edit", "modular-qwen-image", "sd3"]
+TABLED += ["hunyuan-video", "longcat", "glm-image", "hunyuan-video-1", "kandinsky5", "kandinsky6"]
+ONE_BRANCH = ["minimax-h3", "minimax-h3-image"]
+IN_TURNS = ["wan", "wan-image", "wan2.2", "krea2", "lumina2", "cosmos3", "flux2", "chroma", "qwen-image-2.1"]
+IN_TURNS += ["cosmos-predict2", "cosmos-predict2.5", "anima", "wan-vace", "wan-animate"]
+
+
+def build(name, **changes):
+    torch.manual_seed(0)
+    return OFFLOADED[name](**changes) if name in OFFLOADED else harness.build(name, **changes)
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """Every call is past the size up to which branches make one batch."""
+    monkeypatch.setattr(packing, "UNDERFILLED_TOKENS", 0)
+
+
+def compared(case, options=None, **changes):
+    """Stock's predictions, with the report and with both counts of loads."""
+    with loads(case.denoiser) as stock:
+        expected = predictions(case, **changes)
+    with cfgcache.enable(case.pipe, strict=True, **options or {}) as handle, loads(case.denoiser) as ours:
+        assert worst_error(predictions(case, **changes), expected) < 1e-4
+    assert not handle.report().fallbacks
+    return handle.report(), stock, ours
+
+
+def modulation(counts):
+    marks = "_mod.", "norm1.linear", "norm.linear", "modulation", "adaln_proj"
+    return [count for name, count in counts.items() if any(mark in name for mark in marks) and "refiner" not in name]
+
+
+@pytest.mark.usefixtures("large")
+@pytest.mark.parametrize("name", [*TABLED, *ONE_BRANCH, *IN_TURNS])
+def test_each_family_under_sequential_offload(name):
+    steps = {} if name == "minimax-h3-image" else {"num_inference_steps": 6}
+    report, stock, ours = compared(offload(build(name), "sequential"), **steps)
+    assert (TABLES in report.applied) == (name not in IN_TURNS)
+    assert (PACKED in report.applied) == (name not in (*ONE_BRANCH, "sd3"))
+    if TABLES in report.applied:
+        assert 0 < max(modulation(ours)) <= 2 < max(modulation(stock))
+    if report.passes_packed and name not in ("wan2.2", "cosmos3"):  # two models, and a prefix that is skipped
+        assert mode(ours.values()) == mode(stock.values()) - report.passes_packed
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("tokens", [0, 2048])
+def test_each_way_to_offload(way, tokens, monkeypatch, device):
+    monkeypatch.setattr(packing, "UNDERFILLED_TOKENS", tokens)
+    case = offload(build("flux", num_layers=3).to(device, torch.float32), way, device)
+    _, stock, ours = compared(case, num_inference_steps=5)
+    assert (set(stock.values()), set(ours.values()), set(modulation(ours))) == ({10}, {6, 2}, {2})
+    with loads(case.denoiser) as afterwards:
+        case(num_inference_steps=5)
+    assert afterwards == stock
+
+
+@pytest.mark.gpu
+def test_with_streamed_group_offload():
+    case = build("qwen-image").to("cuda", torch.float32)
+    case.denoiser.cpu().enable_group_offload(torch.device("cuda"), num_blocks_per_group=1, use_stream=True)
+    with mock.patch.object(packing, "UNDERFILLED_TOKENS", 0):
+        assert {TABLES, PACKED} <= set(compared(case, num_inference_steps=5)[0].applied)
+
+
+@pytest.mark.parametrize("way", ["sequential", "block"])
+@pytest.mark.parametrize(
+    ("name", "changes", "real", "target"),
+    [
+        ("qwen-image", {}, diffusers.QwenImageTransformer2DModel, 0.38),
+        ("flux", {}, diffusers.FluxTransformer2DModel, 0.41),
+        ("flux", {"true_cfg_scale": 1.0}, diffusers.FluxTransformer2DModel, 0.77),
+    ],
+)
+def test_weight_bytes_of_28_steps_at_real_proportions(name, changes, real, target, way):
+    case = offload(build(name, size=16, num_layers=1, **changes), way)
+    _, stock, ours = compared(case, num_inference_steps=28, output_type="latent")
+    with accelerate.init_empty_weights():
+        model = real()
+    assert bytes_read(ours, case.denoiser, model) <= target * bytes_read(stock, case.denoiser, model)
+
+
+def test_what_has_nothing_to_save_says_so():
+    report, stock, ours = compared(offload(build("ernie-image"), "block"))
+    assert ours == stock and "nothing exact to save" in str(report) and "budget=" in str(report)
+
+
+def test_tables_are_on_by_default_only_where_they_pay():
+    case = build("flux")
+    assert TABLES not in compared(case)[0].applied and TABLES in compared(case, {"tables": True})[0].applied
+    assert TABLES not in compared(offload(case, "leaf"), {"tables": False})[0].applied
+
+
+@pytest.mark.parametrize("pack", [False, True])
+@pytest.mark.parametrize("name", ["flux", "qwen-image-edit", "hunyuan-video"])
+def test_tables_for_a_batch(name, pack):
+    """As many samples as steps, so that no length tells the two apart."""
+    prompts = {"prompt": (7, 5, 3), "negative": (2, 2, 2)} if name != "qwen-image-edit" else {}
+    copies = {} if prompts else {"num_images_per_prompt": 3}
+    assert TABLES in compared(build(name, **prompts), {"tables": True, "pack": pack}, **copies)[0].applied
+
+
+@pytest.mark.parametrize("name", ["flux", "qwen-image", "glm-image", "hunyuan-video-1"])
+def test_in_bfloat16_every_timestep_is_in_the_table(name):
+    exact = predictions(build(name), num_inference_steps=7)
+    case = offload(build(name).to("cpu", torch.bfloat16), "leaf")
+    stock = predictions(case, num_inference_steps=7)
+    with cfgcache.enable(case.pipe, strict=True), loads(case.denoiser) as ours:
+        got = predictions(case, num_inference_steps=7)
+    assert max(modulation(ours)) <= 2 and worst_error(got, exact) < 1.5 * worst_error(stock, exact)
+
+
+def test_a_timestep_that_the_table_lacks():
+    def nudge(module, args, kwargs):
+        calls.append(1)
+        return args, kwargs | {"timestep": kwargs["timestep"] * (0.9 if len(calls) % 10 in (5, 6) else 1)}
+
+    case, calls = offload(build("flux"), "leaf"), []
+    case.denoiser.register_forward_pre_hook(nudge, with_kwargs=True)
+    assert set(modulation(compared(case, num_inference_steps=5)[2])) == {2 + 1}
+
+
+@pytest.mark.usefixtures("large")
+@pytest.mark.parametrize("scale", [1.0, 0.6])
+def test_a_lora_on_the_modulation_that_a_callback_reweights(scale):
+    case = build("flux")
+    case.denoiser.add_adapter(LoraConfig(r=4, target_modules=["norm1.linear", "to_v"], init_lora_weights=False))
+
+    def reweight(pipe, step, *_):
+        pipe.transformer.set_adapters("default", 0.2 if step in (2, 3, 4) else 1.0)
+        return {}
+
+    call = {"callback_on_step_end": reweight, "joint_attention_kwargs": {"scale": scale}, "num_inference_steps": 6}
+    report, _, ours = compared(offload(case, "block"), **call)
+    assert set(modulation(ours)) == {4} and report.passes_packed == 4
+
+
+@pytest.mark.parametrize("path", ["transformer_blocks.0.img_mod.1", "time_text_embed", "transformer_blocks.1"])
+def test_a_hook_where_the_timestep_goes_sees_stocks_calls(path):
+    case, seen = offload(build("qwen-image"), "leaf"), []
+    case.denoiser.get_submodule(path).register_forward_hook(lambda module, args, output: seen.append(len(output)))
+    expected = predictions(case)
+    with cfgcache.enable(case.pipe, pack=False) as handle:
+        assert worst_error(predictions(case), expected) < 1e-4
+    assert seen[:6] == seen[6:] and f"{path} has a hook" in str(handle.report())
+
+
+def test_a_layer_that_is_called_twice_is_left_to_stock():
+    case = offload(build("hunyuan-video-1", image_condition_type="token_replace"), "leaf")
+    expected = predictions(case)
+    with cfgcache.enable(case.pipe, strict=True) as handle:
+        assert worst_error(predictions(case), expected) < 1e-4
+    assert "called twice" in str(handle.report()) and handle.report().passes_packed
+
+
+@pytest.mark.usefixtures("large")
+@pytest.mark.parametrize("predict", ["all", "guidance"])
+def test_with_a_budget(predict):
+    expected = budgeted(build("qwen-image"), 0.75, predict)[0]
+    case = offload(build("qwen-image"), "block")
+    with loads(case.denoiser) as ours:
+        got, report = budgeted(case, 0.75, predict)
+    assert worst_error(got, expected) < 1e-3 and set(modulation(ours)) == {1} and report.spent <= 0.75
+
+
+@pytest.mark.parametrize("way", ["sequential", "disk"])
+def test_with_the_prompt_cache_tables_outlive_the_call(way):
+    case = offload(build("qwen-image"), way)
+    expected, other = predictions(case), predictions(case, num_inference_steps=4)
+    with cfgcache.enable(case.pipe, prompt_cache="1MB", strict=True):
+        case()
+        with loads(case.denoiser) as ours:
+            assert worst_error(predictions(case), expected) < 1e-4
+        assert ours and not modulation(ours)
+        assert worst_error(predictions(case, num_inference_steps=4), other) < 1e-4
+
+
+def test_an_untested_diffusers_proves_its_tables(monkeypatch):
+    monkeypatch.setattr(diffusers, "__version__", "0.99.0")
+    assert TABLES in compared(offload(build("flux"), "leaf"))[0].applied
+
+
+def test_modulation_can_stay_on_the_host(device):
+    case = build("qwen-image")
+    expected = predictions(case)
+    offload_modulation(case.pipe, device)
+    case.inputs |= {name: value.to(device) for name, value in case.inputs.items() if torch.is_tensor(value)}
+    held = {name for name, weight in case.denoiser.named_parameters() if weight.device.type == device}
+    assert held and not modulation(dict.fromkeys(held, 1))
+    with cfgcache.enable(case.pipe, strict=True), loads(case.denoiser) as ours:
+        assert worst_error(predictions(case), expected) < 1e-4
+    assert set(ours.values()) == {1} and worst_error(predictions(case), expected) < 1e-4
+    for pipe, cause in ((case.pipe, "already offloaded"), (build("wan").pipe, "no modulation")):
+        with pytest.raises(ValueError, match=cause):
+            offload_modulation(pipe, device)
+
+
+@pytest.mark.parametrize("name", ["qwen-image", "qwen-image-edit", "flux", "lumina2", "krea2", "wan"])
+@pytest.mark.parametrize("tables", [False, True])
+def test_a_packed_call_does_no_more_arithmetic_than_stock(name, tables):
+    case = build(name)
+    stock = count_flops(case)
+    with cfgcache.enable(case.pipe, pack=True, tables=tables) as handle:
+        assert count_flops(case) <= stock and handle.report().passes_packed
+
+
+def test_turns_do_not_double_the_activations(monkeypatch):
+    def peak():
+        return peak_bytes(lambda: case(output_type="latent"), case.pipe.vae)[0]
+
+    case = offload(build("wan", size=128, frames=9, ffn_dim=256, slots=12), "block")
+    stock = peak()
+    with cfgcache.enable(case.pipe) as handle:
+        batched = peak()
+        monkeypatch.setattr(packing, "UNDERFILLED_TOKENS", 0)
+        assert peak() < 1.25 * stock < 1.6 * stock < batched and handle.report().passes_packed == 2
+
+
+@pytest.mark.usefixtures("large")
+@pytest.mark.parametrize("context", [torch.inference_mode, lambda: torch.autocast("cpu", torch.bfloat16)])
+def test_a_later_turn_has_the_callers_modes(context):
+    case = offload(build("wan"), "leaf")
+    with context(), cfgcache.enable(case.pipe, strict=True) as handle:
+        got = predictions(case, output_type="latent")
+        assert handle.report().passes_packed == 2
+        with handle.options(pack=False):
+            assert worst_error(got, predictions(case, output_type="latent")) == 0
+
+
+@pytest.mark.usefixtures("large")
+@pytest.mark.parametrize("at", [5, 6])
+@pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
+def test_a_failure_in_either_turn_leaves_no_thread_and_no_weight_behind(error, at):
+    case, calls, threads = offload(build("wan"), "sequential"), [], threading.active_count()
+    expected = predictions(case, num_inference_steps=5)
+
+    def fail(*_):
+        calls.append(1)
+        if len(calls) == at:
+            raise error("out of memory")
+
+    case.denoiser.blocks[1].ffn.register_forward_hook(fail)
+    with cfgcache.enable(case.pipe):
+        with pytest.raises(error) if error is KeyboardInterrupt else pytest.warns(match="do not fit"):
+            assert worst_error(predictions(case, num_inference_steps=5), expected) < 1e-4
+        assert threading.active_count() == threads
+        assert all(weight.is_meta for weight in case.denoiser.blocks[0].parameters())
+        assert worst_error(predictions(case, num_inference_steps=5), expected) < 1e-4
+
+
+def test_glm_image_does_not_take_turns_with_a_cache_that_its_pipeline_switches():
+    def switch(module, args, kwargs):
+        kwargs["kv_caches"].set_mode("skip")
+
+    case = offload(build("glm-image"), "leaf")
+    case.denoiser.register_forward_pre_hook(switch, with_kwargs=True)
+    with cfgcache.enable(case.pipe) as handle:
+        case()
+    assert "an object that may change" in str(handle.report()) and not handle.report().passes_packed
