@@ -80,6 +80,9 @@ NARROW = {
         _on_disk,
         partial(qwen_image, 32, (3,), (2,), **WIDTH, num_layers=16, axes_dims_rope=AXES),
     ),
+    "Flux on disk, 6 + 12 blocks, 4 image tokens": partial(
+        _on_disk, partial(flux, 32, (4,), (4,), 4, **FLUX | {"num_layers": 6, "num_single_layers": 12})
+    ),
     "Flux": partial(flux, 256, (128,), (128,), 128, **FLUX),
     "Flux2": partial(flux2, 256, **PROMPT, slots=128, **FLUX2, num_single_layers=4, joint_attention_dim=640),
     "Chroma": partial(chroma, 256, **PROMPT, slots=128, **FLUX, approximator_hidden_dim=424),

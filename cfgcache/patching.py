@@ -7,8 +7,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import MethodType
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
-from torch import nn
-
 T = TypeVar("T")
 _lock = threading.RLock()
 
@@ -91,13 +89,7 @@ def _signed(kind: Any) -> type[Patch]:
         return self.around(self.__wrapped__, *args, **kwargs)
 
     vars(call)["__wrapped__"] = kind.__call__
-    # A model may look at a child's dtype or weights as well as call it.
-    members = {"__getattr__": _from_module} if issubclass(kind, nn.Module) else {}
-    return type("Patch", (Patch,), {"__call__": call, **members})
-
-
-def _from_module(patch: Patch, name: str) -> Any:
-    return getattr(patch.__wrapped__, name)
+    return type("Patch", (Patch,), {"__call__": call})
 
 
 class Slot(NamedTuple):

@@ -35,12 +35,12 @@ def is_plain(arguments: Arguments) -> bool:
 class Modulation:
     """The layers that read only the timestep and `inputs`. Little else may read those, or their embedding."""
 
-    layers: str  # a pattern for modules that their owner calls by name, once a pass, on one tensor of rows
+    layers: str  # a pattern for modules that are called once a pass, on one tensor of rows
     embedders: str  # and for those that make that tensor
     inputs: tuple[str, ...] = ()
     # The timesteps that the pipeline will give the denoiser, rounded as it rounds them. A wrong one is only a miss.
     schedule: Callable[[Any, torch.dtype], Tensor] = thousandths
-    also_read_by: tuple[str, ...] = ()  # the model's other children that take the timestep, or that tensor, second
+    also_read_by: str = ""  # and for any others that take the timestep, or that tensor, second
 
 
 @dataclass(frozen=True, kw_only=True)

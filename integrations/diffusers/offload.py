@@ -49,8 +49,12 @@ class Offloading:
 
         def post_forward(hook: Any, stock: Any, module: nn.Module, output: Any) -> Any:
             hook.offload = False
-            due[hook] = lambda: (setattr(hook, "offload", True), stock(module, None))
+            due[hook] = partial(resume, hook, stock, module)
             return stock(module, output)
+
+        def resume(hook: Any, stock: Any, module: nn.Module) -> None:
+            hook.offload = True
+            stock(module, None)
 
         def send_back() -> None:
             while due:

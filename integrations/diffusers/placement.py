@@ -26,7 +26,9 @@ def offload_modulation(pipe: Any, device: torch.device | str) -> None:
     device = torch.empty(0, device=device).device  # raises before anything has moved
     for spec in tabled:
         spec.refresh()
-    places = {layer: place for spec in tabled for layer, place in spec.modulation.items()}
+    layers = {layer for spec in tabled for layer in spec.modulation}
+    owners = (module for spec in tabled for module in spec.model.modules())
+    places = {child: (owner, name) for owner in owners for name, child in owner.named_children() if child in layers}
     try:
         for owner, name in places.values():
             setattr(owner, name, nn.Identity())

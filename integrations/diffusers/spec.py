@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from cfgcache.patching import unpatched
+from cfgcache.patching import Slot, attribute, unpatched
 
 from ..common import modules
 from ..common.fallback import Unsupported, as_unsupported, attempt
@@ -28,7 +28,6 @@ RESIDUALS = re.compile(r"\w+_additional_residuals?|\w*controlnet_(\w*block_sampl
 
 ROOT = "the denoiser"
 Chain = tuple[nn.Module, ...]
-Place = tuple[nn.Module, str]  # a module's owner, and its name there
 
 
 @functools.lru_cache
@@ -179,22 +178,15 @@ class DenoiserSpec:
             found += module.children() if isinstance(module, (nn.ModuleList, nn.ModuleDict)) else ()
         return [module for module in found if not isinstance(module, (nn.ModuleList, nn.ModuleDict))]
 
-    @functools.cached_property
-    def modulation(self) -> dict[nn.Module, Place]:
-        return self._places(self.family.modulation.layers if self.family and self.family.modulation else "")
-
-    @functools.cached_property
-    def text_stream(self) -> dict[nn.Module, Place]:
-        return self._places(self.family.text_stream if self.family else "")
-
-    @functools.cached_property
-    def embedders(self) -> dict[nn.Module, Place]:
-        return self._places(self.family.modulation.embedders if self.family and self.family.modulation else "")
+    @property
+    def modulation(self) -> Chain:
+        return self.matching(self.family.modulation.layers if self.family and self.family.modulation else "")
 
     @property
     def time_path(self) -> Chain:
-        """The modules that turn a timestep into modulation."""
-        return *self.embedders, *self.modulation
+        """The modulation, and then the modules that make its input."""
+        assert self.family and self.family.modulation
+        return *self.modulation, *self.matching(self.family.modulation.embedders)
 
     @functools.cached_property
     def compiled_blocks(self) -> list[nn.Module]:
@@ -222,17 +214,23 @@ class DenoiserSpec:
             raise Unsupported(f"no module of {type(self.model).__name__} is named {stage!r}")
         return [(module,) for chain in chains for module in chain]  # each link's inputs can then be compared
 
-    def _places(self, pattern: str) -> dict[nn.Module, Place]:
-        paths = {name: name.rpartition(".") for name in self._named(pattern)}
-        return {self._modules[name]: (self._modules[owner], last) for name, (owner, _, last) in paths.items()}
+    def matching(self, pattern: str) -> Chain:
+        if pattern not in self._matches:
+            self._matches[pattern] = tuple(self._modules[name] for name in self._named(pattern))
+        return self._matches[pattern]
+
+    def patch(self, module: nn.Module, around: Callable[..., Any]) -> Slot:
+        """Around a module's forward: outside its own compiled code, and seen by any graph that holds it."""
+        is_traced = self.compiled and not modules.is_compiled(module)
+        return attribute(module, modules.entry_point(module), around)._replace(as_method=is_traced)
 
     def _named(self, pattern: str) -> list[str]:
         return list(filter(re.compile(pattern).fullmatch, list(self._modules)[1:]))
 
     def _survey(self) -> None:
         found = self._modules = dict(self.model.named_modules())
-        for name in ("blocks", "modulation", "embedders", "text_stream"):
-            vars(self).pop(name, None)
+        vars(self).pop("blocks", None)
+        self._matches: dict[str, Chain] = {}
         self._chains: dict[tuple[Stage, ...], list[Chain]] = {}
         self._attentions = [m for m in found.values() if modules.holds(m, "processor")]
         kinds: set[Any] = set() if self.is_users else set(map(type, found.values()))

@@ -1,5 +1,6 @@
-"""Pipelines whose denoiser is of no supported family."""
+"""Pipelines whose denoiser is of no supported family, or of one that saves little unless it is offloaded."""
 
+from dataclasses import replace
 from functools import partial
 
 import diffusers
@@ -8,8 +9,8 @@ import torch
 from tests.fixtures import composed_pipelines as composed
 
 from . import parts
-from .assembly import Recipe, each, frames, prompts
-from .outcomes import NO_DENOISER, OTHER_FAMILY
+from .assembly import Recipe, each, expand, frames, prompts
+from .outcomes import CROSS, NO_DENOISER, NOTHING, OTHER_FAMILY
 from .parts import SLOTS, WIDTH
 
 RECIPES = {"DiT": Recipe(OTHER_FAMILY, composed.dit)}
@@ -222,3 +223,11 @@ _add(
     vae={"in_channels": 1, "channels": 4, "latent_dim": 4, "encoder_latent_dim": 8},
     scheduler={},
 )
+
+_SAVE_UNDER_OFFLOAD = (
+    "ErnieImage GlmImage QwenImage21 Kandinsky5{T2V,I2V,T2I,I2I} Cosmos{,2}VideoToWorld CosmosTextToWorld "
+    "Cosmos2TextToImage Cosmos2_5_PredictBase HunyuanVideo{,ImageToVideo} HunyuanSkyreelsImageToVideo WanAnimate"
+)
+for _name in expand(_SAVE_UNDER_OFFLOAD):
+    RECIPES[_name] = replace(RECIPES[_name], outcome=NOTHING)
+RECIPES["WanVACE"].outcome = CROSS

@@ -33,5 +33,5 @@ IMAGE_STAGES = _saves("image stages shared")
 PACKED = _saves("branches packed")
 OTHER_FAMILY = left("is not of a supported family")
 NO_DENOISER = left("has no unet or transformer")
-# Guidance is distilled into the model, and its family saves only across branches. The report points to `budget`.
-ONE_BRANCH = Outcome()
+# Its family saves only across branches, which it lacks, or only under offload. The report points to `budget`.
+NOTHING = Outcome()

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 
 RECIPES = unets.RECIPES | families.RECIPES | others.RECIPES
 NEED_TORCHVISION = expand("OmniGen Cosmos{TextToWorld,VideoToWorld,2TextToImage,2VideoToWorld,2_5_PredictBase}")
-# None of these has a denoiser of a supported family.
+# Of these, LongCat-Image and Kandinsky 6 are of supported families, and have cases in the fixtures.
 NOT_SWEPT = {
     "audio stacks, whose encoders and projections have no tiny config here": "AceStep AudioLDM2 StableAudio{,3}",
     "they need a working vision-language processor": "DreamLite{,Mobile} JoyImageEditPlus LongCatImage{,Edit}",

@@ -21,7 +21,7 @@ FAMILY = Family(
     processors=("HunyuanVideoAttnProcessor2_0", "AttnProcessor2_0"),
     plan=Plan,
     modulation=Modulation(
-        MODULATION, "time_text_embed", ("pooled_projections", "guidance"), schedule, ("context_embedder",)
+        MODULATION, "time_text_embed", ("pooled_projections", "guidance"), schedule, "context_embedder"
     ),
     in_turns=is_plain,
 )

@@ -44,6 +44,6 @@ FAMILY = Family(
     processors=("HunyuanVideo15AttnProcessor2_0", "AttnProcessor2_0"),
     condition=("image_embeds", *TEXTS, *TEXTS.values()),
     plan=HunyuanVideo15Plan,
-    modulation=Modulation(MODULATION, "time_embed", (), as_given, also_read_by=("context_embedder",)),
+    modulation=Modulation(MODULATION, "time_embed", (), as_given, also_read_by="context_embedder"),
     in_turns=is_plain,
 )

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from cfgcache.attention.memory import upload
 from cfgcache.context import Context
-from cfgcache.patching import PerThread, Slot, attribute, patched
+from cfgcache.patching import PerThread, Slot, patched
 
 from ...common.fallback import Unsupported, as_unsupported
 from ...common.trees import copied, map_tensors, nbytes, tensors, tree_map
@@ -62,7 +62,8 @@ class Tables(Layer):
         self._pays: bool | None = True if context.options.tables is True else None
         self._misses = 0
         self._is_serving = False  # so that the modulation's weights are not on the device
-        self.release()
+        self._tables: dict[Hashable, Table] = {}
+        self._used: set[Hashable] = set()  # in this step
 
     def __call__(self, call: DenoiserCall, forward: Forward) -> Any:
         spec = call.spec
@@ -96,8 +97,7 @@ class Tables(Layer):
             self._tables, self._used = {key: self._tables[key] for key in self._used}, set()
 
     def release(self) -> None:
-        self._tables: dict[Hashable, Table] = {}
-        self._used: set[Hashable] = set()
+        self._tables, self._used = {}, set()
 
     @property
     def nbytes(self) -> int:
@@ -171,7 +171,10 @@ class Tables(Layer):
             table.outputs[layer] = map_tensors(lambda y: y.unflatten(0, (len(x) // count, count, -1)).clone(), output)
             return output if is_embedder else _select([(table.outputs[layer], now)])
 
-        slots = [*_slots(spec, None), *(attribute(spec.model, name, _narrow) for name in self._modulation.also_read_by)]
+        slots = [
+            *_slots(spec, None),
+            *(spec.patch(each, _narrow) for each in spec.matching(self._modulation.also_read_by)),
+        ]
         with compiled.eagerly(spec.compiled), patched(slots), _current.set(keep), _rows_now.set(now):
             return forward(replace(call, arguments=call.arguments | changes))
 
@@ -222,13 +225,12 @@ def _select(found: list[tuple[Any, Tensor]]) -> Any:
 
 
 def _slots(spec: DenoiserSpec, table: Table | None) -> list[Slot]:
-    """On the layers' owners, since a patch of their `forward` would compile anew in each pass."""
     slots = []
-    for layer, (owner, name) in enumerate((spec.modulation | spec.embedders).values()):
+    for layer, module in enumerate(spec.time_path):
         if table is None or layer in table.outputs:
             is_traced = table and spec.compiled and layer < len(spec.modulation)
             like = map_tensors(lambda y: y[0, 0], table.outputs[layer]) if table and is_traced else None  # one row's
-            slots.append(attribute(owner, name, functools.partial(_modulate, compiled.token(layer), like)))
+            slots.append(spec.patch(module, functools.partial(_modulate, compiled.token(layer), like)))
     return slots
 
 

@@ -80,7 +80,8 @@ class _Follower:
     """A coroutine made of a thread."""
 
     def __init__(self, compute: Callable[[], Any]) -> None:
-        self._compute, self._thread = compute, None
+        self._compute = compute
+        self._thread: threading.Thread | None = None
         self._requests, self._answers = SimpleQueue[Any](), SimpleQueue[Any]()
         self._next: _Request | None = None
         self.result: Any = None

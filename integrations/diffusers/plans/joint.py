@@ -13,9 +13,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from cfgcache.attention import KVSource, Layout
-from cfgcache.patching import PerThread, Slot, attribute, unpatched
+from cfgcache.patching import PerThread, Slot, unpatched
 
-from ...common import modules
 from ...common.fallback import Unsupported
 from ...common.trees import tensors
 from .. import internals
@@ -54,7 +53,7 @@ class JointPlan(AttentionPlan):
         self._hidden: list[Tensor] = []  # whether a layer's mask hides more than the padding
         self._is_dense, self._is_cropped = bool((self.counts == 1).all()), self.counts.shape[1] != stock_slots
         self._real: Tensor | None = None  # the text's tokens in the flattened batch, if some slots are padding
-        if self.spec.text_stream and not self.counts.all() and not self.spec.why_not_plain:
+        if self.family.text_stream and not self.counts.all() and not self.spec.why_not_plain:
             self._real = self.counts.flatten().nonzero()[:, 0].to(counts.device)
             internals.mark_dynamic(self._real, 0) if self.spec.compiled else None
         if self.counts.sum() < self.stock_tokens:
@@ -69,10 +68,10 @@ class JointPlan(AttentionPlan):
         return self.changes
 
     def slots(self) -> list[Slot]:
-        places = () if self._real is None else self.spec.text_stream.values()
-        slots = [attribute(owner, name, _without_padding) for owner, name in places]
+        text_stream = () if self._real is None else self.spec.matching(self.family.text_stream)
+        slots = [self.spec.patch(module, _without_padding) for module in text_stream]
         if self.spec.compiled and self._is_cropped:
-            slots += [attribute(block, modules.entry_point(block), _any_length) for block in self.spec.compiled_blocks]
+            slots += [self.spec.patch(block, _any_length) for block in self.spec.compiled_blocks]
         # With no padding left, a graph runs stock's own attention on the shorter text.
         return slots if self.spec.compiled and self._is_dense else [*slots, *super().slots()]
 

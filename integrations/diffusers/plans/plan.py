@@ -12,7 +12,6 @@ from cfgcache.attention import KVSource, Layout, attend
 from cfgcache.cache import NaiveCache
 from cfgcache.patching import PerThread, Slot, attribute, patched
 
-from ...common import modules
 from ...common.fallback import Unsupported
 from ...common.hooks import watched
 from ...common.trees import nbytes
@@ -98,7 +97,7 @@ class Plan:
 
     def run(self, call: DenoiserCall, forward: Forward, patches: Patches) -> Any:
         arguments = call.with_own_lists().arguments
-        slots = [*self.slots(), *(_stage_slot(module)._replace(as_method=self.spec.compiled_whole) for module in patches)]
+        slots = [*self.slots(), *(self.spec.patch(module, functools.partial(_stage, module)) for module in patches)]
         # A graph that held the stages would serve only this pass.
         is_once = self.spec.compiled_whole and bool(patches and self.text_stages) and not self.filled
         call, self.patches = replace(call, arguments=arguments | self.prepare(arguments)), patches
@@ -237,10 +236,6 @@ def _attention(token: Tensor, stock: Any, attn: Any, /, *args: Any, **kwargs: An
         return stock(attn, *args, **kwargs)
     plan.served.add(id(attn))
     return plan.attention(stock, attn, *args, **kwargs)
-
-
-def _stage_slot(module: nn.Module) -> Slot:
-    return attribute(module, modules.entry_point(module), functools.partial(_stage, module))
 
 
 def _stage(module: nn.Module, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
