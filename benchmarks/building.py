@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from tests.fixtures.pipelines import Case
+from tests.fixtures.weights import denoisers
 
 
 @contextmanager
@@ -37,13 +38,15 @@ def sharing_weights(model: nn.Module) -> nn.Module:
 
 
 def another(case: Case) -> Case:
-    """A pipeline with a scheduler and a denoiser of its own, on the same weights."""
+    """A pipeline with a scheduler and denoisers of its own, on the same weights."""
     pipe = copy.copy(case.pipe)
     pipe.scheduler = copy.deepcopy(pipe.scheduler)
-    setattr(pipe, "unet" if hasattr(pipe, "unet") else "transformer", sharing_weights(case.denoiser))
+    for name, part in list(vars(pipe).items()):
+        if any(part is model for model in denoisers(case)):
+            setattr(pipe, name, sharing_weights(part))
     return type(case)(pipe, case.inputs)
 
 
 def matching(names: Iterable[str], parts: list[str]) -> list[str]:
-    """The names that hold one of these parts, or all if none is given."""
-    return [name for name in names if any(part.lower() in name.lower() for part in parts or [""])]
+    """The names that hold one of these parts, or all if none is given. `$` matches a name's end."""
+    return [name for name in names if any(part.lower() in f"{name.lower()}$" for part in parts or [""])]

@@ -56,6 +56,7 @@ def _defaults(model: Any, *derived: str, **changes: Any) -> dict[str, Any]:
 WIDTH = {"num_attention_heads": 4, "attention_head_dim": 64}
 AXES = (16, 24, 24)
 FLUX = {**WIDTH, "num_layers": 1, "num_single_layers": 3, "joint_attention_dim": 344, "axes_dims_rope": AXES}
+WIDE = {"num_attention_heads": 16, "attention_head_dim": 64, "axes_dims_rope": AXES}  # the weights outweigh the host
 FLUX2 = {**WIDTH, "num_layers": 1, "axes_dims_rope": (16,) * 4}
 KREA2 = {"text_hidden_dim": 104, "num_text_layers": 12, "text_intermediate_size": 288, "intermediate_size": 680}
 LTX2 = {**WIDTH, "num_layers": 2, "audio_num_attention_heads": 4, "audio_attention_head_dim": 32}
@@ -79,6 +80,12 @@ NARROW = {
     "Qwen-Image on disk, 16 blocks, 4 image tokens": partial(
         _on_disk,
         partial(qwen_image, 32, (3,), (2,), **WIDTH, num_layers=16, axes_dims_rope=AXES),
+    ),
+    "Qwen-Image on disk, width 1,024, 4 blocks, 4 image tokens": partial(
+        _on_disk, partial(qwen_image, 32, (3,), (2,), **WIDE, num_layers=4)
+    ),
+    "Flux on disk, width 1,024, 2 + 4 blocks, 4 image tokens": partial(
+        _on_disk, partial(flux, 32, (4,), (4,), 4, **WIDE, num_layers=2, num_single_layers=4)
     ),
     "Flux on disk, 6 + 12 blocks, 4 image tokens": partial(
         _on_disk, partial(flux, 32, (4,), (4,), 4, **FLUX | {"num_layers": 6, "num_single_layers": 12})

@@ -13,9 +13,10 @@ import torch
 import cfgcache
 from tests.fixtures.counting import peak_bytes
 from tests.fixtures.pipelines import Case
+from tests.fixtures.weights import denoisers
 
 from . import joint_workloads, workloads
-from .building import build_on, matching
+from .building import another, build_on, matching
 from .measure import STEPS, Call, Ratio, added_peak_bytes, flops_of_a_full_call, interleaved
 from .tables import show
 
@@ -48,11 +49,32 @@ def measure(stock: Case, timer: Timer, real: bool, steps: int = STEPS) -> dict[s
     return row | {label: f"{before / 1e6:.1f} / {after / 1e6:.1f}" for label, (before, after) in peaks.items()}
 
 
-def rows(names: list[str], rounds: int, real: bool) -> Iterator[dict[str, Any]]:
+def measure_compiled(eager: Case, timer: Timer, how: str) -> dict[str, Any]:
+    """Beside compiled stock, and in the same rounds as the eager pair."""
+    torch.compiler.reset()
+    cases = {(side, mode): another(eager) for mode in ("eager", "compiled") for side in ("stock", "ours")}
+    for (side, mode), case in cases.items():
+        if mode == "compiled":
+            for model in denoisers(case):
+                model.compile(fullgraph=True) if how == "whole" else model.compile_repeated_blocks(fullgraph=True)
+        if side == "ours":
+            cfgcache.enable(case.pipe, strict=True)
+        case(num_inference_steps=3, output_type="latent")
+    calls = {
+        " ".join(key): partial(case, num_inference_steps=STEPS, output_type="latent") for key, case in cases.items()
+    }
+    times = timer(calls)
+    ratios = {mode: Ratio(times[f"stock {mode}"], times[f"ours {mode}"]) for mode in ("eager", "compiled")}
+    return {"Eager": ratios["eager"], "Compiled": ratios["compiled"]}
+
+
+def rows(names: list[str], rounds: int, real: bool, compiled: str | None = None) -> Iterator[dict[str, Any]]:
     timer = partial(interleaved, rounds=rounds)
     for name in names:
         torch.manual_seed(0)
-        yield {"Workload": name} | measure(build_on("cuda", REAL[name]) if real else NARROW[name](), timer, real)
+        case = build_on("cuda", REAL[name]) if real else NARROW[name]()
+        yield {"Workload": name} | (measure_compiled(case, timer, compiled) if compiled else measure(case, timer, real))
+        del case
         gc.collect()
 
 
@@ -60,6 +82,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="run the workloads whose names hold one of these")
     parser.add_argument("--real", action="store_true", help="real-size denoisers in bf16, on a GPU with 80 GB")
+    parser.add_argument("--compile", choices=("blocks", "whole"), help="against compiled stock, with Inductor")
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     if options.real and not torch.cuda.is_available():
@@ -70,7 +93,7 @@ def main() -> None:
 
     machine = torch.cuda.get_device_name() if options.real else f"CPU, {torch.get_num_threads()} threads"
     print(f"{machine}, torch {torch.__version__}, {STEPS} steps, median of {options.rounds} rounds")
-    show(rows(names, options.rounds, options.real))
+    show(rows(names, options.rounds, options.real, options.compile))
 
 
 if __name__ == "__main__":

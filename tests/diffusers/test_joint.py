@@ -30,7 +30,7 @@ def last_call(case, path, **changes):
         ("krea2", "transformer_blocks.1.ff.up", [(1, 7 + 16), (1, 5 + 16)]),
         ("ideogram4", "layers.1.feed_forward.w1", [(1, 7 + 16)]),
         ("hunyuan-video", "transformer_blocks.0.attn.add_q_proj", None),
-        ("qwen-image-padded", "transformer_blocks.0.attn.add_q_proj", [(1, 7 + 4), (1, 3 + 1)]),
+        ("qwen-image-padded", "transformer_blocks.0.attn.add_q_proj", [(2, 7), (2, 3)]),
         ("auraflow", "context_embedder", [(2, 7 + 1)]),
         ("sd3", "context_embedder", [(2, 77 + 1)]),
     ],

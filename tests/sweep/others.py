@@ -33,6 +33,11 @@ def _set(name, value):
     return lambda case: setattr(case.pipe, name, value)
 
 
+def _amplify_video(case):
+    """Beside VACE's 64 channels of mask, the tiny autoencoder's 8 would hardly show."""
+    case.denoiser.vace_patch_embedding.weight.data[:, :8] *= 1000
+
+
 def _keep_size(case):
     case.pipe.vae_image_processor.get_default_height_width = lambda *_: (32, 32)
 
@@ -197,7 +202,7 @@ _add(
     image_encoder={},
     image_processor=parts.image_processor,
 )
-_add("WanVACE", {"vace_layers": [0], "vace_in_channels": 72})
+_add("WanVACE", {"vace_layers": [0], "vace_in_channels": 72}, None, CROSS, prepare=_amplify_video)
 _add(
     "WanAnimate",
     _IMAGE_KEYS
@@ -230,4 +235,3 @@ _SAVE_UNDER_OFFLOAD = (
 )
 for _name in expand(_SAVE_UNDER_OFFLOAD):
     RECIPES[_name] = replace(RECIPES[_name], outcome=NOTHING)
-RECIPES["WanVACE"].outcome = CROSS

@@ -221,7 +221,8 @@ def _select(found: list[tuple[Any, Tensor]]) -> Any:
         parts = [y.index_select(1, rows.to(y.device)) for y, (_, rows) in zip(outputs, found, strict=True)]
         return (torch.cat(parts, 1) if parts[1:] else parts[0]).flatten(0, 2)
 
-    return tree_map(gather, *(outputs for outputs, _ in found))
+    trees = [outputs for outputs, _ in found]
+    return gather(*trees) if isinstance(trees[0], Tensor) else tree_map(gather, *trees)
 
 
 def _slots(spec: DenoiserSpec, table: Table | None) -> list[Slot]:

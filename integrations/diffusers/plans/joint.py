@@ -23,7 +23,7 @@ from ..branches import DenoiserCall, Forward
 from . import compiled
 from .plan import AttentionPlan, Patches, Plan, check_unused
 
-_real_tokens = PerThread[Tensor | None](None)
+_real_tokens = PerThread[Any](None)
 _image_tokens = PerThread[Any](None)
 
 
@@ -52,10 +52,9 @@ class JointPlan(AttentionPlan):
         self._packings: dict[tuple[int, int, torch.device], _Packing] = {}
         self._hidden: list[Tensor] = []  # whether a layer's mask hides more than the padding
         self._is_dense, self._is_cropped = bool((self.counts == 1).all()), self.counts.shape[1] != stock_slots
-        self._real: Tensor | None = None  # the text's tokens in the flattened batch, if some slots are padding
-        if self.family.text_stream and not self.counts.all() and not self.spec.why_not_plain:
-            self._real = self.counts.flatten().nonzero()[:, 0].to(counts.device)
-            internals.mark_dynamic(self._real, 0) if self.spec.compiled else None
+        self._real: tuple[Any, Tensor] | None = None
+        if self.family.text_stream and self.counts.any() and not self.counts.all() and not self.spec.why_not_plain:
+            self._real = _real_places(self.counts.to(counts.device) > 0, self.spec.compiled)
         if self.counts.sum() < self.stock_tokens:
             self.applied.append("padding dropped")
         if (self.counts > 1).any():
@@ -158,12 +157,20 @@ class JointPlan(AttentionPlan):
         return _Packing(queries, keys, Layout((counts > 0).sum(1), counts.sum(1), device), (counts > 0).to(device))
 
 
+def _real_places(keep: Tensor, is_compiled: bool) -> tuple[Any, Tensor]:
+    """The tokens among the slots, and each slot's place among those. Padding repeats a neighbour."""
+    rows, slots = (index.clone() for index in keep.nonzero(as_tuple=True))
+    back = (keep.flatten().cumsum(0) - 1).clamp(min=0).view(keep.shape).clone()
+    for index in (rows, slots, back) if is_compiled else ():
+        internals.mark_dynamic(index, index.ndim - 1)
+    return (rows, slots), back
+
+
 def _without_padding(stock: Any, x: Tensor) -> Tensor:
-    if (real := _real_tokens.value) is None:
+    if _real_tokens.value is None:
         return stock(x)
-    real = real.to(x.device)
-    y = stock(x.flatten(0, 1).index_select(0, real)[None])[0]
-    return y.new_zeros(x.shape[0] * x.shape[1], y.shape[1]).index_copy_(0, real, y).view(*x.shape[:2], -1)
+    real, back = _real_tokens.value
+    return stock(x[real])[back]
 
 
 def _any_length(stock: Any, /, *args: Any, **kwargs: Any) -> Any:

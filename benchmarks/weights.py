@@ -1,0 +1,60 @@
+"""The weight bytes that an offloaded denoiser fetches, over stock's: `python -m benchmarks.weights [NAME ...]`.
+
+Loads are counted by parameter on a small model under sequential offload, for a call that is too large to make one
+batch, and weighted by that parameter's size in the real model. So they hold at any such size.
+"""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from accelerate import init_empty_weights
+
+import cfgcache
+from cfgcache.integrations.diffusers.families import family_of
+from cfgcache.integrations.diffusers.layers import packing
+from tests.fixtures.harness import CASES
+from tests.fixtures.offloaded_pipelines import OFFLOADED
+from tests.fixtures.weights import bytes_read, loads, offload
+
+from .building import matching
+from .quality import silence
+from .speed import REAL
+from .tables import show
+
+STEPS = 28
+SMALL = CASES | OFFLOADED | {"flux-unguided": lambda: CASES["flux"](true_cfg_scale=1.0)}
+NAMES = """omnigen-edit cosmos3 sana sana-video pixart-sigma ltx sd sdxl wan krea2 ideogram4 hunyuan-video auraflow sd3 lumina2
+    qwen-image flux flux-unguided flux2 chroma flux3 z-image ltx2"""
+
+
+def real_model(small: Any) -> torch.nn.Module:
+    """The benchmarks' real-size model of that class, or else the class's default."""
+    with init_empty_weights():
+        for name in matching(REAL, [family_of(type(small)).name.split()[0].replace("Stable", "SD")]):
+            model = REAL[name]().denoiser
+            if type(model) is type(small) and hasattr(model, "add_embedding") == hasattr(small, "add_embedding"):
+                return model
+        return type(small)()
+
+
+def rows(names: list[str]) -> Iterator[dict[str, Any]]:
+    for name in matching([*NAMES.split(), *OFFLOADED], names):
+        torch.manual_seed(0)
+        case, read = offload(SMALL[name](), "sequential"), []
+        steps = {} if name == "minimax-h3-image" else {"num_inference_steps": STEPS}  # its six are distilled
+        real = real_model(case.denoiser)
+        for _ in range(2):
+            with loads(case.denoiser) as counts, mock.patch.object(packing, "UNDERFILLED_TOKENS", 0):
+                case(**steps)
+            read.append(bytes_read(counts, case.denoiser, real))
+            cfgcache.enable(case.pipe)
+        size = sum(weight.numel() for weight in real.parameters())
+        yield {"Model": name, "Parameters": f"{size / 1e9:.1f}B", "Weight bytes": f"{read[1] / read[0]:.2f}x"}
+
+
+if __name__ == "__main__":
+    silence()
+    show(rows(sys.argv[1:]))
