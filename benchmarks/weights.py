@@ -26,8 +26,10 @@ from .tables import show
 
 STEPS = 28
 SMALL = CASES | OFFLOADED | {"flux-unguided": lambda: CASES["flux"](true_cfg_scale=1.0)}
-NAMES = """omnigen-edit cosmos3 sana sana-video pixart-sigma ltx sd sdxl wan krea2 ideogram4 hunyuan-video auraflow sd3 lumina2
-    qwen-image flux flux-unguided flux2 chroma flux3 z-image ltx2"""
+NAMES = (
+    "omnigen-edit cosmos3 sana sana-video pixart-sigma ltx sd sdxl wan krea2 ideogram4 hunyuan-video auraflow sd3 "
+    "lumina2 qwen-image flux flux-unguided flux2 chroma flux3 z-image ltx2"
+)
 
 
 def real_model(small: Any) -> torch.nn.Module:

@@ -166,3 +166,6 @@ REAL = {
         num_layers=30,
     ),
 }
+REAL["Wan 1.3B, 640 px, 81 frames, near its default size"] = partial(
+    wan, 640, 81, **REAL["Wan 1.3B, 640 px, 17 frames"].keywords
+)

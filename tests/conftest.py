@@ -33,9 +33,9 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"))
-        elif item.get_closest_marker("inductor"):
-            is_chosen = config.getoption("markexpr").startswith("inductor")
-            item.add_marker(pytest.mark.skipif(not is_chosen, reason="takes minutes; run pytest -m inductor"))
+        elif item.get_closest_marker("exhaustive"):
+            is_chosen = config.getoption("markexpr").startswith("exhaustive")
+            item.add_marker(pytest.mark.skipif(not is_chosen, reason="too long for CI; run pytest -m exhaustive"))
         elif item.get_closest_marker("hub"):
             item.add_marker(pytest.mark.skipif(not is_online(config), reason="downloads a model; run pytest -m hub"))
         else:

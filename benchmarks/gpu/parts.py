@@ -40,6 +40,8 @@ PARTS = {
         for model in ("Flux", "Qwen-Image", "SDXL", "Wan")
         for compiled in (False, True)
     },
+    "offload-flux": Part("Flux under group and sequential offload", "offload.plan", ("Flux",)),
+    "offload-qwen-image": Part("the same for Qwen-Image", "offload.plan", ("Qwen-Image",)),
     "attention": Part("each backend and padded SDPA, on ragged shapes", "attention.plan"),
     "generate": Part("guided `generate` on Llama 1B and 8B", "generate.plan", (False,)),
     "generate-compiled": Part("the same with a static cache and CUDA graphs", "generate.plan", (True,)),

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from cfgcache.patching import unpatched
 
-from . import modules
+from . import modules, offload
 from .fallback import Unsupported
 
 PLAIN = type(None), bool, int, float, str, bytes, slice, range, Enum, PurePath, np.generic, torch.dtype, torch.device
@@ -55,7 +55,7 @@ def model_digest(roots: Iterable[nn.Module], whole: nn.Module) -> bytes:
     """
     if any(map(modules.is_users_hook, modules.hooks_on(None))):
         raise Unsupported("a hook is on every module")
-    reader = _Reader(modules.weights_on_disk(whole))
+    reader = _Reader(offload.weights_on_disk(whole))
     decoder = getattr(whole, "decoder", None) if hasattr(whole, "encode") else None  # an autoencoder's encoding is kept
     named = (each for root in roots for each in root.named_modules({decoder} if decoder else None))
     described = [reader.module(name, module) for name, module in named]
@@ -82,7 +82,7 @@ class _Reader:
             if any(map(modules.is_users_hook, modules.hooks_on(module))):
                 raise Unsupported(f"{self._name} has a hook")
         described = []
-        for key, value in (*modules.settings(module), *modules.weights(module)):
+        for key, value in (*modules.settings(module), *offload.weights(module)):
             if callable(value) and callable(getattr(kind, key, None)):  # offloading's methods, and our own patches
                 self._describe(None if key in ("forward", "extra_repr") else value, 0)
             elif not SCRATCH.fullmatch(f"{kind.__name__}.{key}"):

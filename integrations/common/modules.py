@@ -2,8 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Collection, Iterable, Iterator
-from pathlib import Path
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -72,29 +71,6 @@ def call_point(module: nn.Module) -> str:
     return "_call_impl" if module._compiled_call_impl is None else "_compiled_call_impl"
 
 
-def offload_groups(model: nn.Module) -> list[Any]:
-    """The sets of weights that diffusers' group offload moves together."""
-    hooks = (diffusers_hooks(module).get("group_offloading") for module in model.modules())
-    return list({hook.group: None for hook in hooks if hook})
-
-
-def weights_on_disk(model: nn.Module) -> dict[int, Any]:
-    """By identity, what names the contents of the weights for which group offload leaves unwritten memory."""
-    groups = [group for group in offload_groups(model) if group.offload_to_disk_path is not None]
-    files = [(group, Path(group.safetensors_file_path)) for group in groups]
-    return {
-        id(x): (key, file, file.stat().st_mtime_ns) for group, file in files for key, x in group.key_to_tensor.items()
-    }
-
-
-def is_offloaded(model: nn.Module) -> bool:
-    return bool(offload_groups(model)) or any(map(_accelerate_hooks, model.modules()))
-
-
-def sequential_offload_hooks(model: nn.Module) -> list[Any]:
-    return [hook for module in model.modules() for hook in _accelerate_hooks(module) if vars(hook).get("offload")]
-
-
 def diffusers_hooks(module: nn.Module) -> dict[str, Any]:
     return getattr(vars(module).get("_diffusers_hook"), "hooks", {})
 
@@ -136,45 +112,13 @@ def settings(module: nn.Module) -> list[tuple[str, Any]]:
     ]
 
 
-def weights(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    """Its own parameters and buffers. Those that accelerate has offloaded are found, or named if they are on disk."""
-    for name, weight in (*module._parameters.items(), *module._buffers.items()):
-        stores = (getattr(hook, "weights_map", None) for hook in _accelerate_hooks(module))
-        store, key = next((each for each in stores if each is not None), None), name
-        if weight is None or not weight.is_meta or store is None:
-            yield name, weight
-            continue
-        while hasattr(store, "prefix"):
-            store, key = store.dataset, store.prefix + key
-        if key in (in_memory := getattr(store, "state_dict", store)):
-            yield name, (weight.dtype, in_memory[key])
-        else:
-            file = Path(store.index[key].get("safetensors_file") or Path(store.save_folder, f"{key}.dat"))
-            yield name, (weight.dtype, key, file, file.stat().st_mtime_ns)
-
-
 def inner_tensors(weight: Tensor) -> list[Tensor]:
     """What a quantised or sharded tensor wraps."""
     flatten = getattr(weight, "__tensor_flatten__", None)
     return [getattr(weight, name) for name in flatten()[0]] if flatten else []
 
 
-def model_offload_hook(module: nn.Module) -> Any:
-    return next((hook for hook in _accelerate_hooks(module) if hasattr(hook, "prev_module_hook")), None)
-
-
-def onload(module: nn.Module) -> None:
-    """What model offload does as the module is called."""
-    model_offload_hook(module).pre_forward(module)
-
-
-def offload_previous(module: nn.Module) -> None:
-    """The first half of that."""
-    if previous := model_offload_hook(module).prev_module_hook:
-        previous.offload()
-
-
-def _accelerate_hooks(module: nn.Module) -> list[Any]:
+def accelerate_hooks(module: nn.Module) -> list[Any]:
     hook = vars(module).get("_hf_hook")
     return getattr(hook, "hooks", [hook] if hook else [])
 
@@ -189,7 +133,7 @@ def foreign_forward(module: nn.Module, tolerated: Collection[str] = ()) -> str |
         # It prefetches in the order of the first pass, and counts on each layer to wait for the next one's weights.
         if name == "group_offloading" and hook.config.stream is not None and hook.config.offload_type == "leaf_level":
             return "is under streamed leaf-level offload"
-    for part in _accelerate_hooks(module):
+    for part in accelerate_hooks(module):
         if type(part).__module__ not in _HOOK_MODULES:
             return f"has the accelerate hook {type(part).__name__}"
     forward, _ = _own_forward(module)

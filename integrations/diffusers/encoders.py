@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..common import modules
+from ..common import modules, offload
 from ..common.fallback import retrying
 from ..common.trees import copied, flatten, map_tensors, nbytes, tensors, tree_map, unflatten
 from .batching import Arguments
@@ -43,7 +43,7 @@ def entries(pipe: Any) -> Iterator[Entry]:
             yield Entry(name, part, part, modules.entry_point(part), True)
             for inner in () if modules.is_compiled(part) else _outer_parts(part):
                 is_model = _is_transformers_model(inner)
-                if is_model or modules.model_offload_hook(part):
+                if is_model or offload.model_offload_hook(part):
                     yield Entry(name, part, inner, "forward", is_model)
 
 
@@ -59,7 +59,7 @@ class Encoders:
         caller = _caller()
         if entry.module is not entry.component and entry.component in self._left_on_host:
             self._left_on_host.remove(entry.component)  # `clip_skip` goes on to call the encoder's last norm
-            modules.onload(entry.component)
+            offload.onload(entry.component)
         try:
             self._inside = True
             if not (entry.is_cached and self._scope.cache) or caller == "transformers":
@@ -103,10 +103,10 @@ class Encoders:
 
     def _stand_by(self, entry: Entry) -> None:
         """Under model offload, each component's call takes the one before it off the device."""
-        if modules.model_offload_hook(entry.module) and entry.method == "encode":
-            modules.onload(entry.module)  # pipelines read its buffers, and it is small
-        elif modules.model_offload_hook(entry.module):
-            modules.offload_previous(entry.module)
+        if offload.model_offload_hook(entry.module) and entry.method == "encode":
+            offload.onload(entry.module)  # pipelines read its buffers, and it is small
+        elif offload.model_offload_hook(entry.module):
+            offload.offload_previous(entry.module)
             self._left_on_host.add(entry.module)
 
 

@@ -74,4 +74,5 @@ class Family:
     pack: Callable[[list[Arguments], int], Arguments] | None = None
     # Some rows of the batched arguments that are neither stacked nor listed by row, to run them alone.
     take_rows: Callable[[Arguments, slice], Arguments] = lambda arguments, rows: {}
+    replaceable: bool = False  # by `register_family`, which took this class in earlier releases
     registered: bool = False  # by a user, so each stage's own inputs are compared too, at the price of a wait

@@ -6,7 +6,7 @@ import accelerate
 import torch
 from torch import nn
 
-from ..common import modules
+from ..common import offload
 from .spec import DenoiserSpec
 
 
@@ -21,7 +21,7 @@ def offload_modulation(pipe: Any, device: torch.device | str) -> None:
     tabled = [spec for spec in specs if spec.family and spec.family.modulation]
     if not tabled:
         raise ValueError(f"this {type(pipe).__name__} has no modulation that cfgcache computes ahead; use its to()")
-    if any(modules.is_offloaded(model) for model in models.values()):
+    if any(offload.is_offloaded(model) for model in models.values()):
         raise ValueError("the pipeline is already offloaded; call this in place of its other ways to offload")
     device = torch.empty(0, device=device).device  # raises before anything has moved
     for spec in tabled:

@@ -31,7 +31,7 @@ def register_family(
     """
     if not (isinstance(model, type) and issubclass(model, nn.Module)):
         raise TypeError(f"expected a subclass of torch.nn.Module, got {model!r}")
-    if (family := family_of(model)) and not family.registered:
+    if (family := family_of(model)) and not (family.registered or family.replaceable):
         raise ValueError(f"{model.__name__} already has the built-in family {family.name}")
     text, image = _patterns("text_stages", text_stages), _patterns("image_stages", image_stages)
     stacked = _patterns("batched", batched or ())

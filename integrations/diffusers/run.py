@@ -1,6 +1,6 @@
 """One call of a pipeline. It owns every cache and history, and only the prompt cache outlives it.
 
-pipe(...) -> Run -> Tracker -> budget -> cfg_parallel -> packing -> kv_cache -> the model's own forward
+pipe(...) -> Run -> Tracker -> budget -> cfg_parallel -> packing -> kv_cache -> tables -> the model's own forward
 """
 
 import functools
@@ -32,6 +32,7 @@ from .layers.kv_cache import KVCache
 from .layers.layer import CountPasses, Layer
 from .layers.packing import Packing
 from .layers.tables import Tables
+from .layers.turns import later_turn
 from .prompt_cache import PromptCacheScope
 from .spec import DenoiserSpec, parameter_names
 
@@ -127,8 +128,8 @@ class Run:
 
         def run_stock(call: DenoiserCall) -> Any:
             named = dict(call.arguments)
-            if call.turn:  # inside the first branch's pass, which has run the hooks and scaled the LoRA layers
-                return type(spec.model).forward(spec.model, **internals.without_lora_scale(named))
+            if call.turn:
+                return later_turn(spec.model, named)
             return stock(*[named.pop(name) for name in positional], **named)
 
         outermost = module.forward

@@ -15,11 +15,11 @@ from ..common import modules
 from ..common.fallback import Unsupported, as_unsupported, attempt
 from ..common.fingerprint import autocast_state
 from ..common.hooks import Hooks
+from ..common.offload import Offloading
 from . import internals
 from .batching import Arguments
 from .families import family_of
 from .family import Stage
-from .offload import Offloading
 
 # diffusers' usual names. Learning these from the run would mistake a prompt that changes at every step for one.
 LATENTS = re.compile(r"(audio_)?hidden_states|sample|x|latents|(vision|sound|action)_tokens")

@@ -156,7 +156,7 @@ def test_compiled_blocks_take_turns_under_offload(way, monkeypatch):
     assert handle.report().passes_packed == 4 and len(graphs) == built
 
 
-@pytest.mark.inductor
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("how", ["blocks", "in place"])
 @pytest.mark.parametrize("name", ["qwen-image-padded", "flux", "krea2", "ideogram4"])
 def test_with_inductor(name, how, device):

@@ -11,7 +11,8 @@ import torch
 from peft import LoraConfig
 
 import cfgcache
-from cfgcache.integrations.diffusers import offload_modulation
+from cfgcache.integrations.diffusers import offload_modulation, register_family
+from cfgcache.integrations.diffusers.families import REGISTERED
 from cfgcache.integrations.diffusers.layers import packing
 from tests.fixtures import harness
 from tests.fixtures.counting import count_flops, peak_bytes
@@ -81,8 +82,7 @@ def test_each_way_to_offload(way, tokens, monkeypatch, device):
 
 @pytest.mark.gpu
 def test_with_streamed_group_offload():
-    case = build("qwen-image").to("cuda", torch.float32)
-    case.denoiser.cpu().enable_group_offload(torch.device("cuda"), num_blocks_per_group=1, use_stream=True)
+    case = offload(build("qwen-image").to("cuda", torch.float32), "streamed", "cuda")
     with mock.patch.object(packing, "UNDERFILLED_TOKENS", 0):
         assert {TABLES, PACKED} <= set(compared(case, num_inference_steps=5)[0].applied)
 
@@ -102,6 +102,13 @@ def test_weight_bytes_of_28_steps_at_real_proportions(name, changes, real, targe
     with accelerate.init_empty_weights():
         model = real()
     assert bytes_read(ours, case.denoiser, model) <= target * bytes_read(stock, case.denoiser, model)
+
+
+def test_a_users_registration_takes_the_place_of_a_family_that_came_later(monkeypatch):
+    case = build("cosmos-predict2")
+    monkeypatch.setitem(REGISTERED, type(case.denoiser), None)  # to be undone
+    register_family(type(case.denoiser), text_stages=[r"transformer_blocks\.\d+\.attn2\.to_[kv]"])
+    assert compared(case)[0].applied == ["text stages computed once"]
 
 
 def test_what_has_nothing_to_save_says_so():

@@ -8,5 +8,6 @@ FAMILY = Family(
     model="CosmosTransformer3DModel",
     processors=("CosmosAttnProcessor2_0", "CosmosAttnProcessor2_5"),
     plan=Plan,
+    replaceable=True,
     in_turns=is_plain,
 )

@@ -3,4 +3,4 @@
 from ..family import Family
 from ..plans.plan import Plan
 
-FAMILY = Family(name="ERNIE-Image", model="ErnieImageTransformer2DModel", plan=Plan)
+FAMILY = Family(name="ERNIE-Image", model="ErnieImageTransformer2DModel", plan=Plan, replaceable=True)

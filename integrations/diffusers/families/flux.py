@@ -49,4 +49,5 @@ LONGCAT = replace(
     model="LongCatImageTransformer2DModel",
     processors=("LongCatImageAttnProcessor",),
     modulation=Modulation(MODULATION, "time_embed"),
+    replaceable=True,
 )

@@ -17,6 +17,7 @@ FAMILY = Family(
     model="GlmImageTransformer2DModel",
     processors=("GlmImageAttnProcessor",),
     plan=Plan,
+    replaceable=True,
     modulation=Modulation(
         MODULATION,
         "time_condition_embed",

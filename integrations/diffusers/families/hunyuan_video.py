@@ -20,6 +20,7 @@ FAMILY = Family(
     model="HunyuanVideoTransformer3DModel",
     processors=("HunyuanVideoAttnProcessor2_0", "AttnProcessor2_0"),
     plan=Plan,
+    replaceable=True,
     modulation=Modulation(
         MODULATION, "time_text_embed", ("pooled_projections", "guidance"), schedule, "context_embedder"
     ),

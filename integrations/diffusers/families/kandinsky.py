@@ -10,6 +10,7 @@ KANDINSKY_5 = Family(
     model="Kandinsky5Transformer3DModel",
     processors=("Kandinsky5AttnProcessor",),
     plan=Plan,
+    replaceable=True,
     modulation=Modulation(r".*[._]modulation", r"\w*(time|pooled_text)_embeddings", ("pooled_projections",), as_given),
     in_turns=is_plain,
 )

@@ -20,6 +20,7 @@ VIDEO = Family(
     model="MiniMaxH3Transformer3DModel",
     processors=("MiniMaxH3AttnProcessor",),
     plan=Plan,
+    replaceable=True,
     modulation=Modulation(r"transformer_blocks\.\d+\.adaln_proj", "time_proj|time_embedder", (), schedule, "norm_out"),
 )
 IMAGE = replace(

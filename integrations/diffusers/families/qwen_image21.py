@@ -14,5 +14,6 @@ FAMILY = Family(
     model="QwenImage21Transformer2DModel",
     processors=("QwenImage21AttnProcessor", "QwenImage21FlexAttnProcessor"),
     plan=Plan,
+    replaceable=True,
     in_turns=in_turns,
 )

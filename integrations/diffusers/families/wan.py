@@ -98,7 +98,12 @@ FAMILY = Family(
     pack=pack,
 )
 VACE = replace(
-    FAMILY, name="Wan VACE", model="WanVACETransformer3DModel", layers=r"(vace_)?blocks\.\d+\.attn2", pack=None
+    FAMILY,
+    name="Wan VACE",
+    model="WanVACETransformer3DModel",
+    layers=r"(vace_)?blocks\.\d+\.attn2",
+    pack=None,
+    replaceable=True,
 )
 ANIMATE = Family(
     name="Wan Animate",
@@ -106,5 +111,6 @@ ANIMATE = Family(
     processors=("WanAttnProcessor", "WanAnimateFaceBlockAttnProcessor"),
     by_reference=("face_pixel_values",),
     plan=Plan,
+    replaceable=True,
     in_turns=is_plain,
 )

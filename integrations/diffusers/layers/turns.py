@@ -22,6 +22,10 @@ from cfgcache.patching import PerThread, attribute, patched
 
 from ...common import modules
 from ...common.fallback import Unsupported
+from ...common.offload import arrival_device
+from ...common.trees import map_tensors, tensors
+from .. import internals
+from ..batching import Arguments
 from ..branches import DenoiserCall, Forward
 
 OUT_OF_STEP = "they do not call the same modules in the same order"
@@ -58,10 +62,18 @@ def in_turns(calls: list[DenoiserCall], forward: Forward) -> list[Any]:
             first = forward(replace(calls[0], turn=0))
             if any(follower.request() for follower in followers):
                 raise Unsupported(OUT_OF_STEP)
-            return [first, *(follower.result for follower in followers)]
+            device = tensors(first)[0].device  # where the model's hooks left it
+            return [first, *(map_tensors(lambda x: x.to(device), follower.result) for follower in followers)]
         finally:
             for follower in followers:
                 follower.close()
+
+
+def later_turn(model: nn.Module, arguments: Arguments) -> Any:
+    """Its forward, inside the first branch's, which has run the model's own hooks and scaled its LoRA layers."""
+    if (device := arrival_device(model)) is not None:
+        arguments = map_tensors(lambda x: x.to(device), arguments)
+    return type(model).forward(model, **internals.without_lora_scale(arguments))
 
 
 def _on_call(block: nn.Module, stock: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,23 +1,88 @@
-"""Steers accelerate's and diffusers' offloading for the length of a pass. As in stock, one thread runs such a model."""
+"""Reads and steers accelerate's and diffusers' offloading. As in stock, one thread at a time runs such a model."""
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import nn
 
-from ..common import modules
+from .modules import accelerate_hooks, diffusers_hooks
+
+
+def offload_groups(model: nn.Module) -> list[Any]:
+    """The sets of weights that diffusers' group offload moves together."""
+    hooks = (diffusers_hooks(module).get("group_offloading") for module in model.modules())
+    return list({hook.group: None for hook in hooks if hook})
+
+
+def sequential_offload_hooks(model: nn.Module) -> list[Any]:
+    return [hook for module in model.modules() for hook in accelerate_hooks(module) if vars(hook).get("offload")]
+
+
+def is_offloaded(model: nn.Module) -> bool:
+    return bool(offload_groups(model)) or any(map(accelerate_hooks, model.modules()))
+
+
+def weights(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Its own parameters and buffers. Those that accelerate has offloaded are found, or named if they are on disk."""
+    for name, weight in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+        stores = (getattr(hook, "weights_map", None) for hook in accelerate_hooks(module))
+        store, key = next((each for each in stores if each is not None), None), name
+        if not weight.is_meta or store is None:
+            yield name, weight
+            continue
+        while hasattr(store, "prefix"):
+            store, key = store.dataset, store.prefix + key
+        if key in (in_memory := getattr(store, "state_dict", store)):
+            yield name, (weight.dtype, in_memory[key])
+        else:
+            file = Path(store.index[key].get("safetensors_file") or Path(store.save_folder, f"{key}.dat"))
+            yield name, (weight.dtype, key, file, file.stat().st_mtime_ns)
+
+
+def weights_on_disk(model: nn.Module) -> dict[int, Any]:
+    """By identity, what names the contents of the weights for which group offload leaves unwritten memory."""
+    groups = [group for group in offload_groups(model) if group.offload_to_disk_path is not None]
+    files = [(group, Path(group.safetensors_file_path)) for group in groups]
+    return {
+        id(x): (key, file, file.stat().st_mtime_ns) for group, file in files for key, x in group.key_to_tensor.items()
+    }
+
+
+def model_offload_hook(module: nn.Module) -> Any:
+    return next((hook for hook in accelerate_hooks(module) if hasattr(hook, "prev_module_hook")), None)
+
+
+def onload(module: nn.Module) -> None:
+    """What model offload does as the module is called."""
+    model_offload_hook(module).pre_forward(module)
+
+
+def offload_previous(module: nn.Module) -> None:
+    """The first half of that."""
+    if previous := model_offload_hook(module).prev_module_hook:
+        previous.offload()
+
+
+def arrival_device(model: nn.Module) -> Any:
+    """Where the model's own hooks send its arguments, if anywhere."""
+    if hook := diffusers_hooks(model).get("group_offloading"):
+        return hook.group.onload_device
+    return next(
+        (x for hook in accelerate_hooks(model) if (x := getattr(hook, "execution_device", None)) is not None), None
+    )
 
 
 class Offloading:
     """The hooks that bring a model's weights to the device in each pass."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._groups = modules.offload_groups(model)
-        self._hooks = modules.sequential_offload_hooks(model)
+        self._groups = offload_groups(model)
+        self._hooks = sequential_offload_hooks(model)
         self._thinned: dict[frozenset[nn.Module], list[dict[str, Any]]] = {}
 
     def __bool__(self) -> bool:
@@ -39,7 +104,7 @@ class Offloading:
         loaded: set[Any] = set()
         due: dict[Any, Callable[[], Any]] = {}
 
-        def onload(group: Any, stock: Any) -> None:
+        def arrive(group: Any, stock: Any) -> None:
             if group not in loaded:
                 loaded.add(group)
                 stock()
@@ -64,7 +129,7 @@ class Offloading:
 
         with ExitStack() as stack:
             for group in self._groups:
-                moves = {"onload_": partial(onload, group, group.onload_)}
+                moves = {"onload_": partial(arrive, group, group.onload_)}
                 moves["offload_"] = partial(offload, group, group.offload_)
                 stack.enter_context(_replaced(group, **{name: _Eager(move) for name, move in moves.items()}))
             for hook in self._hooks:
