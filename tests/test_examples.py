@@ -67,6 +67,7 @@ def test_one_merged_forward_equals_three_serial_ones():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_ranks(tmp_path):
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     command = [*launch, "--nproc-per-node", "2", EXAMPLES / "two_ranks.py"]

@@ -21,12 +21,12 @@ def closeness(model, stock, **options):
     ("name", "scheduler"),
     [
         ("flow", "Euler"),
-        ("flow", "UniPC"),
+        pytest.param("flow", "UniPC", marks=pytest.mark.exhaustive),
         ("flow", "DPM++ SDE"),
         ("epsilon", "DDIM"),
-        ("epsilon", "Heun"),
-        ("epsilon", "Euler ancestral"),
-        ("v_prediction", "PNDM"),
+        pytest.param("epsilon", "Heun", marks=pytest.mark.exhaustive),
+        pytest.param("epsilon", "Euler ancestral", marks=pytest.mark.exhaustive),
+        pytest.param("v_prediction", "PNDM", marks=pytest.mark.exhaustive),
         ("v_prediction", "DPM++ SDE"),
     ],
 )

@@ -198,6 +198,7 @@ def test_a_failure_at_any_module_call(name, failure):
     assert [set(vars(module)) for module in model.modules()] == before
 
 
+@pytest.mark.exhaustive
 def test_a_thousand_calls_of_mixed_sizes_leave_memory_flat():
     case, sizes = build("sana", num_layers=1), itertools.cycle([32, 64, 96])
     slots, width = case.inputs["prompt_embeds"].shape[1:]

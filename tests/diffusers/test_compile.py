@@ -94,13 +94,33 @@ def ten_prompts(name, slots=24):
     ("name", "how", "options", "savings"),
     [
         ("qwen-image", "blocks", {"tables": True}, {"branches packed", "modulation computed ahead"}),
-        ("qwen-image", "in place", {"tables": True}, {"branches packed", "modulation computed ahead"}),
-        ("flux", "blocks", {"tables": True}, {"branches packed", "modulation computed ahead"}),
+        pytest.param(
+            "qwen-image",
+            "in place",
+            {"tables": True},
+            {"branches packed", "modulation computed ahead"},
+            marks=pytest.mark.exhaustive,
+        ),
+        pytest.param(
+            "flux",
+            "blocks",
+            {"tables": True},
+            {"branches packed", "modulation computed ahead"},
+            marks=pytest.mark.exhaustive,
+        ),
         ("flux", "wrapped", {"tables": True}, {"branches packed", "modulation computed ahead"}),
-        ("krea2", "blocks", {}, {"branches packed", "padding dropped", "text stages computed once"}),
+        pytest.param(
+            "krea2",
+            "blocks",
+            {},
+            {"branches packed", "padding dropped", "text stages computed once"},
+            marks=pytest.mark.exhaustive,
+        ),
         ("krea2", "forward", {}, {"branches packed", "padding dropped", "text stages computed once"}),
         ("ideogram4", "blocks", {}, {"padding dropped", "text stages computed once"}),
-        ("ideogram4", "in place", {}, {"padding dropped", "text stages computed once"}),
+        pytest.param(
+            "ideogram4", "in place", {}, {"padding dropped", "text stages computed once"}, marks=pytest.mark.exhaustive
+        ),
     ],
 )
 def test_ten_prompts_add_at_most_two_graphs(name, how, options, savings):
@@ -126,9 +146,9 @@ def test_ten_prompts_add_at_most_two_graphs(name, how, options, savings):
     [
         ("auraflow", "in place", "identical tokens folded"),
         ("sd", "in place", "image stages shared"),
-        ("z-image", "blocks", "image stages shared"),
-        ("hunyuan-video", "blocks", "padding dropped"),
-        ("wan", "in place", "branches packed"),
+        pytest.param("z-image", "blocks", "image stages shared", marks=pytest.mark.exhaustive),
+        pytest.param("hunyuan-video", "blocks", "padding dropped", marks=pytest.mark.exhaustive),
+        pytest.param("wan", "in place", "branches packed", marks=pytest.mark.exhaustive),
     ],
 )
 def test_other_savings_survive_compiling(name, how, saving):
@@ -141,7 +161,7 @@ def test_other_savings_survive_compiling(name, how, saving):
     assert saving in handle.report().applied and len(graphs) == built > 0
 
 
-@pytest.mark.parametrize("way", ["block", "sequential"])
+@pytest.mark.parametrize("way", ["block", pytest.param("sequential", marks=pytest.mark.exhaustive)])
 def test_compiled_blocks_take_turns_under_offload(way, monkeypatch):
     monkeypatch.setattr(packing, "UNDERFILLED_TOKENS", 0)
     case = build("qwen-image")
@@ -226,7 +246,9 @@ def test_a_graph_that_goes_past_cfgcache_is_noticed(monkeypatch):
     assert_falls_back(case, "does not call cfgcache's attention")
 
 
-@pytest.mark.parametrize("name", ["flux", "qwen-image", "qwen-image-padded"])
+@pytest.mark.parametrize(
+    "name", [*(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("flux", "qwen-image")), "qwen-image-padded"]
+)
 def test_a_budget_on_a_compiled_joint_model_is_no_cause_for_a_warning(name):
     case = build(name)
     expected = budgeted(case)[0]

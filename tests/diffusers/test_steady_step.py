@@ -35,7 +35,7 @@ def added_waits(case, steps=(5, 6), **options):
 
 
 @pytest.mark.parametrize(
-    "name", [name if name in DEEP else pytest.param(name, marks=pytest.mark.slow) for name in LIBRARY_LOOPS]
+    "name", [name if name in DEEP else pytest.param(name, marks=pytest.mark.exhaustive) for name in LIBRARY_LOOPS]
 )
 def test_the_exact_mode_adds_no_wait(name):
     steps = (20, 24) if name.startswith("wan2.2") else (8, 12) if name.endswith(("img2img", "wan-video")) else (5, 6)

@@ -153,6 +153,7 @@ def test_a_missing_name_costs_only_its_family(monkeypatch):
     ],
     ids=["diffusers", "one of its models"],
 )
+@pytest.mark.exhaustive
 def test_the_rest_works_without(missing, program):
     # diffusers imports all its models together, so one of them can go missing only afterwards.
     first = "import diffusers.models.transformers; " * (missing != "diffusers")

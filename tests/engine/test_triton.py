@@ -237,6 +237,7 @@ def test_a_whole_generate(storage, triton_device):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_kernel_builds_for_real_gpus():
     """In a process of its own, since this one has Triton's interpreter."""
     command = [sys.executable, "-m", "tests.engine.builds"]
