@@ -33,6 +33,7 @@ from .layers.layer import CountPasses, Layer
 from .layers.packing import Packing
 from .layers.tables import Tables
 from .layers.turns import later_turn
+from .plans import compiled
 from .prompt_cache import PromptCacheScope
 from .spec import DenoiserSpec, parameter_names
 
@@ -130,7 +131,8 @@ class Run:
             named = dict(call.arguments)
             if call.turn:
                 return later_turn(spec.model, named)
-            return stock(*[named.pop(name) for name in positional], **named)
+            with compiled.eagerly(spec.compiled and spec.has_modulation_on_host and not compiled.is_tabled.value):
+                return stock(*[named.pop(name) for name in positional], **named)
 
         outermost = module.forward
         try:

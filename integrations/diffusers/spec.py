@@ -183,6 +183,11 @@ class DenoiserSpec:
         return self.matching(self.family.modulation.layers if self.family and self.family.modulation else "")
 
     @property
+    def has_modulation_on_host(self) -> bool:
+        """By `offload_modulation`, whose hooks would break a graph that called those layers."""
+        return any(map(modules.accelerate_hooks, self.modulation[:1])) and not modules.accelerate_hooks(self.model)
+
+    @property
     def time_path(self) -> Chain:
         """The modulation, and then the modules that make its input."""
         assert self.family and self.family.modulation

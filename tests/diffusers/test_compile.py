@@ -8,6 +8,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 import cfgcache
+from cfgcache.integrations.diffusers import offload_modulation
 from cfgcache.integrations.diffusers.layers import packing
 from cfgcache.integrations.diffusers.plans import compiled as operator
 from tests.fixtures.harness import assert_exact, assert_falls_back, build, predictions, worst_error
@@ -174,6 +175,17 @@ def test_compiled_blocks_take_turns_under_offload(way, monkeypatch):
         built = len(graphs)
         case(num_inference_steps=5)
     assert handle.report().passes_packed == 4 and len(graphs) == built
+
+
+@pytest.mark.parametrize("tables", [True, False])
+def test_modulation_on_the_host_breaks_no_graph(tables):
+    case = build("qwen-image", num_layers=1)
+    expected = predictions(case)
+    offload_modulation(case.pipe, "cpu")
+    graphs = compiled(case, "blocks")
+    with cfgcache.enable(case.pipe, tables=tables, pack=False):
+        check(case, expected)
+    assert bool(graphs) == tables
 
 
 @pytest.mark.exhaustive

@@ -13,12 +13,12 @@ from peft import LoraConfig
 import cfgcache
 from cfgcache.integrations.diffusers import offload_modulation, register_family
 from cfgcache.integrations.diffusers.families import REGISTERED
-from cfgcache.integrations.diffusers.layers import packing
+from cfgcache.integrations.diffusers.layers import packing, tables
 from tests.fixtures import harness
 from tests.fixtures.counting import count_flops, peak_bytes
 from tests.fixtures.harness import predictions, worst_error
 from tests.fixtures.offloaded_pipelines import OFFLOADED
-from tests.fixtures.probes import budgeted
+from tests.fixtures.probes import at_step, budgeted
 from tests.fixtures.weights import WAYS, bytes_read, loads, offload
 
 TABLES, PACKED = "modulation computed ahead", "branches packed"
@@ -141,6 +141,29 @@ def test_in_bfloat16_every_timestep_is_in_the_table(name):
     assert max(modulation(ours)) <= 2 and worst_error(got, exact) < 1.5 * worst_error(stock, exact)
 
 
+@pytest.mark.parametrize("name", ["flux", "qwen-image"])
+@pytest.mark.parametrize("pack", [False, True])
+def test_one_timestep_for_a_batch_of_prompts(name, pack):
+    """As modular Flux and loops written by hand give it."""
+    case = build(name, prompt=(7, 5), negative=(2, 2))
+    one = lambda module, args, kwargs: (args, kwargs | {"timestep": kwargs["timestep"][:1]})  # noqa: E731
+    case.denoiser.register_forward_pre_hook(one, with_kwargs=True)
+    assert TABLES in compared(case, {"tables": True, "pack": pack})[0].applied
+
+
+@pytest.mark.usefixtures("large")
+@pytest.mark.parametrize("edited", ["prompt_embeds_clip", "negative_prompt_embeds_clip"])
+def test_turns_in_which_only_one_branch_has_a_table(edited, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_TIMESTEPS", 5)
+    edit = at_step(1, lambda pipe, tensors: {edited: tensors[edited] / 2})
+    call = {"callback_on_step_end": edit, "callback_on_step_end_tensor_inputs": [edited], "num_inference_steps": 8}
+    case = offload(build("kandinsky5"), "disk")
+    expected = predictions(case, **call)
+    with cfgcache.enable(case.pipe) as handle:
+        assert worst_error(predictions(case, **call), expected) < 1e-4
+    assert {TABLES, PACKED} <= set(handle.report().applied)
+
+
 def test_a_timestep_that_the_table_lacks():
     def nudge(module, args, kwargs):
         calls.append(1)
@@ -187,11 +210,11 @@ def test_a_layer_that_is_called_twice_is_left_to_stock():
 @pytest.mark.usefixtures("large")
 @pytest.mark.parametrize("predict", ["all", "guidance"])
 def test_with_a_budget(predict):
-    expected = budgeted(build("qwen-image"), 0.75, predict)[0]
-    case = offload(build("qwen-image"), "block")
+    expected = budgeted(build("flux"), 0.75, predict)[0]
+    case = offload(build("flux"), "block")
     with loads(case.denoiser) as ours:
         got, report = budgeted(case, 0.75, predict)
-    assert worst_error(got, expected) < 1e-3 and set(modulation(ours)) == {1} and report.spent <= 0.75
+    assert worst_error(got, expected) < 1e-3 and set(modulation(ours)) == {2} and report.spent <= 0.75
 
 
 @pytest.mark.parametrize("way", ["sequential", "disk"])
@@ -227,11 +250,11 @@ def test_modulation_can_stay_on_the_host(device):
 
 
 @pytest.mark.parametrize("name", ["qwen-image", "qwen-image-edit", "flux", "lumina2", "krea2", "wan"])
-@pytest.mark.parametrize("tables", [False, True])
-def test_a_packed_call_does_no_more_arithmetic_than_stock(name, tables):
+@pytest.mark.parametrize("tabled", [False, True])
+def test_a_packed_call_does_no_more_arithmetic_than_stock(name, tabled):
     case = build(name)
     stock = count_flops(case)
-    with cfgcache.enable(case.pipe, pack=True, tables=tables) as handle:
+    with cfgcache.enable(case.pipe, pack=True, tables=tabled) as handle:
         assert count_flops(case) <= stock and handle.report().passes_packed
 
 

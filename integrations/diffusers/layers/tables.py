@@ -6,7 +6,6 @@ fetch their weights.
 """
 
 import functools
-from collections.abc import Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -21,8 +20,7 @@ from cfgcache.patching import PerThread, Slot, patched
 from ...common.fallback import Unsupported, as_unsupported
 from ...common.trees import copied, map_tensors, nbytes, tensors, tree_map
 from .. import internals
-from ..batching import Arguments
-from ..branches import DenoiserCall, Forward
+from ..branches import MAX_BRANCHES, DenoiserCall, Forward
 from ..family import Modulation
 from ..plans import compiled
 from ..prompt_cache import PromptCacheScope
@@ -62,17 +60,19 @@ class Tables(Layer):
         self._pays: bool | None = True if context.options.tables is True else None
         self._misses = 0
         self._is_serving = False  # so that the modulation's weights are not on the device
-        self._tables: dict[Hashable, Table] = {}
-        self._used: set[Hashable] = set()  # in this step
+        self._tables: dict[tuple[Any, ...], Table] = {}
 
     def __call__(self, call: DenoiserCall, forward: Forward) -> Any:
         spec = call.spec
         if self._pays is None:
             self._pays = spec.is_group_offloaded or any(internals.has_slow_weights(each) for each in spec.modulation)
-        if not self._pays or (call.is_packed and spec.why_not(spec.check_tabled)):
+        is_led_by_stock = bool(call.turn) and not self._is_serving
+        if not self._pays or is_led_by_stock or (call.is_packed and spec.why_not(spec.check_tabled)):
             return forward(call)
         spec.check_tabled()
-        times = _times(call.parts[0] if call.parts else call)  # the one wait for the device
+        given, call = call, self._with_a_time_for_each_row(call)
+        times = call.arguments[spec.time].tolist()  # the one wait for the device
+        times = times[: len(times) // len(call.parts or [call])]
         found = [self._find(part, times) for part in call.parts or [call]]
         if not call.is_packed and found == [None] and (table := self._plan(call, times)):
             return self._fill(call, forward, table, times)
@@ -82,7 +82,7 @@ class Tables(Layer):
                 raise Unsupported("only some of them have a modulation table")
             if self._misses > MAX_MISSES and not call.is_packed:
                 raise Unsupported("the denoiser's timesteps are not the scheduler's")
-            return forward(call)
+            return forward(given)
         self._misses = 0
         return self._serve(call, forward, [(table, table.rows(times)) for table in found if table])
 
@@ -92,29 +92,37 @@ class Tables(Layer):
             self.context.fall_back(message, "computing modulation in every pass")
         self.context.note_fallback(message)
 
-    def end_step(self, scheduler: Any, arguments: Arguments) -> None:
-        if self._used:  # a budget skips whole steps
-            self._tables, self._used = {key: self._tables[key] for key in self._used}, set()
-
     def release(self) -> None:
-        self._tables, self._used = {}, set()
+        self._tables = {}
 
     @property
     def nbytes(self) -> int:
         return nbytes([table.outputs for table in self._tables.values()])
 
+    def _with_a_time_for_each_row(self, call: DenoiserCall) -> DenoiserCall:
+        """Some pipelines leave the model to broadcast one."""
+        time = call.arguments.get(call.spec.time)
+        if not isinstance(time, Tensor) or time.ndim != 1:
+            raise Unsupported("the timestep is not one number for each sample")
+        if call.arguments.get("timestep_r") is not None:
+            raise Unsupported("the denoiser takes a second timestep")
+        time = time.expand(call.rows) if len(time) == 1 else time
+        if any(len(x) not in (1, len(time)) for x in tensors(list(map(call.arguments.get, self._modulation.inputs)))):
+            raise Unsupported("its inputs do not have a row for each timestep")
+        return replace(call, arguments=call.arguments | {call.spec.time: time})
+
     def _inputs(self, call: DenoiserCall) -> list[str]:
         """A LoRA's scale is among the `...kwargs`."""
         return [name for name in call.branch.condition if name in self._modulation.inputs or name.endswith("kwargs")]
 
-    def _key(self, call: DenoiserCall) -> Hashable:
+    def _key(self, call: DenoiserCall) -> tuple[Any, ...]:
         return call.spec.revision, *(call.branch.condition[name] for name in self._inputs(call))
 
     def _find(self, call: DenoiserCall, times: list[float]) -> Table | None:
         table = self._tables.get(key := self._key(call))
         if table is None or table.rows(times) is None:
             return None
-        self._used.add(key)
+        self._tables[key] = self._tables.pop(key)  # the most recent is last
         return table
 
     def _plan(self, call: DenoiserCall, times: list[float]) -> Table | None:
@@ -131,7 +139,9 @@ class Tables(Layer):
 
     def _fill(self, call: DenoiserCall, forward: Forward, table: Table, times: list[float]) -> Any:
         spec, prompts, rows = call.spec, self._prompts, table.rows(times)
-        time = call.arguments[spec.time]
+        time, stale = call.arguments[spec.time], self._key(call)
+        current = [(key, each) for key, each in self._tables.items() if key[0] == spec.revision and key != stale]
+        self._tables = dict(current[1 - MAX_BRANCHES :])
         values = [list(table.places), table.samples, time.dtype, [x.dtype for x in tensors(call.latents)]]
         values += [{name: call.arguments[name] for name in self._inputs(call)}, time.device]
         keys = prompts.keys(WHAT, spec.time_path, None, [values], spec.model) if prompts.cache else []
@@ -148,7 +158,6 @@ class Tables(Layer):
                 size = nbytes(table.outputs)
                 prompts.put(WHAT, spec.time_path, size, lambda: {keys[0]: (table, size)})
         self._tables[self._key(call)] = table
-        self._used.add(self._key(call))
         return output
 
     def _compare(self, call: DenoiserCall, forward: Forward, found: Any, first: Any, failure: str) -> None:
@@ -200,16 +209,6 @@ class Tables(Layer):
             raise Unsupported("the denoiser does not call the modulation layers that it did")
         self.context.note("modulation computed ahead")
         return output
-
-
-def _times(call: DenoiserCall) -> list[float]:
-    time = call.arguments.get(call.spec.time)
-    if not isinstance(time, Tensor) or time.ndim != 1:
-        raise Unsupported("the timestep is not one number for each sample")
-    others = (name for name in call.moving if name != call.spec.time and name.startswith("timestep_r"))
-    if any(call.arguments[name] is not None for name in others):
-        raise Unsupported("the denoiser takes a second timestep")
-    return time.tolist()
 
 
 def _select(found: list[tuple[Any, Tensor]]) -> Any:
