@@ -1,6 +1,7 @@
 """Temporary wrappers on objects that threads share. Each stays for as long as any thread needs it."""
 
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -82,13 +83,16 @@ class _ClassTable:
 
 
 @functools.lru_cache
-def _signed(kind: Any) -> type[Patch]:
+def _signed(kind: Any, is_traced: bool) -> type[Patch]:
     """For objects of that kind. diffusers picks a processor's arguments by `signature(processor.__call__)`."""
 
     def call(self: Patch, /, *args: Any, **kwargs: Any) -> Any:
         return self.around(self.__wrapped__, *args, **kwargs)
 
-    vars(call)["__wrapped__"] = kind.__call__
+    # A finished signature is much faster, but `torch.compile` cannot always read one.
+    vars(call).update(
+        {"__wrapped__": kind.__call__} if is_traced else {"__signature__": inspect.signature(kind.__call__)}
+    )
     return type("Patch", (Patch,), {"__call__": call})
 
 
@@ -97,7 +101,7 @@ class Slot(NamedTuple):
     key: Any
     around: Callable[..., Any]
     inherited: Any = None  # what `key` resolves to while the table lacks it
-    as_method: bool = False  # `torch.compile` guards on a method's code, and on any other `forward`'s identity
+    is_traced: bool = False  # by `torch.compile`
 
 
 def attribute(owner: Any, name: str, around: Callable[..., Any]) -> Slot:
@@ -123,13 +127,14 @@ def patched(slots: Iterable[Slot]) -> Iterator[None]:
     held = []
     try:
         with _lock:
-            for table, key, around, inherited, as_method in slots:
+            for table, key, around, inherited, is_traced in slots:
                 current = table.get(key, inherited)
-                kind = _MethodPatch if isinstance(table, _ClassTable) else _signed(current.__class__)
+                kind = _MethodPatch if isinstance(table, _ClassTable) else _signed(current.__class__, is_traced)
                 patch = _as_patch(current) or kind(current, around, key not in table)
                 patch.users += 1
                 held.append((table, key, patch))
-                table[key] = patch.__call__ if as_method else patch
+                # A graph is guarded on a method's code, but on any other `forward`'s identity.
+                table[key] = patch.__call__ if is_traced and key == "forward" else patch
         yield
     finally:
         with _lock:

@@ -227,7 +227,7 @@ class DenoiserSpec:
     def patch(self, module: nn.Module, around: Callable[..., Any]) -> Slot:
         """Around a module's forward: outside its own compiled code, and seen by any graph that holds it."""
         is_traced = self.compiled and not modules.is_compiled(module)
-        return attribute(module, modules.entry_point(module), around)._replace(as_method=is_traced)
+        return attribute(module, modules.entry_point(module), around)._replace(is_traced=is_traced)
 
     def _named(self, pattern: str) -> list[str]:
         return list(filter(re.compile(pattern).fullmatch, list(self._modules)[1:]))

@@ -145,7 +145,8 @@ class AttentionPlan(Plan):
         return NaiveCache(len(self.spec.layers), kv_bits=self.context.options.kv_bits)
 
     def slots(self) -> list[Slot]:
-        return [attribute(attn, "processor", _patch_for(layer)) for attn, layer in self.spec.layers.items()]
+        layers, is_traced = self.spec.layers.items(), self.spec.compiled
+        return [Slot(vars(attn), "processor", _patch_for(layer), attn.processor, is_traced) for attn, layer in layers]
 
     def forward(self, call: DenoiserCall, forward: Forward) -> Any:
         self.served = set()
