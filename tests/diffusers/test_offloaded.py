@@ -55,6 +55,7 @@ def modulation(counts):
     return [count for name, count in counts.items() if any(mark in name for mark in marks) and "refiner" not in name]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("large")
 @pytest.mark.parametrize("name", [*TABLED, *ONE_BRANCH, *IN_TURNS])
 def test_each_family_under_sequential_offload(name):

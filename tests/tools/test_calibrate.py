@@ -1,5 +1,6 @@
 """`cfgcache.calibrate`, on tiny pipelines. Its quality on trained models is in the benchmark."""
 
+import copy
 import gc
 import math
 from dataclasses import replace
@@ -211,6 +212,7 @@ def test_the_pipeline_is_left_as_it_was(interrupted_at):
             raise KeyboardInterrupt
 
     case.denoiser.conv_out.register_forward_hook(interrupt)
+    copy.copy(case.pipe.scheduler)  # Python notes `__slotnames__` on a class at its first copy
     before, random_state = state(), torch.get_rng_state()
     try:
         calibrated(case, num_inference_steps=4)

@@ -37,6 +37,7 @@ def tensor_parallel(folder, more, options):
     return report.rank, report.cache_bytes / whole.cache_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "more", "options", "share"),
     [
@@ -80,6 +81,7 @@ def stage(kind):
     return rank
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["static", "paged"])
 def test_a_pipeline_of_two_stages(kind, two):
     assert two.run(stage, kind) == [0, 1]
