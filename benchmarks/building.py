@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import nn
@@ -30,6 +31,13 @@ def build_on(device: str, workload: Callable[[], Case]) -> Case:
         case = workload()
     case.pipe.scheduler = case.pipe.scheduler.from_config(case.pipe.scheduler.config)  # in fp32, on the host
     return case.to(device, torch.bfloat16)
+
+
+def called_with(build: Callable[[], Case], **inputs: Any) -> Case:
+    """For the pipeline's inputs that its builder has no argument for."""
+    case = build()
+    case.inputs |= inputs
+    return case
 
 
 def sharing_weights(model: nn.Module) -> nn.Module:

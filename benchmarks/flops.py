@@ -44,7 +44,7 @@ def _with_values(fake: torch.Tensor) -> torch.Tensor:
     return torch.randn(fake.shape) if fake.is_floating_point() else torch.ones(fake.shape, dtype=fake.dtype)
 
 
-class _Masks(TorchFunctionMode):
+class RealMasks(TorchFunctionMode):
     """Lets real masks meet fake tensors, and keeps [tokens, tokens] masks from being built."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -66,7 +66,7 @@ def main() -> None:
     for name in matching(REAL, sys.argv[1:]):
         case = weightless(REAL[name])
         call = partial(case, output_type="latent")
-        with _Masks():
+        with RealMasks():
             stock = flops_of_a_full_call(call)
             # Plan as for half precision on a GPU, where cross-attention leaves runs of identical keys unfolded.
             with (

@@ -18,15 +18,10 @@ from tests.fixtures.joint_pipelines import flux, hunyuan_video15, ideogram4, ltx
 from tests.fixtures.more_pipelines import auraflow, chroma, flux2, flux3, krea2, sana_video, sd3_without_t5
 from tests.fixtures.pipelines import Case
 
+from .building import called_with
+
 PROMPT = {"prompt": (30,), "negative": (1,)}
 TEMPLATED = {"prompt": (30,), "negative": (5,)}
-
-
-def _called_with(build: Callable[[], Case], **inputs: Any) -> Case:
-    """For the pipeline's inputs that its builder has no argument for."""
-    case = build()
-    case.inputs |= inputs
-    return case
 
 
 def _hunyuan(*args: Any, glyphs: int, vision: int, **config: Any) -> Case:
@@ -106,7 +101,7 @@ NARROW = {
         axes_dim_rope=AXES,
     ),
     "LTX-2": partial(
-        _called_with,
+        called_with,
         partial(ltx2, 256, 25, **PROMPT, slots=64, **LTX2, caption_channels=240),
         spatio_temporal_guidance_blocks=[1],
     ),
@@ -137,7 +132,7 @@ REAL = {
         ideogram4, 2048, (30,), 2048, **_defaults(diffusers.Ideogram4Transformer2DModel, "llm_features_dim")
     ),
     "HunyuanVideo 1.5, 848 x 480 px, 121 frames": partial(
-        _called_with, partial(_hunyuan, 480, 121, slots=1000, glyphs=256, vision=729, **HUNYUAN_REAL), width=848
+        called_with, partial(_hunyuan, 480, 121, slots=1000, glyphs=256, vision=729, **HUNYUAN_REAL), width=848
     ),
     "AuraFlow, 1024 px": partial(
         auraflow,
@@ -170,7 +165,7 @@ REAL = {
         lumina2, 1024, **PROMPT, slots=256, **_defaults(diffusers.Lumina2Transformer2DModel, cap_feat_dim=2304)
     ),
     "LTX-2, 768 x 512 px, 121 frames": partial(
-        _called_with,
+        called_with,
         partial(ltx2, 512, 121, **PROMPT, slots=1024, **LTX2_REAL),
         width=768,
         spatio_temporal_guidance_blocks=[28],
@@ -179,7 +174,7 @@ REAL = {
         flux3, 1024, **PROMPT, slots=80, **_defaults(diffusers.Flux3Transformer2DModel, "cond_in_channels")
     ),
     "Sana video 2B, 832 x 480 px, 81 frames": partial(
-        _called_with,
+        called_with,
         partial(sana_video, 480, 81, **PROMPT, slots=300, **SANA_REAL, num_layers=20, mlp_ratio=3.0),
         width=832,
     ),

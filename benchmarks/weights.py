@@ -20,6 +20,7 @@ from tests.fixtures.offloaded_pipelines import OFFLOADED
 from tests.fixtures.weights import bytes_read, loads, offload
 
 from .building import matching
+from .headroom import WORKLOADS
 from .quality import silence
 from .speed import REAL
 from .tables import show
@@ -32,11 +33,13 @@ NAMES = (
 )
 
 
-def real_model(small: Any) -> torch.nn.Module:
+def real_model(name: str, small: Any) -> torch.nn.Module:
     """The benchmarks' real-size model of that class, or else the class's default."""
+    if name in WORKLOADS:
+        return WORKLOADS[name].model()
     with init_empty_weights():
-        for name in matching(REAL, [family_of(type(small)).name.split()[0].replace("Stable", "SD")]):
-            model = REAL[name]().denoiser
+        for workload in matching(REAL, [family_of(type(small)).name.split()[0].replace("Stable", "SD")]):
+            model = REAL[workload]().denoiser
             if type(model) is type(small) and hasattr(model, "add_embedding") == hasattr(small, "add_embedding"):
                 return model
         return type(small)()
@@ -47,7 +50,7 @@ def rows(names: list[str]) -> Iterator[dict[str, Any]]:
         torch.manual_seed(0)
         case, read = offload(SMALL[name](), "sequential"), []
         steps = {} if name == "minimax-h3-image" else {"num_inference_steps": STEPS}  # its six are distilled
-        real = real_model(case.denoiser)
+        real = real_model(name, case.denoiser)
         for _ in range(2):
             with loads(case.denoiser) as counts, mock.patch.object(packing, "UNDERFILLED_TOKENS", 0):
                 case(**steps)

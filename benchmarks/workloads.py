@@ -4,6 +4,8 @@ from functools import partial
 
 from tests.fixtures.pipelines import cosmos3, ltx, omnigen, pixart, sana, stable_diffusion, wan
 
+from .building import called_with
+
 PROMPT = {"prompt": (30,), "negative": (1,)}
 SDXL_BLOCKS = {
     "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
@@ -166,6 +168,11 @@ REAL = {
         num_layers=30,
     ),
 }
-REAL["Wan 1.3B, 640 px, 81 frames, near its default size"] = partial(
-    wan, 640, 81, **REAL["Wan 1.3B, 640 px, 17 frames"].keywords
-)
+REAL |= {  # the pipelines' default sizes
+    "Wan 1.3B, 832 x 480 px, 81 frames": partial(
+        called_with, REAL["Wan 1.3B, 640 px, 17 frames"], height=480, width=832, num_frames=81
+    ),
+    "LTX 2B, 704 x 512 px, 161 frames": partial(
+        called_with, REAL["LTX 2B, 512 px, 121 frames"], width=704, num_frames=161
+    ),
+}
