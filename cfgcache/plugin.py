@@ -90,7 +90,7 @@ class Handle:
         options = self._current_options().changed(**changes)  # raises on a bad one
         if changes.get("profile") is not None:
             changes["profile"] = options.profile  # read once
-            check_profile(self._target(), options)
+            self._check_fits_any(options)
         if own_cache := "prompt_cache" in changes and options.prompt_cache:
             changes["prompt_cache"] = own_cache
         block = _Scope(weakref.ref(self), changes)
@@ -128,6 +128,12 @@ class Handle:
         if target is self._target():
             raise RuntimeError("this handle has been disabled, or replaced by a later enable")
         raise ValueError(f"this {type(target).__name__} is not the handle's; call handle.add with it first")
+
+    def _check_fits_any(self, options: Options) -> None:
+        """The others' calls then run the default rule, and say why."""
+        targets = (target for target, handle in list(_handles.items()) if handle is self)
+        if options.profile and not any(_denoisers(target) == _fitted_for(options.profile) for target in targets):
+            check_profile(self._target(), options)
 
     def _attach(self, target: Any) -> None:
         integration, target = _resolve(target)
@@ -232,10 +238,18 @@ def _detach(target: Any) -> None:
     _resolve(target)[0].detach(target)
 
 
+def _denoisers(target: Any) -> tuple[str, ...]:
+    return _resolve(target)[0].denoisers(target)
+
+
+def _fitted_for(profile: Profile) -> tuple[str, ...]:
+    return profile.entries[0].fitted_for.denoisers
+
+
 def check_profile(target: Any, options: Options) -> None:
     if options.profile is None:
         return
-    fitted, found = options.profile.entries[0].fitted_for.denoisers, _resolve(target)[0].denoisers(target)
+    fitted, found = _fitted_for(options.profile), _denoisers(target)
     if fitted != found:
         raise ValueError(
             f"the profile {options.profile.name} was fitted for {', '.join(fitted)}, and this {type(target).__name__} "

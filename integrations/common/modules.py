@@ -134,7 +134,7 @@ def foreign_forward(module: nn.Module, tolerated: Collection[str] = ()) -> str |
         if name == "group_offloading" and hook.config.stream is not None and hook.config.offload_type == "leaf_level":
             return "is under streamed leaf-level offload"
     for part in accelerate_hooks(module):
-        if type(part).__module__ not in _HOOK_MODULES:
+        if not type(part).__module__.startswith((*_HOOK_MODULES, "cfgcache.")):
             return f"has the accelerate hook {type(part).__name__}"
     forward, _ = _own_forward(module)
     if forward is not None and getattr(forward, "__func__", None) is not type(module).forward:

@@ -1,6 +1,6 @@
 """Reads and steers accelerate's and diffusers' offloading. As in stock, one thread at a time runs such a model."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,12 @@ def offload_groups(model: nn.Module) -> list[Any]:
     """The sets of weights that diffusers' group offload moves together."""
     hooks = (diffusers_hooks(module).get("group_offloading") for module in model.modules())
     return list({hook.group: None for hook in hooks if hook})
+
+
+def groups_on_disk(modules: Iterable[nn.Module]) -> list[Any]:
+    """Between their passes, their weights are unwritten memory."""
+    hooks = (diffusers_hooks(module).get("group_offloading") for module in modules)
+    return list({hook.group: None for hook in hooks if hook and hook.group.offload_to_disk_path is not None})
 
 
 def sequential_offload_hooks(model: nn.Module) -> list[Any]:
@@ -46,8 +52,7 @@ def weights(module: nn.Module) -> Iterator[tuple[str, Any]]:
 
 def weights_on_disk(model: nn.Module) -> dict[int, Any]:
     """By identity, what names the contents of the weights for which group offload leaves unwritten memory."""
-    groups = [group for group in offload_groups(model) if group.offload_to_disk_path is not None]
-    files = [(group, Path(group.safetensors_file_path)) for group in groups]
+    files = [(group, Path(group.safetensors_file_path)) for group in groups_on_disk(model.modules())]
     return {
         id(x): (key, file, file.stat().st_mtime_ns) for group, file in files for key, x in group.key_to_tensor.items()
     }

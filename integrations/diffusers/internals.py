@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ..common.fallback import Unsupported
 from ..common.modules import diffusers_hooks, edit_count
+from ..common.offload import groups_on_disk, sequential_offload_hooks
 
 TESTED_VERSIONS = {"0.43.0"}
 
@@ -68,6 +69,7 @@ def has_slow_weights(model: nn.Module) -> bool:
     """Whether each pass uploads, casts or dequantises the weights."""
     return bool(
         any({"group_offloading", "layerwise_casting"} & diffusers_hooks(module).keys() for module in model.modules())
+        or sequential_offload_hooks(model)
         or getattr(model, "hf_quantizer", None)
         or any(w.is_meta or type(w) is not nn.Parameter or not w.is_floating_point() for w in model.parameters())
     )
@@ -131,8 +133,12 @@ def _replacements() -> weakref.WeakKeyDictionary[nn.Module, int]:
     return counts
 
 
-def weight_marks(roots: Iterable[nn.Module]) -> Iterator[Any]:
-    """Values that change when weights under these modules are edited or replaced, or an adapter is switched."""
+def weight_marks(roots: Iterable[nn.Module], hooked: Iterable[nn.Module]) -> Iterator[Any]:
+    """Values that change when weights under `roots` are edited or replaced, or an adapter is switched.
+
+    `hooked` has every module of their model that may be offloaded.
+    """
+    yield (on_disk := groups_on_disk(hooked))  # loading a LoRA makes new ones
     pending, replacements = list(roots), _replacements()
     samples: dict[Any, list[Tensor]] = {}
     for module in pending:
@@ -149,7 +155,7 @@ def weight_marks(roots: Iterable[nn.Module]) -> Iterator[Any]:
             # A hot swap writes through `.data`, which no count shows.
             for name in ("lora_A", "lora_B"):
                 for weight in state["_modules"][name].parameters() if name in state["_modules"] else ():
-                    if not weight.is_meta:
+                    if not (weight.is_meta or on_disk):
                         samples.setdefault((weight.device, weight.dtype), []).append(weight.detach().flatten()[:4])
     for parts in samples.values():
         yield torch.cat(parts).tolist()

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import accelerate
 import torch
-from torch import nn
+from accelerate.hooks import ModelHook, add_hook_to_module
+from torch import Tensor, nn
 
-from ..common import offload
+from ..common import modules, offload
 from .spec import DenoiserSpec
 
 
@@ -14,7 +14,7 @@ def offload_modulation(pipe: Any, device: torch.device | str) -> None:
     """In place of `pipe.to(device)`: moves all but the denoiser's modulation layers, which stay on the host.
 
     They then come to the device whenever they are called, which under `cfgcache.enable` is once or twice a call.
-    Do it after loading LoRAs and before compiling. As after sequential offload, the pipeline cannot be moved again.
+    Do it before compiling.
     """
     models = {name: part for name, part in vars(pipe).items() if isinstance(part, nn.Module)}
     specs = [DenoiserSpec(name, model, False, False) for name, model in models.items()]
@@ -36,5 +36,49 @@ def offload_modulation(pipe: Any, device: torch.device | str) -> None:
     finally:
         for layer, (owner, name) in places.items():
             setattr(owner, name, layer)
-    for layer in places:
-        accelerate.cpu_offload(layer, device)
+    for layer, (owner, name) in places.items():
+        layer.cpu()
+        _hook(owner, name, device)
+
+
+def _hook(owner: nn.Module, name: str, device: torch.device) -> None:
+    for module in owner.get_submodule(name).modules():
+        if _weights(module) and not modules.accelerate_hooks(module):
+            add_hook_to_module(module, FromHost(owner, name, device))
+
+
+class FromHost(ModelHook):
+    """Lends a module a copy of its weights on the device.
+
+    accelerate's own offload leaves placeholders in the module, into which a LoRA would be loaded or fused to no effect.
+    """
+
+    def __init__(self, owner: nn.Module, name: str, device: torch.device) -> None:
+        self._owner, self._name, self._device = owner, name, device
+        self._host: dict[str, Tensor] = {}
+        self.offload = True  # as in accelerate's hook: while it is False, the weights stay where they are
+
+    def pre_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        _hook(self._owner, self._name, self._device)  # a LoRA loaded since then runs after its base layer
+        if self.offload:
+            self._host = _place(module, _weights(module), "cpu")  # they are on the device only after an error
+            _place(module, self._host, self._device)
+        return args, kwargs
+
+    def post_forward(self, module: nn.Module, output: Any) -> Any:
+        if self.offload:
+            _place(module, self._host, "cpu")
+            self._host = {}
+        return output
+
+
+def _weights(module: nn.Module) -> dict[str, Tensor]:
+    return dict((*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)))
+
+
+def _place(module: nn.Module, weights: dict[str, Tensor], device: torch.device | str) -> dict[str, Tensor]:
+    for name, weight in weights.items():
+        moved = weight.to(device)
+        is_stripped = isinstance(weight, nn.Parameter) and not isinstance(moved, nn.Parameter)
+        setattr(module, name, nn.Parameter(moved, requires_grad=False) if is_stripped else moved)
+    return _weights(module)

@@ -38,6 +38,7 @@ from .prompt_cache import PromptCacheScope
 from .spec import DenoiserSpec, parameter_names
 
 NOTHING_TO_SAVE = "there is nothing exact to save in this call: it has no padding and no repeated work to skip"
+NO_PASS = "the block called no denoiser in the thread that opened it"
 BUDGET_HINT = "budget=0.5 halves the passes of a run of 20 steps or more, and changes the image a little"
 WRONGLY_TRUSTED = (
     "this call is discarded: its denoiser's arguments changed late in the loop, as a patched diffusers function may "
@@ -99,7 +100,9 @@ class Run:
                 self._install()
                 yield
                 self._verify()
-                if self._budget:
+                if self._by_hand and self._specs and not report.passes:
+                    report.notes.append(NO_PASS)
+                elif self._budget:
                     self._budget.finish()
                 elif not report.applied:
                     report.notes += [BUDGET_HINT] if report.fallbacks else [NOTHING_TO_SAVE, BUDGET_HINT]
@@ -129,10 +132,11 @@ class Run:
 
         def run_stock(call: DenoiserCall) -> Any:
             named = dict(call.arguments)
-            if call.turn:
-                return later_turn(spec.model, named)
-            with compiled.eagerly(spec.compiled and spec.has_modulation_on_host and not compiled.is_tabled.value):
-                return stock(*[named.pop(name) for name in positional], **named)
+            with compiled.with_room_for_graphs(spec.compiled):
+                if call.turn:
+                    return later_turn(spec.model, named)
+                with compiled.eagerly(spec.compiled and spec.has_modulation_on_host and not compiled.is_tabled.value):
+                    return stock(*[named.pop(name) for name in positional], **named)
 
         outermost = module.forward
         try:

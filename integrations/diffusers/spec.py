@@ -15,7 +15,7 @@ from ..common import modules
 from ..common.fallback import Unsupported, as_unsupported, attempt
 from ..common.fingerprint import autocast_state
 from ..common.hooks import Hooks
-from ..common.offload import Offloading
+from ..common.offload import Offloading, sequential_offload_hooks
 from . import internals
 from .batching import Arguments
 from .families import family_of
@@ -185,7 +185,7 @@ class DenoiserSpec:
     @property
     def has_modulation_on_host(self) -> bool:
         """By `offload_modulation`, whose hooks would break a graph that called those layers."""
-        return any(map(modules.accelerate_hooks, self.modulation[:1])) and not modules.accelerate_hooks(self.model)
+        return any(map(sequential_offload_hooks, self.modulation[:1])) and not modules.accelerate_hooks(self.model)
 
     @property
     def time_path(self) -> Chain:
@@ -262,7 +262,8 @@ class DenoiserSpec:
         backends = [internals.chosen_backend(unpatched(attn.processor)) for attn in self.layers]
         # A callback may swap a processor, or set an IP-Adapter's scale.
         scales = [(id(each), repr(getattr(each, "scale", None))) for each in self.processors if "" in self.sources]
-        return [*autocast, *backends, *scales, internals.child_ids(self._holders), *internals.weight_marks(roots)]
+        weights = internals.weight_marks(roots, (module for _, module in self._customised))
+        return [*autocast, *backends, *scales, internals.child_ids(self._holders), *weights]
 
     def _read_hooks(self) -> None:
         customised = self._customised = modules.customised(self._modules.items())

@@ -105,6 +105,11 @@ def load_pipeline(options: argparse.Namespace, device: torch.device, dtype: torc
 
     from .schedulers import scheduler_like
 
+    if options.offload == "sequential" and device.type == "cpu":
+        raise CommandError("--offload sequential needs an accelerator, and the device is the CPU")
+    for path in map(Path, options.lora):
+        if path.suffix.lower() in (".safetensors", ".bin") and not path.is_file():
+            raise CommandError(f"cannot load the LoRA {path}: there is no such file")
     model = options.model
     for library in (diffusers, transformers):
         library.utils.logging.set_verbosity_error()

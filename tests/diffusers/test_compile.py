@@ -188,6 +188,16 @@ def test_modulation_on_the_host_breaks_no_graph(tables):
     assert bool(graphs) == tables
 
 
+def test_our_graphs_do_not_hit_a_limit_that_stocks_would_not():
+    case = build("qwen-image")
+    expected = {height: predictions(case, height=height) for height in (64, 96)}
+    graphs, limit = compiled(case, "blocks"), torch._dynamo.config.recompile_limit
+    with cfgcache.enable(case.pipe, strict=True):
+        for height, stock in expected.items():
+            check(case, stock, height=height)
+    assert len(graphs) > limit == torch._dynamo.config.recompile_limit
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("how", ["blocks", "in place"])
 @pytest.mark.parametrize("name", ["qwen-image-padded", "flux", "krea2", "ideogram4"])

@@ -11,7 +11,7 @@ import torch
 from peft import LoraConfig
 
 import cfgcache
-from cfgcache.integrations.diffusers import offload_modulation, register_family
+from cfgcache.integrations.diffusers import register_family
 from cfgcache.integrations.diffusers.families import REGISTERED
 from cfgcache.integrations.diffusers.layers import packing, tables
 from tests.fixtures import harness
@@ -19,7 +19,8 @@ from tests.fixtures.counting import count_flops, peak_bytes
 from tests.fixtures.harness import predictions, worst_error
 from tests.fixtures.offloaded_pipelines import OFFLOADED
 from tests.fixtures.probes import at_step, budgeted
-from tests.fixtures.weights import WAYS, bytes_read, loads, offload
+from tests.fixtures.prompted import lora
+from tests.fixtures.weights import WAYS, bytes_read, loads, modulation, offload
 
 TABLES, PACKED = "modulation computed ahead", "branches packed"
 TABLED = ["flux", "flux-kontext", "flux-controlnet", "qwen-image", "qwen-image-edit", "modular-qwen-image", "sd3"]
@@ -48,11 +49,6 @@ def compared(case, options=None, **changes):
         assert worst_error(predictions(case, **changes), expected) < 1e-4
     assert not handle.report().fallbacks
     return handle.report(), stock, ours
-
-
-def modulation(counts):
-    marks = "_mod.", "norm1.linear", "norm.linear", "modulation", "adaln_proj"
-    return [count for name, count in counts.items() if any(mark in name for mark in marks) and "refiner" not in name]
 
 
 @pytest.mark.slow
@@ -235,19 +231,13 @@ def test_an_untested_diffusers_proves_its_tables(monkeypatch):
     assert TABLES in compared(offload(build("flux"), "leaf"))[0].applied
 
 
-def test_modulation_can_stay_on_the_host(device):
-    case = build("qwen-image")
-    expected = predictions(case)
-    offload_modulation(case.pipe, device)
-    case.inputs |= {name: value.to(device) for name, value in case.inputs.items() if torch.is_tensor(value)}
-    held = {name for name, weight in case.denoiser.named_parameters() if weight.device.type == device}
-    assert held and not modulation(dict.fromkeys(held, 1))
-    with cfgcache.enable(case.pipe, strict=True), loads(case.denoiser) as ours:
-        assert worst_error(predictions(case), expected) < 1e-4
-    assert set(ours.values()) == {1} and worst_error(predictions(case), expected) < 1e-4
-    for pipe, cause in ((case.pipe, "already offloaded"), (build("wan").pipe, "no modulation")):
-        with pytest.raises(ValueError, match=cause):
-            offload_modulation(pipe, device)
+def test_a_lora_on_disk_is_not_taken_to_change_between_passes():
+    case = build("flux")
+    case.pipe.load_lora_weights(lora(case.denoiser, "transformer", 0, ("to_k",)))
+    call = {"callback_on_step_end": lambda *_: {}, "num_inference_steps": 4}
+    with mock.patch("torch.empty_like", torch.rand_like):  # what disk offload leaves in place of a weight
+        report, _, ours = compared(offload(case, "disk"), **call)
+    assert report.passes_packed == 3 and set(modulation(ours)) == {2}
 
 
 @pytest.mark.parametrize("name", ["qwen-image", "qwen-image-edit", "flux", "lumina2", "krea2", "wan"])

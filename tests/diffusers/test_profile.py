@@ -127,6 +127,27 @@ def test_a_profile_for_another_model_is_refused_and_changes_nothing(profile):
     assert handle.report().exact and handle.report().passes
 
 
+def test_a_block_takes_the_profile_of_a_pipeline_that_was_added(profile):
+    case, handle = build("sana"), cfgcache.enable((first := joint.flux()).pipe)
+    handle.add(case.pipe)
+    with handle.options(profile=profile):
+        output(case, num_inference_steps=LONG)
+        assert handle.report().expected_psnr == profile.psnr
+        with pytest.warns(cfgcache.FallbackWarning, match="the profile does not fit this call"):
+            output(first, num_inference_steps=LONG)
+
+
+def test_no_psnr_is_expected_once_a_callback_changes_the_guidance_scale(profile):
+    def weaken(pipe, *_):
+        pipe._guidance_scale = 2.0
+        return {}
+
+    case = build("sana")
+    with cfgcache.enable(case.pipe, profile=profile) as handle:
+        output(case, num_inference_steps=LONG, callback_on_step_end=weaken)
+    assert handle.report().expected_psnr is None and "the guidance scale changed" in str(handle.report())
+
+
 def test_the_innermost_of_a_profile_and_a_budget_holds(profile, tmp_path):
     case, path = build("sana"), tmp_path / "a.json"
     profile.save(path)

@@ -289,3 +289,10 @@ def test_after_cache_dit_is_disabled_the_reason_says_how_to_save_again():
         exec(handle.report().fallbacks[0].partition("run: ")[2], {"pipe": case.pipe})
         assert worst_error(predictions(case), expected) < 1e-4
     assert handle.report().passes_packed and not handle.report().fallbacks
+
+
+def test_a_block_that_sees_no_pass_says_so():
+    case = build("sana")
+    with cfgcache.enable(case.pipe) as handle, handle.run():
+        pass
+    assert handle.report().notes == ["the block called no denoiser in the thread that opened it"]

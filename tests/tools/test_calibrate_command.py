@@ -82,6 +82,8 @@ def test_prompts_as_people_save_them(ending, encoding):
         (TEXT.encode(), ["--scheduler", "nope"], "'nope' is not one of diffusers' schedulers"),
         (TEXT.encode(), ["--scheduler", "ddim"], "cannot follow the noise schedule"),
         (TEXT.encode(), ["--lora", "a.txt"], "cannot load the LoRA a.txt"),
+        (TEXT.encode(), ["--lora", "a.safetensors"], "a.safetensors: there is no such file"),
+        (TEXT.encode(), ["--offload", "sequential", "--device", "cpu"], "needs an accelerator"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

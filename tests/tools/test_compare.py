@@ -224,3 +224,13 @@ def test_abbreviations_keep_their_meaning():
     options = parser.parse_args(["--see", "4", "--sc", "2", "--o", "a.png", "--pr", "guidance", "a star"])
     assert (options.seed, options.scale, options.out, options.predict) == (4, 2, Path("a.png"), "guidance")
     assert parser.parse_args([]).seed == 0 and options.prompts == ["a star"]
+
+
+@pytest.mark.filterwarnings("ignore::cfgcache.FallbackWarning")
+@pytest.mark.parametrize(("steps", "label"), [(4, "profile: "), (5, "spent 1.00: "), (16, "default rule: ")])
+def test_the_sheet_names_what_ran(steps, label):
+    case = build("sana")
+    profile = calibrated(case, num_inference_steps=4, budget=0.75)
+    call = case.inputs | {"num_inference_steps": steps}
+    comparison = cfgcache.compare(case.pipe, {}, profile=profile, rounds=1, **call)
+    assert sheet._columns(comparison, comparison.rows[1])[1].label.startswith(label)

@@ -9,7 +9,7 @@ import ast
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -21,6 +21,8 @@ from cfgcache.patching import PerThread
 
 from ...common.fallback import Unsupported
 from ...common.trees import leaves, tree_map
+
+GRAPHS_PER_STOCKS = 4
 
 Serve = Callable[[int, tuple[Any, ...], dict[str, Any]], Any]  # (layer, args, kwargs)
 output_count = PerThread(0)  # of a layer whose whole processor is served; 0 if none is
@@ -39,6 +41,16 @@ def eagerly(is_compiled: bool) -> Iterator[None]:
             stack.enter_context(_stance)
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
+
+
+def with_room_for_graphs(is_compiled: bool) -> AbstractContextManager[Any]:
+    """Each of stock's graphs may come packed or not, and tabled or not. Past torch's limit, `fullgraph` raises."""
+    if not is_compiled:
+        return nullcontext()
+    config = torch._dynamo.config
+    return config.patch(
+        recompile_limit=min(GRAPHS_PER_STOCKS * config.recompile_limit, config.accumulated_recompile_limit)
+    )
 
 
 @functools.cache

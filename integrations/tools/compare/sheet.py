@@ -19,6 +19,7 @@ MAX_MOVING_TILE = 512  # larger frames of an animation are reduced
 MAX_FRAMES = 4  # of a video or a batch, on the still sheet
 FRAME_MILLISECONDS = 62
 ANIMATED = (".webp", ".gif", ".apng")
+SLACK = 0.02  # by which a run may pass its budget and keep its name
 GAIN = 10  # of the difference images
 # Wide-ranging fonts of Linux, macOS and Windows, for prompts that Pillow's own Latin one cannot draw.
 FONTS = ("DejaVuSans.ttf", "NotoSansCJK-Regular.ttc", "Arial Unicode.ttf", "arial.ttf", "msyh.ttc", "malgun.ttf")
@@ -105,6 +106,15 @@ def _title(row: Row) -> str:
     return f"The worst of {count}, seed {row.seed}: " * (count > 1) + " ".join((row.prompt or "").split())
 
 
+def _what_ran(row: Row) -> str:
+    report, name = row.report, row.ours.name
+    if report.spent > report.budget + SLACK:
+        return f"spent {report.spent:.2f}"
+    if report.profile and "steps predicted" in report.applied:
+        return "default rule"
+    return name if name.isascii() and len(name) < 17 else "profile"  # the label is narrow
+
+
 def _columns(comparison: Comparison, row: Row) -> list[Column]:
     shape = row.frames[comparison.stock].shape
     if row.is_latent or len(shape) < 3 or shape[-1] not in (1, 3, 4):
@@ -113,7 +123,7 @@ def _columns(comparison: Comparison, row: Row) -> list[Column]:
     columns = [Column(f"stock, {comparison.stock.seconds / len(comparison.stock.errors):.2f} s", stock)]
     for take, frames in others:
         closeness = f"{decibels(row.errors[take]):.1f} dB" if row.errors[take] else "identical"
-        name = take.name if take.name.isascii() and len(take.name) < 17 else "profile"  # the label is narrow
+        name = _what_ran(row) if take is row.ours else take.name
         columns.append(Column(f"{name}: {closeness}, {comparison.speedup(take):.2f}x", frames))
         columns.append(Column(f"its difference x{GAIN} (black: none)", frames, stock))
     return columns

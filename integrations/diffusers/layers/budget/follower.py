@@ -25,6 +25,7 @@ class Follower:
         self._is_off_course = False  # in any loop of the call
         self._solvers: dict[int, Solver] = {}
         self._restarts: set[int] = set()
+        self._scale: Any = None
         self._step = self._scheduler = 0  # the latter counts a step's schedulers, as for video and sound
 
     @property
@@ -55,6 +56,14 @@ class Follower:
         if self.entry and step not in self.entry.restarts:
             self._leave(f"at step {step} {reason}, unlike in the calibrated runs")
         return self.entry is not None
+
+    def note_scale(self, step: int, scale: Any) -> None:
+        """A callback may change the guidance scale, and a profile records only the first."""
+        if not step:
+            self._scale = scale
+        elif self.entry and isinstance(scale, (int, float)) and scale != self._scale:
+            self._is_off_course, self._context.report.expected_psnr = True, None
+            self._context.explain("the guidance scale changed: the profile's PSNR holds only if it was calibrated so")
 
     def end_step(self, step: int, conditional: ConditionalBranch | None) -> None:
         self._step, self._scheduler = step, 0

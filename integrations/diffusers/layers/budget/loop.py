@@ -208,6 +208,7 @@ class Budget(Layer):
         if is_real:
             self._learn(sampler, calls, mixed, sample)
         if self._follower:
+            self._follower.note_scale(self._index, getattr(self._pipe, "guidance_scale", None))
             self._follower.end_step(self._index, self._conditional)
         for history in calls if is_real else ():
             history.settle(sampler.steps[self._index], sampler, sample)

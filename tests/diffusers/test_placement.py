@@ -1,0 +1,64 @@
+"""`offload_modulation`."""
+
+from unittest import mock
+
+import pytest
+import torch
+from peft import LoraConfig
+
+import cfgcache
+from cfgcache.integrations.diffusers import offload_modulation
+from tests.fixtures.harness import build, predictions, worst_error
+from tests.fixtures.prompted import lora
+from tests.fixtures.weights import loads, modulation
+
+
+def test_modulation_can_stay_on_the_host(device):
+    case = build("qwen-image")
+    expected = predictions(case)
+    offload_modulation(case.pipe, device)
+    case.inputs |= {name: value.to(device) for name, value in case.inputs.items() if torch.is_tensor(value)}
+    places = {name: weight.device.type for name, weight in case.denoiser.named_parameters()}
+    assert set(modulation(places)) == {"cpu"} and places["img_in.weight"] == device
+    with cfgcache.enable(case.pipe, strict=True), loads(case.denoiser) as ours:
+        assert worst_error(predictions(case), expected) < 1e-4
+    assert set(modulation(ours)) == set(ours.values()) == {1}
+    assert worst_error(predictions(case), expected) < 1e-4
+    for pipe, cause in ((case.pipe, "already offloaded"), (build("wan").pipe, "no modulation")):
+        with pytest.raises(ValueError, match=cause):
+            offload_modulation(pipe, device)
+
+
+def load_lora(case, seed, **options):
+    weights = lora(case.denoiser, "transformer", seed, ("norm1.linear", "img_mod.1", "to_k"))
+    case.pipe.load_lora_weights(weights, adapter_name="style", **options)
+
+
+@pytest.mark.parametrize("name", ["flux", "qwen-image"])
+def test_loras_come_and_go_with_modulation_on_the_host(name, device):
+    resident, ours = build(name).to(device, torch.float32), build(name).to(device, torch.float32)
+    offload_modulation(ours.pipe, device)
+    handle, before = cfgcache.enable(ours.pipe, strict=True, prompt_cache="10MB"), predictions(ours)
+    for change in (
+        lambda case: load_lora(case, 0),
+        lambda case: load_lora(case, 1, hotswap=True),
+        lambda case: (case.pipe.fuse_lora(lora_scale=0.5), case.pipe.unload_lora_weights()),
+        lambda case: load_lora(case, 2),
+    ):
+        change(resident), change(ours)
+        expected = predictions(resident)
+        assert worst_error(predictions(ours), expected) < 1e-4 < worst_error(before, expected)
+        assert "modulation computed ahead" in handle.report().applied
+        before = expected
+
+
+def test_weights_on_the_host_visit_the_device_with_a_later_loras():
+    case = build("flux")
+    offload_modulation(case.pipe, "meta")
+    owner = case.denoiser.transformer_blocks[0].norm1
+    case.denoiser.add_adapter(LoraConfig(r=4, target_modules=["norm1.linear"]))
+    weights, x = list(owner.parameters()), torch.empty(1, owner.linear.in_features, device="meta")
+    with mock.patch("torch.nn.functional.linear", wraps=torch.nn.functional.linear) as linear:
+        owner.linear(x)
+    assert [call.args[1].is_meta for call in linear.call_args_list] == [True] * 3
+    assert all(now is then and now.is_cpu for now, then in zip(owner.parameters(), weights, strict=True))
