@@ -61,6 +61,11 @@ def holds(module: nn.Module, name: str) -> bool:
     return name in module.__dict__ or name in module._modules
 
 
+def child(module: nn.Module, name: str) -> nn.Module | None:
+    """`getattr` would run the module's own code, which may not be ready for that."""
+    return module._modules.get(name)
+
+
 def entry_point(module: nn.Module) -> str:
     """The attribute to wrap, so that the wrapper runs outside any compiled code."""
     return "forward" if module._compiled_call_impl is None else "_compiled_call_impl"

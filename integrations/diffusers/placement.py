@@ -1,5 +1,6 @@
 """Keeps the weights that a table makes idle off the GPU."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor, nn
 
 from ..common import modules, offload
 from .spec import DenoiserSpec
+
+Place = tuple[nn.Module, str, Tensor]
 
 
 def offload_modulation(pipe: Any, device: torch.device | str) -> None:
@@ -36,15 +39,9 @@ def offload_modulation(pipe: Any, device: torch.device | str) -> None:
     finally:
         for layer, (owner, name) in places.items():
             setattr(owner, name, layer)
-    for layer, (owner, name) in places.items():
-        layer.cpu()
-        _hook(owner, name, device)
-
-
-def _hook(owner: nn.Module, name: str, device: torch.device) -> None:
-    for module in owner.get_submodule(name).modules():
-        if _weights(module) and not modules.accelerate_hooks(module):
-            add_hook_to_module(module, FromHost(owner, name, device))
+    for layer in places:
+        add_hook_to_module(layer.cpu(), FromHost(device))
+    _follow_wrappers()
 
 
 class FromHost(ModelHook):
@@ -53,32 +50,49 @@ class FromHost(ModelHook):
     accelerate's own offload leaves placeholders in the module, into which a LoRA would be loaded or fused to no effect.
     """
 
-    def __init__(self, owner: nn.Module, name: str, device: torch.device) -> None:
-        self._owner, self._name, self._device = owner, name, device
-        self._host: dict[str, Tensor] = {}
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
         self.offload = True  # as in accelerate's hook: while it is False, the weights stay where they are
+        self._lent: list[Place] = []
 
     def pre_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        _hook(self._owner, self._name, self._device)  # a LoRA loaded since then runs after its base layer
         if self.offload:
-            self._host = _place(module, _weights(module), "cpu")  # they are on the device only after an error
-            _place(module, self._host, self._device)
+            if self._lent:  # an error kept the last call from ending
+                _move(_places(module), torch.device("cpu"))
+            self._lent = [place for place in _places(module) if place[2].is_cpu]  # a wrapper may have lent them
+            _move(self._lent, self.device)
         return args, kwargs
 
     def post_forward(self, module: nn.Module, output: Any) -> Any:
-        if self.offload:
-            _place(module, self._host, "cpu")
-            self._host = {}
+        while self.offload and self._lent:
+            setattr(*self._lent.pop())
         return output
 
 
-def _weights(module: nn.Module) -> dict[str, Tensor]:
-    return dict((*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)))
+@functools.cache
+def _follow_wrappers() -> None:
+    """A LoRA puts a wrapper in a layer's place, and its weights beside the layer's."""
+
+    def follow(owner: nn.Module, name: str, wrapper: nn.Module | None) -> None:
+        layer = modules.child(owner, name)
+        if layer is not None and wrapper is not None and not modules.accelerate_hooks(wrapper):
+            for hook in modules.accelerate_hooks(layer):
+                if isinstance(hook, FromHost):
+                    add_hook_to_module(wrapper, FromHost(hook.device))
+
+    nn.modules.module.register_module_module_registration_hook(follow)
 
 
-def _place(module: nn.Module, weights: dict[str, Tensor], device: torch.device | str) -> dict[str, Tensor]:
-    for name, weight in weights.items():
+def _places(layer: nn.Module) -> list[Place]:
+    return [
+        (module, name, weight)
+        for module in layer.modules()
+        for name, weight in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+    ]
+
+
+def _move(places: list[Place], device: torch.device) -> None:
+    for module, name, weight in places:
         moved = weight.to(device)
         is_stripped = isinstance(weight, nn.Parameter) and not isinstance(moved, nn.Parameter)
         setattr(module, name, nn.Parameter(moved, requires_grad=False) if is_stripped else moved)
-    return _weights(module)

@@ -7,7 +7,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -132,7 +132,7 @@ class Run:
 
         def run_stock(call: DenoiserCall) -> Any:
             named = dict(call.arguments)
-            with compiled.with_room_for_graphs(spec.compiled):
+            with compiled.with_room_for_graphs() if spec.compiled else nullcontext():
                 if call.turn:
                     return later_turn(spec.model, named)
                 with compiled.eagerly(spec.compiled and spec.has_modulation_on_host and not compiled.is_tabled.value):

@@ -8,6 +8,7 @@ from peft import LoraConfig
 
 import cfgcache
 from cfgcache.integrations.diffusers import offload_modulation
+from cfgcache.integrations.diffusers.layers import packing
 from tests.fixtures.harness import build, predictions, worst_error
 from tests.fixtures.prompted import lora
 from tests.fixtures.weights import loads, modulation
@@ -52,13 +53,29 @@ def test_loras_come_and_go_with_modulation_on_the_host(name, device):
         before = expected
 
 
-def test_weights_on_the_host_visit_the_device_with_a_later_loras():
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_weights_on_the_host_visit_the_device_with_a_later_loras(use_dora):
     case = build("flux")
     offload_modulation(case.pipe, "meta")
     owner = case.denoiser.transformer_blocks[0].norm1
-    case.denoiser.add_adapter(LoraConfig(r=4, target_modules=["norm1.linear"]))
+    case.denoiser.add_adapter(LoraConfig(r=4, target_modules=["norm1.linear"], use_dora=use_dora))
     weights, x = list(owner.parameters()), torch.empty(1, owner.linear.in_features, device="meta")
     with mock.patch("torch.nn.functional.linear", wraps=torch.nn.functional.linear) as linear:
         owner.linear(x)
-    assert [call.args[1].is_meta for call in linear.call_args_list] == [True] * 3
+    assert linear.call_count >= 3 and all(call.args[1].is_meta for call in linear.call_args_list)
     assert all(now is then and now.is_cpu for now, then in zip(owner.parameters(), weights, strict=True))
+
+
+@pytest.mark.parametrize("in_turns", [False, True])
+def test_the_hosts_own_weights_return_though_moving_makes_new_ones(in_turns, monkeypatch):
+    """GGUF's `to` always does, and a new weight looks like an edit."""
+    monkeypatch.setattr(packing, "UNDERFILLED_TOKENS", 0 if in_turns else 2048)
+    case = build("flux")
+    expected = predictions(case)
+    offload_modulation(case.pipe, "cpu")
+    weights = list(case.denoiser.parameters())
+    monkeypatch.setattr(torch.nn.Parameter, "to", lambda weight, *_: weight.detach().clone())
+    with cfgcache.enable(case.pipe, strict=True) as handle:
+        assert worst_error(predictions(case, callback_on_step_end=lambda *_: {}), expected) < 1e-4
+    assert {"modulation computed ahead", "branches packed"} <= set(handle.report().applied)
+    assert list(map(id, case.denoiser.parameters())) == list(map(id, weights))

@@ -9,7 +9,7 @@ import ast
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -43,14 +43,16 @@ def eagerly(is_compiled: bool) -> Iterator[None]:
         yield
 
 
-def with_room_for_graphs(is_compiled: bool) -> AbstractContextManager[Any]:
+@contextmanager
+def with_room_for_graphs() -> Iterator[None]:
     """Each of stock's graphs may come packed or not, and tabled or not. Past torch's limit, `fullgraph` raises."""
-    if not is_compiled:
-        return nullcontext()
-    config = torch._dynamo.config
-    return config.patch(
-        recompile_limit=min(GRAPHS_PER_STOCKS * config.recompile_limit, config.accumulated_recompile_limit)
-    )
+    config: Any = torch._dynamo.config  # its `patch` leaks a context variable each time
+    limit = config.recompile_limit
+    config.recompile_limit = min(GRAPHS_PER_STOCKS * limit, config.accumulated_recompile_limit)
+    try:
+        yield
+    finally:
+        config.recompile_limit = limit
 
 
 @functools.cache
