@@ -21,7 +21,8 @@ from .fallback import Unsupported
 PLAIN = type(None), bool, int, float, str, bytes, slice, range, Enum, PurePath, np.generic, torch.dtype, torch.device
 LIBRARIES = "diffusers", "transformers", "accelerate", "kernels"
 QUANTISED_BY = "quant_state", "quant_type", "SCB"
-ROW_BYTES = 4096  # of a weight whose own rows do not split into 64-bit words
+ROW_BYTES = 4096  # of a weight whose own rows are tiny or huge, or do not split into 64-bit words
+MAX_WHOLE_BYTES = 2**16  # of a vector or a row that is hashed
 MAX_DEPTH = 8  # of the objects that a module's settings hold
 # What a forward leaves on its module, and the next does not read.
 SCRATCH = re.compile(r"\w+\.rope_deltas|OmniGenSuScaledRotaryEmbedding\.inv_freq")
@@ -48,14 +49,15 @@ def autocast_state() -> list[Any]:
     return [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda", "mps")]
 
 
-def model_digest(roots: Iterable[nn.Module], whole: nn.Module) -> bytes:
+def model_digest(roots: Iterable[nn.Module], whole: nn.Module, hooked: Iterable[nn.Module]) -> bytes:
     """Of the code, settings and weights of some parts of a model.
 
     It reads every weight, since no count shows a write through `.data`, such as a textual inversion's.
+    `hooked` has every module of `whole` that may be offloaded.
     """
     if any(map(modules.is_users_hook, modules.hooks_on(None))):
         raise Unsupported("a hook is on every module")
-    reader = _Reader(offload.weights_on_disk(whole))
+    reader = _Reader(offload.weights_on_disk(hooked))
     decoder = getattr(whole, "decoder", None) if hasattr(whole, "encode") else None  # an autoencoder's encoding is kept
     named = (each for root in roots for each in root.named_modules({decoder} if decoder else None))
     described = [reader.module(name, module) for name, module in named]
@@ -125,24 +127,24 @@ class _Reader:
             return self._on_disk[id(weight)]
         if inner := modules.inner_tensors(weight):
             return type(weight), list(map(self._weight, inner))
-        if not weight.is_meta and weight.numel():
-            for sample in _samples(weight.detach().as_subclass(Tensor)):
-                self.samples[str(sample.dtype), str(sample.device)].append(sample)
         is_quantised = type(weight) not in (Tensor, nn.Parameter)  # bitsandbytes keeps its scales as attributes
+        if not weight.is_meta and weight.numel():
+            for sample in _samples(weight.detach().as_subclass(Tensor) if is_quantised else weight.detach()):
+                self.samples[str(sample.dtype), str(sample.device)].append(sample)
         scales = [self._describe(getattr(weight, name, None), 1) for name in QUANTISED_BY] if is_quantised else None
         return weight.shape, weight.dtype, scales
 
 
 def _samples(weight: Tensor) -> list[Tensor]:
-    if weight.ndim < 2 and weight.nbytes <= 16 * ROW_BYTES:
-        return [weight.reshape(-1)]
-    flat, width = _bytes(weight), weight.nbytes // len(weight)
-    width = ROW_BYTES if width % 8 or width < 64 else width
-    whole = len(flat) - len(flat) % width
+    if weight.ndim < 2 and weight.nbytes <= MAX_WHOLE_BYTES:
+        return [weight if weight.ndim else weight[None]]
+    flat, width = _bytes(weight), weight.nbytes // weight.shape[0]
+    width = ROW_BYTES if width % 8 or not 64 <= width <= MAX_WHOLE_BYTES else width
+    whole = weight.nbytes - weight.nbytes % width
     if not whole:
         return [flat]
     words = (flat.clone() if flat.storage_offset() % 8 else flat)[:whole].view(torch.int64).view(-1, width // 8)
-    return [words.sum(1), words[0].clone(), *([flat[whole:]] if whole < len(flat) else [])]
+    return [words.sum(1), words[0].clone(), *([flat[whole:]] if whole < weight.nbytes else [])]
 
 
 def _bytes(tensor: Tensor) -> Tensor:

@@ -117,6 +117,11 @@ def settings(module: nn.Module) -> list[tuple[str, Any]]:
     ]
 
 
+def own_weights(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """Parameters and buffers. torch's own iterators are too slow to run on every module in each call."""
+    return [(name, x) for table in (module._parameters, module._buffers) for name, x in table.items() if x is not None]
+
+
 def inner_tensors(weight: Tensor) -> list[Tensor]:
     """What a quantised or sharded tensor wraps."""
     flatten = getattr(weight, "__tensor_flatten__", None)

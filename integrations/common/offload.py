@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 from torch import nn
 
-from .modules import accelerate_hooks, diffusers_hooks
+from .modules import accelerate_hooks, diffusers_hooks, own_weights
 
 
 def offload_groups(model: nn.Module) -> list[Any]:
@@ -35,7 +35,7 @@ def is_offloaded(model: nn.Module) -> bool:
 
 def weights(module: nn.Module) -> Iterator[tuple[str, Any]]:
     """Its own parameters and buffers. Those that accelerate has offloaded are found, or named if they are on disk."""
-    for name, weight in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+    for name, weight in own_weights(module):
         stores = (getattr(hook, "weights_map", None) for hook in accelerate_hooks(module))
         store, key = next((each for each in stores if each is not None), None), name
         if not weight.is_meta or store is None:
@@ -50,9 +50,9 @@ def weights(module: nn.Module) -> Iterator[tuple[str, Any]]:
             yield name, (weight.dtype, key, file, file.stat().st_mtime_ns)
 
 
-def weights_on_disk(model: nn.Module) -> dict[int, Any]:
+def weights_on_disk(modules: Iterable[nn.Module]) -> dict[int, Any]:
     """By identity, what names the contents of the weights for which group offload leaves unwritten memory."""
-    files = [(group, Path(group.safetensors_file_path)) for group in groups_on_disk(model.modules())]
+    files = [(group, Path(group.safetensors_file_path)) for group in groups_on_disk(modules)]
     return {
         id(x): (key, file, file.stat().st_mtime_ns) for group, file in files for key, x in group.key_to_tensor.items()
     }

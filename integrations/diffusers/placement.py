@@ -84,11 +84,7 @@ def _follow_wrappers() -> None:
 
 
 def _places(layer: nn.Module) -> list[Place]:
-    return [
-        (module, name, weight)
-        for module in layer.modules()
-        for name, weight in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
-    ]
+    return [(module, name, weight) for module in layer.modules() for name, weight in modules.own_weights(module)]
 
 
 def _move(places: list[Place], device: torch.device) -> None:

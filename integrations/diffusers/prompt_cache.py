@@ -10,6 +10,7 @@ from cfgcache.context import Context
 
 from ..common.fallback import as_unsupported, attempt
 from ..common.fingerprint import autocast_state, digest, model_digest
+from ..common.modules import diffusers_hooks
 from . import internals
 
 Models = tuple[nn.Module, ...]
@@ -20,7 +21,7 @@ class PromptCacheScope:
         """`is_stock`: only diffusers' code has run so far, so nothing has written to weights unseen."""
         self._context, self.is_stock = context, is_stock
         self.cache: PromptCache | None = context.options.prompt_cache  # None once memory has run out
-        self._digests: dict[Models, tuple[list[Any], bytes, nn.Module]] = {}  # marks, digest and whole
+        self._digests: dict[Models, tuple[list[Any], bytes, Models]] = {}  # marks, digest and the hooked modules
 
     def keys(self, what: str, models: Models, shared: Any, each: Iterable[Any], whole: nn.Module) -> list[bytes]:
         """A key for each of some values, from which these parts of `whole` make `what`. Empty if in doubt."""
@@ -54,8 +55,8 @@ class PromptCacheScope:
         if nbytes > cache.capacity:
             advice = f"it takes {nbytes:,} bytes, and prompt_cache is {cache.capacity:,}"
             return self._context.explain(f"the prompt cache does not keep {what}: {advice}")
-        marks, _, whole = self._digests[models]
-        if marks != list(internals.weight_marks(models, whole.modules())):  # another thread's LoRA scale, say
+        marks, _, hooked = self._digests[models]
+        if marks != list(internals.weight_marks(models, hooked)):  # another thread's LoRA scale, say
             return
         entries, reason = attempt(make, "out of memory")
         if reason:
@@ -72,7 +73,11 @@ class PromptCacheScope:
         return cache is not None
 
     def _state(self, models: Models, whole: nn.Module) -> bytes:
-        marks = list(internals.weight_marks(models, whole.modules()))
-        if not (self.is_stock and models in self._digests and self._digests[models][0] == marks):
-            self._digests[models] = marks, model_digest(models, whole), whole
-        return self._digests[models][1]
+        if self.is_stock and models in self._digests:
+            marks, state, hooked = self._digests[models]
+            if marks == list(internals.weight_marks(models, hooked)):
+                return state
+        hooked = tuple(filter(diffusers_hooks, whole.modules()))
+        marks, state = list(internals.weight_marks(models, hooked)), model_digest(models, whole, hooked)
+        self._digests[models] = marks, state, hooked
+        return state

@@ -29,7 +29,8 @@ class Negatives:
 
         def read_state() -> bytes:
             with as_unsupported("cfgcache cannot inspect the model"):
-                return digest(model_digest([model], model), autocast_state(), context.options.kv_bits, model.device)
+                state = model_digest([model], model, model.modules())
+                return digest(state, autocast_state(), context.options.kv_bits, model.device)
 
         self._state, reason = attempt(read_state, "memory ran out")
         if reason and request.past:
