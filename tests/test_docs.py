@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 
 def support_table():
     text = (ROOT / "docs" / "families.md").read_text()
-    rows = re.search(r"^\| Family \|.*\n.*\n((?:\|.*\n)+)", text, re.MULTILINE)[1].splitlines()
+    rows = "".join(re.findall(r"^\| Family \|.*\n.*\n((?:\|.*\n)+)", text, re.MULTILINE)).splitlines()
     return [[cell.strip() for cell in row.split("|")[1:-1]] for row in rows]
 
 
