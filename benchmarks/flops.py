@@ -27,15 +27,20 @@ TINY_PARTS = ("vae", "audio_vae", "text_encoder")  # these get values
 FAKE = FakeTensorMode(allow_non_fake_inputs=True)
 
 
+def fill(model: torch.nn.Module, fake: bool) -> None:
+    """Gives an empty model random weights, or fake ones."""
+    weights = {key: weight.shape for key, weight in model.named_parameters()}
+    with FAKE if fake else ExitStack():
+        model.load_state_dict({key: 0.1 * torch.randn(shape) for key, shape in weights.items()}, False, True)
+
+
 def weightless(workload: Callable[[], Case]) -> Case:
     """Prompts and latents stay real, so that they can be planned and compared; inside a model only shapes flow."""
     with init_empty_weights():
         case = workload()
     for name, part in case.pipe.components.items():
         if isinstance(part, torch.nn.Module):
-            weights = {key: weight.shape for key, weight in part.named_parameters()}
-            with ExitStack() if name in TINY_PARTS else FAKE:
-                part.load_state_dict({key: 0.1 * torch.randn(shape) for key, shape in weights.items()}, False, True)
+            fill(part, fake=name not in TINY_PARTS)
             part.register_forward_hook(lambda _, args, output: tree_map_only(FakeTensor, _with_values, output))
     return case
 

@@ -1,4 +1,4 @@
-"""The most FLOPs that an exact method could save, at real size: `python -m benchmarks.headroom [NAME ...]`.
+"""The FLOPs that reuse and dropped padding could save at real size: `python -m benchmarks.headroom [NAME ...]`.
 
 These are the families whose own saving is in weight bytes. One pass runs with no values, and each product is traced to
 the arguments that it depends on. At best, what reads neither latents nor timestep runs once a call, what does not read
@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from .building import matching
-from .flops import FAKE, RealMasks
+from .flops import FAKE, RealMasks, fill
 from .measure import STEPS
 from .quality import silence
 from .tables import show
@@ -74,9 +74,7 @@ class Workload:
     def model(self) -> torch.nn.Module:
         with init_empty_weights():
             model = getattr(diffusers, self.kind)(**self.config).eval()
-        with FAKE:
-            weights = {name: torch.empty(weight.shape) for name, weight in model.named_parameters()}
-        model.load_state_dict(weights, strict=False, assign=True)
+        fill(model, fake=True)
         return model
 
     def flops(self, model: torch.nn.Module, slots: int) -> Counter[frozenset[str]]:

@@ -13,16 +13,15 @@ from torch import nn
 from .modules import accelerate_hooks, diffusers_hooks, own_weights
 
 
-def offload_groups(model: nn.Module) -> list[Any]:
+def offload_groups(modules: Iterable[nn.Module]) -> list[Any]:
     """The sets of weights that diffusers' group offload moves together."""
-    hooks = (diffusers_hooks(module).get("group_offloading") for module in model.modules())
+    hooks = (diffusers_hooks(module).get("group_offloading") for module in modules)
     return list({hook.group: None for hook in hooks if hook})
 
 
 def groups_on_disk(modules: Iterable[nn.Module]) -> list[Any]:
     """Between their passes, their weights are unwritten memory."""
-    hooks = (diffusers_hooks(module).get("group_offloading") for module in modules)
-    return list({hook.group: None for hook in hooks if hook and hook.group.offload_to_disk_path is not None})
+    return [group for group in offload_groups(modules) if group.offload_to_disk_path is not None]
 
 
 def sequential_offload_hooks(model: nn.Module) -> list[Any]:
@@ -30,7 +29,7 @@ def sequential_offload_hooks(model: nn.Module) -> list[Any]:
 
 
 def is_offloaded(model: nn.Module) -> bool:
-    return bool(offload_groups(model)) or any(map(accelerate_hooks, model.modules()))
+    return bool(offload_groups(model.modules())) or any(map(accelerate_hooks, model.modules()))
 
 
 def weights(module: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -86,7 +85,7 @@ class Offloading:
     """The hooks that bring a model's weights to the device in each pass."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._groups = offload_groups(model)
+        self._groups = offload_groups(model.modules())
         self._hooks = sequential_offload_hooks(model)
         self._thinned: dict[frozenset[nn.Module], list[dict[str, Any]]] = {}
 

@@ -15,7 +15,7 @@ from ..common import modules
 from ..common.fallback import Unsupported, as_unsupported, attempt
 from ..common.fingerprint import autocast_state
 from ..common.hooks import Hooks
-from ..common.offload import Offloading, sequential_offload_hooks
+from ..common.offload import Offloading
 from . import internals
 from .batching import Arguments
 from .families import family_of
@@ -185,7 +185,7 @@ class DenoiserSpec:
     @property
     def has_modulation_on_host(self) -> bool:
         """By `offload_modulation`, whose hooks would break a graph that called those layers."""
-        return any(map(sequential_offload_hooks, self.modulation[:1])) and not modules.accelerate_hooks(self.model)
+        return any(map(modules.accelerate_hooks, self.modulation[:1])) and not modules.accelerate_hooks(self.model)
 
     @property
     def time_path(self) -> Chain:

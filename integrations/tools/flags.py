@@ -99,17 +99,17 @@ def placement(options: argparse.Namespace) -> tuple[torch.device, torch.dtype]:
 
 
 def load_pipeline(options: argparse.Namespace, device: torch.device, dtype: torch.dtype) -> Any:
+    if options.offload == "sequential" and device.type == "cpu":
+        raise CommandError("--offload sequential needs an accelerator, and the device is the CPU")
+    for path in map(Path, options.lora):
+        if path.suffix.lower() in (".safetensors", ".bin") and not path.is_file():
+            raise CommandError(f"cannot load the LoRA {path}: there is no such file")
     # Imported here, so that --help and a mistyped flag are answered at once.
     import diffusers
     import transformers
 
     from .schedulers import scheduler_like
 
-    if options.offload == "sequential" and device.type == "cpu":
-        raise CommandError("--offload sequential needs an accelerator, and the device is the CPU")
-    for path in map(Path, options.lora):
-        if path.suffix.lower() in (".safetensors", ".bin") and not path.is_file():
-            raise CommandError(f"cannot load the LoRA {path}: there is no such file")
     model = options.model
     for library in (diffusers, transformers):
         library.utils.logging.set_verbosity_error()

@@ -17,7 +17,7 @@ SMALL = {"block_out_channels": (16,), "layers_per_block": 1, "mid_block_type": N
 SMALL |= {"down_block_types": ("CrossAttnDownBlock2D",), "up_block_types": ("UpBlock2D",)}
 
 
-class Session(RuleBasedStateMachine):
+class ChangingPipeline(RuleBasedStateMachine):
     """Each action is followed by a call, on prompts that the cache has most likely seen."""
 
     def __init__(self):
@@ -160,16 +160,16 @@ ACTIONS = {
 
 @pytest.mark.parametrize(("action", "value"), [*ACTIONS.items(), *(("edit_one_weight", x) for x in ("unet", "vae"))])
 def test_each_action_changes_the_result_and_the_cache_follows(action, value):
-    session = Session()
-    session.with_lora()
-    session.textual_inversion(0)
-    before = session.check()
-    getattr(session, action)(value)
-    assert worst_error(session.check(), before) > 2e-4
+    machine = ChangingPipeline()
+    machine.with_lora()
+    machine.textual_inversion(0)
+    before = machine.check()
+    getattr(machine, action)(value)
+    assert worst_error(machine.check(), before) > 2e-4
 
 
 @pytest.mark.slow
 def test_any_sequence_of_actions():
     run_state_machine_as_test(
-        Session, settings=settings(max_examples=4, stateful_step_count=10, phases=[Phase.generate])
+        ChangingPipeline, settings=settings(max_examples=4, stateful_step_count=10, phases=[Phase.generate])
     )
