@@ -42,8 +42,8 @@ class Cifar:
 
 
 def drawn(model: Any, steps: int, **options: Any) -> Tensor:
-    """The default rule's floor of real steps is lifted, so that the costs are equal."""
-    with mock.patch.object(loop, "MIN_REAL_STEPS", 3), cfgcache.enable(model.pipe, **options) as handle:
+    """The default rule's floor of computed steps is lifted, so that the costs are equal."""
+    with mock.patch.object(loop, "MIN_COMPUTED_STEPS", 3), cfgcache.enable(model.pipe, **options) as handle:
         images = model.draw(steps)
     assert handle.report().spent <= handle.report().budget + 1e-6
     assert "profile" not in options or handle.report().expected_psnr
@@ -60,8 +60,10 @@ def measure(labels: list[str], model: Any, stock: Tensor, steps: int, real: int,
     name = "DPMSolverMultistep" if isinstance(own, diffusers.UniPCMultistepScheduler) else "UniPC"
     with mock.patch.dict(vars(model.pipe), scheduler=lenient(scheduler_like(own, name))):
         images[name] = model.draw(real)
-    ours, *rivals = (each_psnr(each, stock) for each in images.values())
-    figures = [f"{value:.1f}" for value in (ours.mean(), ours.min(), profile.psnr, *(each.mean() for each in rivals))]
+    ours, *baselines = (each_psnr(each, stock) for each in images.values())
+    figures = [
+        f"{value:.1f}" for value in (ours.mean(), ours.min(), profile.psnr, *(each.mean() for each in baselines))
+    ]
     row(*labels, f"{real} of {steps}" + " (the rule)" * (not profile.entries[0].weights), *figures)
     return images
 
@@ -113,7 +115,7 @@ def samplers(options: argparse.Namespace) -> None:
 
 def best_fit(model: Trained, samples: int, budget: float) -> Profile:
     """Even if the default rule beats it."""
-    with mock.patch.object(search.Search, "_beside_rivals", lambda self, fitted, budget: fitted):
+    with mock.patch.object(search.Search, "_beside_baselines", lambda self, fitted, budget: fitted):
         return model.calibrate(samples, STEPS, budget=budget)
 
 

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 import cfgcache
 from cfgcache.attention import sdpa
 from cfgcache.integrations.diffusers.plans import joint
+from tests.fixtures.counting import probe
 from tests.fixtures.pipelines import Case
 
 from .building import matching
@@ -41,7 +42,7 @@ def weightless(workload: Callable[[], Case]) -> Case:
     for name, part in case.pipe.components.items():
         if isinstance(part, torch.nn.Module):
             fill(part, fake=name not in TINY_PARTS)
-            part.register_forward_hook(lambda _, args, output: tree_map_only(FakeTensor, _with_values, output))
+            part.register_forward_hook(probe(lambda _, args, output: tree_map_only(FakeTensor, _with_values, output)))
     return case
 
 

@@ -7,17 +7,15 @@ batch, and weighted by that parameter's size in the real model. So they hold at 
 import sys
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from accelerate import init_empty_weights
 
 import cfgcache
 from cfgcache.integrations.diffusers.families import family_of
-from cfgcache.integrations.diffusers.layers import packing
 from tests.fixtures.harness import CASES
 from tests.fixtures.offloaded_pipelines import OFFLOADED
-from tests.fixtures.weights import bytes_read, loads, offload
+from tests.fixtures.weights import bytes_read, enlarged, loads, offload
 
 from .building import matching
 from .headroom import WORKLOADS
@@ -48,11 +46,11 @@ def real_model(name: str, small: Any) -> torch.nn.Module:
 def rows(names: list[str]) -> Iterator[dict[str, Any]]:
     for name in matching([*NAMES.split(), *OFFLOADED], names):
         torch.manual_seed(0)
-        case, read = offload(SMALL[name](), "sequential"), []
+        case, read = offload(enlarged(SMALL[name]()), "sequential"), []
         steps = {} if name == "minimax-h3-image" else {"num_inference_steps": STEPS}  # its six are distilled
         real = real_model(name, case.denoiser)
         for _ in range(2):
-            with loads(case.denoiser) as counts, mock.patch.object(packing, "UNDERFILLED_TOKENS", 0):
+            with loads(case.denoiser) as counts:
                 case(**steps)
             read.append(bytes_read(counts, case.denoiser, real))
             cfgcache.enable(case.pipe)

@@ -38,6 +38,7 @@ class Options:
     prompt_cache: PromptCache | None = None
     on_report: Callable[[Report], object] | None = None
     tables: bool | str = "auto"
+    cache_salt: str | None = None
 
     def __post_init__(self) -> None:
         check_backend(self.backend)
@@ -58,6 +59,8 @@ class Options:
                 raise ValueError(f'{name} must be "auto", True or False, got {value!r}')
         if self.page_size is not None:
             as_count(self.page_size, "page_size", least=1)
+        if self.cache_salt is not None and not (isinstance(self.cache_salt, str) and self.cache_salt):
+            raise ValueError("cache_salt must be a string that is not empty, or None")
         if self.on_report is not None and (not callable(self.on_report) or inspect.iscoroutinefunction(self.on_report)):
             raise TypeError(f"on_report must be a plain function that takes a Report, got {self.on_report!r}")
 
@@ -89,14 +92,19 @@ class Context:
 
     options: Options
     report: Report
-    warned: set[str]  # shared by the calls of a handle, so that each reason warns once
+    warned: set[str] | None  # shared by the calls of a handle, so that each reason warns once; None is silent
     is_streamed: bool = False  # to another thread, which may then ask for the report
 
     @classmethod
-    def begin(cls, target: str, options: Options, warned: set[str]) -> "Context":
+    def begin(cls, target: str, options: Options, warned: set[str] | None) -> "Context":
         rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else None
         profile = options.profile.name if options.profile else None
         return cls(options, Report(target, budget=float(options.budget), rank=rank, profile=profile), warned)
+
+    def start_over(self, reason: str) -> None:
+        """For a call that is made again. Others hold the report, so it is emptied in place."""
+        vars(self.report).update(vars(self.begin(self.report.target, self.options, None).report))
+        self.explain(reason)
 
     def note(self, saving: str) -> None:
         _add(self.report.applied, saving)
@@ -131,7 +139,7 @@ class Context:
         self.fall_back(reason, "spending more than the budget")
 
     def warn(self, message: str) -> None:
-        if message not in self.warned:
+        if self.warned is not None and message not in self.warned:
             self.warned.add(message)
             warnings.warn(message, FallbackWarning, stacklevel=3)
 

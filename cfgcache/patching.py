@@ -4,9 +4,9 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import contextmanager
 from types import MethodType
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
 _lock = threading.RLock()
@@ -15,24 +15,8 @@ _lock = threading.RLock()
 class PerThread(threading.local, Generic[T]):
     """What a patch acts on in this thread. Unlike a `ContextVar`, it can be read in compiled code."""
 
-    _all: ClassVar[dict[int, "PerThread[Any]"]] = {}
-
     def __init__(self, value: T) -> None:  # runs again in each thread
-        self.value, self._all[id(self)] = value, self
-
-    @classmethod
-    def borrowed(cls) -> AbstractContextManager[None]:
-        """Gives the thread that enters it this thread's present values."""
-        values = [(each, each.value) for each in list(cls._all.values())]
-
-        @contextmanager
-        def lent() -> Iterator[None]:
-            with ExitStack() as stack:
-                for each, value in values:
-                    stack.enter_context(each.set(value))
-                yield
-
-        return lent()
+        self.value = value
 
     @contextmanager
     def set(self, value: T) -> Iterator[None]:
@@ -44,16 +28,30 @@ class PerThread(threading.local, Generic[T]):
 
 
 class Patch:
-    """Calls `around(stock, *args, **kwargs)`, which must pass straight through for a thread that has no run."""
+    """Calls each wrapper as `around(*bound, inner, *args, **kwargs)`, the latest first, and then the stock object.
 
-    def __init__(self, stock: Any, around: Callable[..., Any], shadows_class: bool) -> None:
-        self.__wrapped__ = stock
-        self.around = around
+    A wrapper that several threads add runs once, so it must pass straight through for a thread that has no run.
+    """
+
+    def __init__(self, stock: Any, shadows_class: bool) -> None:
+        self.__wrapped__ = self.call = stock
         self.shadows_class = shadows_class
-        self.users = 0
+        self.wrappers: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []  # once for each user
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.around(self.__wrapped__, *args, **kwargs)
+        return self.call(*args, **kwargs)
+
+    def add(self, around: Callable[..., Any], bound: tuple[Any, ...] = ()) -> None:
+        if around not in dict(self.wrappers):
+            self.call = functools.partial(around, *bound, self.call)
+        self.wrappers.append((around, bound))
+
+    def remove(self, around: Callable[..., Any]) -> None:
+        del self.wrappers[max(place for place, (each, _) in enumerate(self.wrappers) if each == around)]
+        call = self.__wrapped__
+        for each, bound in dict(self.wrappers).items():
+            call = functools.partial(each, *bound, call)
+        self.call = call
 
     def __reduce__(self) -> Any:
         """A model copied in mid-call gets the stock object."""
@@ -87,7 +85,7 @@ def _signed(kind: Any, is_traced: bool) -> type[Patch]:
     """For objects of that kind. diffusers picks a processor's arguments by `signature(processor.__call__)`."""
 
     def call(self: Patch, /, *args: Any, **kwargs: Any) -> Any:
-        return self.around(self.__wrapped__, *args, **kwargs)
+        return self.call(*args, **kwargs)
 
     # A finished signature is much faster, but `torch.compile` cannot always read one.
     vars(call).update(
@@ -100,17 +98,18 @@ class Slot(NamedTuple):
     table: MutableMapping[Any, Any] | _ClassTable
     key: Any
     around: Callable[..., Any]
-    inherited: Any = None  # what `key` resolves to while the table lacks it
+    bound: tuple[Any, ...]  # what `around` needs to know of this slot, whichever thread patches it
+    inherited: Any  # what `key` resolves to while the table lacks it
     is_traced: bool = False  # by `torch.compile`
 
 
-def attribute(owner: Any, name: str, around: Callable[..., Any]) -> Slot:
-    return Slot(vars(owner), name, around, getattr(owner, name))
+def attribute(owner: Any, name: str, around: Callable[..., Any], *bound: Any, is_traced: bool = False) -> Slot:
+    return Slot(vars(owner), name, around, bound, getattr(owner, name), is_traced)
 
 
 def method(kind: type, name: str, around: Callable[..., Any]) -> Slot:
     """For objects whose attributes get copied about, where a patch would stay bound to the wrong one."""
-    return Slot(_ClassTable(kind), name, around, unpatched(getattr(kind, name)))
+    return Slot(_ClassTable(kind), name, around, (), unpatched(getattr(kind, name)))
 
 
 def unpatched(value: Any) -> Any:
@@ -127,21 +126,21 @@ def patched(slots: Iterable[Slot]) -> Iterator[None]:
     held = []
     try:
         with _lock:
-            for table, key, around, inherited, is_traced in slots:
+            for table, key, around, bound, inherited, is_traced in slots:
                 current = table.get(key, inherited)
                 kind = _MethodPatch if isinstance(table, _ClassTable) else _signed(current.__class__, is_traced)
-                patch = _as_patch(current) or kind(current, around, key not in table)
-                patch.users += 1
-                held.append((table, key, patch))
+                patch = _as_patch(current) or kind(current, key not in table)
+                patch.add(around, bound)
+                held.append((table, key, patch, around))
                 # A graph is guarded on a method's code, but on any other `forward`'s identity.
                 table[key] = patch.__call__ if is_traced and key == "forward" else patch
         yield
     finally:
         with _lock:
-            for table, key, patch in held:
-                patch.users -= 1
+            for table, key, patch, around in held:
+                patch.remove(around)
                 # Whoever replaced it meanwhile wins: model offload hooks the model again as each call ends.
-                if not patch.users and _as_patch(table.get(key)) is patch:
+                if not patch.wrappers and _as_patch(table.get(key)) is patch:
                     if patch.shadows_class:
                         del table[key]
                     else:

@@ -174,7 +174,7 @@ class Handle:
 
     def _end(self, context: Context) -> None:
         options, report = context.options, context.report
-        report.prompt_cache_bytes = options.prompt_cache.nbytes if options.prompt_cache else 0
+        report.prompt_cache_bytes = options.prompt_cache.nbytes(options.cache_salt) if options.prompt_cache else 0
         if context.is_streamed:
             self._streamed = report
         try:
@@ -202,6 +202,7 @@ def enable(
     prompt_cache: int | str | None = None,
     on_report: Callable[[Report], object] | None = None,
     tables: bool | str = "auto",
+    cache_salt: str | None = None,
 ) -> Handle:
     """Make a diffusers pipeline's calls, or a transformers model's guided `generate`, cheaper.
 
@@ -210,6 +211,7 @@ def enable(
     little. `predict` says what: "all" skips whole steps, and "guidance" always runs the conditional branch.
     `profile`, from `calibrate` or the path of a saved one, is a budget fitted to this model, of a measured quality.
     `prompt_cache`, in bytes or as "1GB", keeps encoded prompts and images, and their K/V, for later calls.
+    `cache_salt`, usually given to `handle.options` for one request, shares that cache only with calls of the same salt.
     `on_report` is given each call's `Report` as it ends or fails, in the thread that made it.
     `pack` runs branches that the pipeline calls one by one in a single forward: "auto" does so where it pays.
     `tables` computes the layers that read only the timestep once for all steps: "auto" does so where it pays.
@@ -219,9 +221,8 @@ def enable(
     `backend` picks the attention kernel: "auto", "sdpa", "fused" or "triton".
     `strict=True` raises `FallbackError` wherever cfgcache would otherwise warn and take the stock path.
     """
-    options = Options(backend, strict, budget, predict, pack, page_size, kv_bits, group)
-    options = options.changed(budget=budget, predict=predict, profile=profile)
-    handle = Handle(_resolve(target)[1], options.changed(prompt_cache=prompt_cache, on_report=on_report, tables=tables))
+    options = Options().changed(**{name: value for name, value in locals().items() if name != "target"})
+    handle = Handle(_resolve(target)[1], options)
     handle._attach(target)
     return handle
 

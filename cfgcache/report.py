@@ -46,6 +46,7 @@ class Report:
     prompt_cache_misses: int = 0
     prompt_cache_bytes: int = 0
     error: str | None = None
+    steps: str = ""
 
     def to_dict(self) -> dict[str, Any]:
         """A copy, as it would come back from JSON."""

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from .psnr import mean_psnr
 from .schedule import CONDITIONAL, FULL, SKIPPED
 from .solver import MAX_WEIGHT, term_counts
 
-MAX_STEPS = 200  # placing the real steps takes cubic time
+MAX_STEPS = 200  # placing the computed steps takes cubic time
 # On the demo, noise levels this far from the fitted ones add an error near that of this PSNR, in proportion.
 LEVEL_TOLERANCE, AT_PSNR = 0.004, 58
 MAX_TOLERANCE = 0.01  # the farthest that was measured
@@ -64,7 +65,7 @@ class Score:
     @classmethod
     def of(cls, method: str, budget: float, each: Sequence[float]) -> "Score":
         each = tuple(round(psnr, 2) for psnr in each)
-        return cls(method, budget, round(statistics.fmean(each), 2), min(each), each)
+        return cls(method, budget, round(mean_psnr(each), 2), min(each), each)
 
     def is_clearly_above(self, other: "Score") -> bool:
         return self.psnr - other.psnr > _standard_error([a - b for a, b in zip(self.each, other.each, strict=True)])
@@ -80,7 +81,7 @@ class Entry:
     passes: str  # FULL, CONDITIONAL or SKIPPED, for each step
     restarts: tuple[int, ...] = ()  # the steps at which the model or the branches change
     weights: tuple[tuple[tuple[float, ...], ...], ...] = ()  # by scheduler, segment and term; none for the default rule
-    scores: tuple[Score, ...] = ()  # its own and then its rivals'
+    scores: tuple[Score, ...] = ()  # its own and then its baselines'
     measured_on: str = ""
     tolerance: float = LEVEL_TOLERANCE  # how far a call's noise levels may lie from these
     arguments: dict[str, int | float] = field(default_factory=dict)  # of the calibrated call, for `compare` to repeat
@@ -108,8 +109,8 @@ class Entry:
         call, passes = self.fitted_for.call, self.passes
         scales = [f"{name} {_brief(value)}" for name, value in call.items() if re.search("guidance|cfg", name)]
         loop = [f"{len(passes)} steps of {call.get('the scheduler')}", f"latents of {self.fitted_for.size}", *scales]
-        thinned = passes.count(CONDITIONAL)
-        counts = f"{passes.count(FULL)} in full" + f", {thinned} conditional only" * bool(thinned)
+        alone = passes.count(CONDITIONAL)
+        counts = f"{passes.count(FULL)} in full" + f", {alone} conditional only" * bool(alone)
         rows = [("fitted for", ", ".join(loop)), ("steps run", f"{passes}  ({counts})")]
         rows += [("PSNR against stock", self.measured_on), *((f"  {each.method}", str(each)) for each in self.scores)]
         return "\n".join([*(f"{label:<22}{text}" for label, text in rows), *self.notes, *self.advice])

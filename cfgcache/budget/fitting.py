@@ -1,4 +1,4 @@
-"""Chooses a profile's real steps from stock's trajectories, and its weights by least squares."""
+"""Chooses a profile's computed steps from stock's trajectories, and its weights by least squares."""
 
 import functools
 import math
@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .schedule import CONDITIONAL, as_passes, segments
-from .solver import REAL_TERMS
+from .psnr import decibels
+from .schedule import as_passes
+from .solver import COMPUTED_TERMS
 
 POINTS = 2**15  # of a latent, which is plenty for a dozen weights
 RIDGE = 1e-4  # of the error to be removed, which keeps the weights' norm within MAX_WEIGHT
 RESULT_RIDGE = 30
 REWEIGHTINGS = 4
-MAX_PSNR = 150.0  # past the rounding of fp32, and finite for equal images
 
 
 class Emphasis(NamedTuple):
@@ -47,11 +47,6 @@ def gram(vectors: Sequence[Tensor]) -> np.ndarray:
     return (rows @ rows.T).numpy()
 
 
-def decibels(relative_error: float) -> float:
-    """Of a mean squared error over the squared peak."""
-    return min(-10 * math.log10(relative_error), MAX_PSNR) if relative_error > 0 else MAX_PSNR
-
-
 def fit_weights(grams: Sequence[np.ndarray]) -> tuple[float, ...]:
     """Each sample gives the Gram matrix of its terms and, last, of the error to be removed.
 
@@ -80,7 +75,7 @@ def _errors_left(grams: Sequence[np.ndarray], weights: np.ndarray) -> np.ndarray
 
 
 class Placer:
-    """Finds the real steps from which a solver could best reach stock's latents, if the denoiser made no error.
+    """Finds the computed steps from which a solver could best reach stock's latents, if the denoiser made no error.
 
     `products` is the Gram matrix of what stock's scheduler saw: every step's latents, then outputs, then results.
     """
@@ -104,7 +99,7 @@ class Placer:
         weights = np.append(emphasis.scale * np.exp(emphasis.slope * self._levels[1:]), 1)  # of each step's result
         widest = 4 * math.ceil(length / (count + 1 - len(self._forced)))
         best: dict[int, tuple[float, list[int]]] = {0: (0, [0])}
-        for left in reversed(range(count)):  # real steps after this one
+        for left in reversed(range(count)):  # computed steps after this one
             reached: dict[int, tuple[float, list[int]]] = {}
             for start, (cost, path) in best.items():
                 stop = min(start + widest, length - left, next(step for step in self._forced if step > start))
@@ -119,33 +114,9 @@ class Placer:
     def _errors(self, path: list[int], stop: int) -> np.ndarray:
         """The share of each result up to `stop` that the path's terms, and the noise until then, leave unexplained."""
         length, span = self._length, np.arange(path[-1], stop)
-        known = [path[-1], *(length + step for step in path[-REAL_TERMS:])]
+        known = [path[-1], *(length + step for step in path[-COMPUTED_TERMS:])]
         terms = np.array([*known, *(3 * length + span if self._noisy else ())])
         products, sizes = self._products[np.ix_(terms, terms)], self._products.diagonal()[2 * length + span] + 1e-300
         factor = np.linalg.cholesky(products + np.diag(1e-11 * products.diagonal() + 1e-12 * sizes[0]))
         explained = np.square(np.linalg.solve(factor, self._products[np.ix_(terms, 2 * length + span)]))
         return np.maximum(1 - np.triu(explained, 1 - len(known) - self._noisy).sum(0) / sizes, 0)
-
-
-def thin_guidance(passes: str, count: int, gaps: np.ndarray, levels: Sequence[float], kept: Collection[int]) -> str:
-    """Leaves only the conditional branch in `count` real steps: those where the others are best predicted from it.
-
-    `gaps` is the Gram matrix of their distance from it at each step.
-    """
-    ends = [*levels, 0.0]
-    sizes = {segment[0]: ends[segment[0]] - ends[segment[-1] + 1] for segment in segments(passes)}
-
-    def error(thinned: set[int]) -> float:
-        mix, full = np.zeros((len(passes), len(passes))), list[int]()
-        for step, size in sizes.items():
-            if step not in thinned:
-                full.append(step)
-                continue
-            mix[step, [step, full[-1]]] = size, -size
-        return float(np.einsum("ij,ij", mix @ gaps, mix))
-
-    thinned: set[int] = set()
-    for _ in range(count):
-        if free := [step for step in sizes if step not in thinned and step not in kept]:
-            thinned.add(min(free, key=lambda step: error(thinned | {step})))
-    return "".join(CONDITIONAL if step in thinned else kind for step, kind in enumerate(passes))

@@ -1,4 +1,4 @@
-"""Places a run's real steps where prediction is hardest, from its noise levels alone."""
+"""Places a run's computed steps where prediction is hardest, from its noise levels alone."""
 
 import functools
 from collections import Counter
@@ -6,33 +6,33 @@ from collections.abc import Collection, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-MIN_REAL_STEPS = 10  # with fewer, prediction often loses to a shorter run
+MIN_COMPUTED_STEPS = 10  # with fewer, prediction often loses to a shorter run
 
 # A loop's passes are a string, with one of these for each step.
 FULL, CONDITIONAL, SKIPPED = "F", "c", "."
 
 
 class Step(NamedTuple):
-    level: float  # noise / (noise + signal), which falls from 1 to 0
-    size: float  # how far the step's output carries the latents, in levels
+    noise_level: float  # noise / (noise + signal), which falls from 1 to 0
+    size: float  # how far the step's output carries the latents, in noise levels
     progress: float  # a clock on which outputs are about equally hard to predict everywhere
 
 
 def steps_between(levels: Sequence[float]) -> tuple[Step, ...]:
-    """One step for each level but the last. A second-order solver repeats levels, and the repeats share a size."""
+    """One step for each noise level but the last. A second-order solver repeats some, which then share a size."""
     repeats = Counter(levels[:-1])
     drops = {level: level - lower for level, lower in pairwise(levels)}  # the last repeat wins
     return tuple(Step(level, drops[level] / repeats[level], _progress(levels[0], level)) for level in levels[:-1])
 
 
 def segments(passes: str) -> list[range]:
-    """Each real step, with the skipped ones that follow it."""
-    real = [step for step, kind in enumerate(passes) if kind != SKIPPED]
-    return [range(start, stop) for start, stop in pairwise([*real, len(passes)])]
+    """Each computed step, with the skipped ones that follow it."""
+    computed = [step for step, kind in enumerate(passes) if kind != SKIPPED]
+    return [range(start, stop) for start, stop in pairwise([*computed, len(passes)])]
 
 
-def as_passes(real: Collection[int], length: int, others: str = SKIPPED) -> str:
-    return "".join(FULL if step in real else others for step in range(length))
+def as_passes(computed: Collection[int], length: int, others: str = SKIPPED) -> str:
+    return "".join(FULL if step in computed else others for step in range(length))
 
 
 def _progress(start: float, level: float) -> float:
@@ -41,7 +41,7 @@ def _progress(start: float, level: float) -> float:
 
 
 @functools.lru_cache(maxsize=64)
-def real_steps(steps: tuple[Step, ...], count: int) -> frozenset[int]:
+def computed_steps(steps: tuple[Step, ...], count: int) -> frozenset[int]:
     """The `count` steps to run: the first two, the last, and those that leave the least to predict."""
     import numpy as np  # `import cfgcache` needs only torch
     from numpy.lib.stride_tricks import sliding_window_view
@@ -63,7 +63,7 @@ def real_steps(steps: tuple[Step, ...], count: int) -> frozenset[int]:
         choice = totals.argmin(1)
         gaps.append(widest - choice)
         best = totals[places, choice]
-        widest = gaps[-1][np.isfinite(best)].max()  # one more real step never widens the last gap
+        widest = gaps[-1][np.isfinite(best)].max()  # one more computed step never widens the last gap
     chosen = [length - 1]
     for gap in reversed(gaps):
         chosen.append(chosen[-1] - int(gap[chosen[-1]]))

@@ -1,9 +1,9 @@
-"""A profile's fitted solver: before each real step, the latents are moved to where stock's would be.
+"""A profile's fitted solver: before each computed step, the latents are moved to where stock's would be.
 
     steps:      F   .   .   .   F   .   F       the scheduler takes them all, on predicted outputs where it must
     segments:   [-------------] [-----] [-]     each ends with  result += sum(weight * term)
 
-The terms are that result, and the latents and outputs of the last few real steps. The weights are scalars, so no
+The terms are that result, and the latents and outputs of the last few computed steps. The weights are scalars, so no
 sample of a batch affects another.
 """
 
@@ -13,36 +13,39 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .schedule import segments
+from .schedule import SKIPPED, segments
 
-REAL_TERMS = 3  # steps; a fourth gained nothing
+COMPUTED_TERMS = 3  # steps; a fourth gained nothing
 MAX_WEIGHT = 100
-NOISE_TERMS = 6  # skipped steps, whose latents hold noise that no real step has seen
+NOISE_TERMS = 6  # skipped steps, whose latents hold noise that no computed step has seen
 
 
 class Solver:
     """The terms of one scheduler."""
 
     def __init__(self, noisy: bool) -> None:
-        self._real: deque[tuple[Tensor, Tensor]] = deque(maxlen=REAL_TERMS)
+        self._computed: deque[tuple[Tensor, Tensor]] = deque(maxlen=COMPUTED_TERMS)
         self._skipped: deque[Tensor] = deque(maxlen=NOISE_TERMS * noisy)
 
-    def record(self, is_real: bool, latents: Tensor, output: Tensor) -> None:
-        if is_real:
-            self._real.append((latents.clone(), output.clone()))
+    def step(
+        self, passes: str, index: int, latents: Tensor, output: Tensor, result: Tensor
+    ) -> tuple[int, list[Tensor]] | None:
+        """If a segment ends here, its number and its terms, in the order of a stored profile's weights."""
+        if passes[index] != SKIPPED:
+            self._computed.append((latents.clone(), output.clone()))
             self._skipped.clear()
         elif self._skipped.maxlen:
             self._skipped.append(latents.clone())
-
-    def terms(self, result: Tensor) -> list[Tensor]:
-        """In the order of a stored profile's weights."""
-        return [result, *(term for pair in self._real for term in pair), *self._skipped]
+        if passes[index + 1 :].startswith(SKIPPED):
+            return None
+        terms = [result, *(term for pair in self._computed for term in pair), *self._skipped]
+        return index - passes.count(SKIPPED, 0, index + 1), terms
 
 
 def term_counts(passes: str, noisy: bool) -> list[int]:
     """For each segment."""
     return [
-        1 + 2 * min(place + 1, REAL_TERMS) + min(len(segment) - 1, NOISE_TERMS * noisy)
+        1 + 2 * min(place + 1, COMPUTED_TERMS) + min(len(segment) - 1, NOISE_TERMS * noisy)
         for place, segment in enumerate(segments(passes))
     ]
 

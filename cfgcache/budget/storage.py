@@ -7,12 +7,18 @@ import math
 import re
 import uuid
 from pathlib import Path
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any
+
+import msgspec
 
 from .entry import Entry
 
 FORMAT, VERSION = "cfgcache profile", 1
 MAX_BYTES = 4 * 2**20
+
+
+class _Header(msgspec.Struct):
+    version: int
 
 
 def write(entries: tuple[Entry, ...], path: Path) -> None:
@@ -39,17 +45,17 @@ def read(path: Path) -> tuple[Entry, ...]:
     if len(data) > MAX_BYTES:
         raise ValueError(f"it is over the limit of {MAX_BYTES:,} bytes")
     try:
-        document = json.loads(data, parse_float=_finite, parse_constant=_finite)
+        document = json.loads(data, parse_float=_whole_as_int, parse_constant=_finite)
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise ValueError(f'it is JSON, but its "format" is not "{FORMAT}"')
-        if (version := _build(int, document.get("version"), "its version")) != VERSION:
+        if (version := msgspec.convert(document, _Header).version) != VERSION:
             advice = "; it is from a newer cfgcache, so upgrade" * (version > VERSION)
             raise ValueError(f"its format version is {version}, and this cfgcache reads {VERSION}{advice}")
         if document.get("checksum") != checksum(document.get("entries")):
             raise ValueError("it was edited or damaged, so its checksum and its PSNR no longer hold; calibrate again")
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ValueError(f"it is truncated, or is not JSON ({error})") from None
-    return _build(tuple[Entry, ...], document.get("entries"), "entries")
+    return msgspec.convert(document.get("entries"), tuple[Entry, ...])  # its errors are ValueErrors
 
 
 def checksum(content: Any) -> str:
@@ -58,26 +64,12 @@ def checksum(content: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def _whole_as_int(text: str) -> float:
+    """A formatter may write 1 as 1.0."""
+    return int(number) if (number := _finite(text)).is_integer() and abs(number) < 2**53 else number
+
+
 def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise ValueError(f"it holds {text[:20]}, which is not a finite number")
     return number + 0.0  # and not -0.0
-
-
-def _build(kind: Any, value: Any, where: str) -> Any:
-    """JSON as the annotated type."""
-    origin = get_origin(kind)
-    if dataclasses.is_dataclass(kind) and isinstance(kind, type) and isinstance(value, dict):
-        return kind(*(_build(part, value.get(key), f"{where}.{key}") for key, part in get_type_hints(kind).items()))
-    if origin is tuple and isinstance(value, list):
-        return tuple(_build(get_args(kind)[0], item, where) for item in value)
-    if origin is dict and isinstance(value, dict):
-        return {key: _build(get_args(kind)[1], item, f"{where}.{key}") for key, item in value.items()}
-    if kind is Any or type(value) is kind:
-        return value
-    if type(value) in (int, float):  # a formatter may write 1 as 1.0, or the reverse
-        if kind in (int, int | float) and value % 1 == 0:
-            return int(value)
-        if kind in (float, int | float):
-            return float(value)
-    raise ValueError(f"{where} is missing or of the wrong type")

@@ -1,20 +1,26 @@
 """What outlives a call: encodings and K/V, by a digest of all that made them."""
 
 import threading
-from collections import OrderedDict
 from typing import Any
+
+from cachetools import Cache, LRUCache
 
 from ..attention.layout import as_count
 
 LEAST_BYTES = 1024  # that an entry counts for, so that empty ones cannot pile up
 
+Salt = str | None  # a call shares entries only with those that have the same one
+
 
 class PromptCache:
-    """Least recently used first out. Threads share it, and nobody writes to an entry."""
+    """Least recently used first out. Threads share it, and nobody writes to an entry.
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity, self.nbytes = capacity, 0
-        self._entries: OrderedDict[bytes, tuple[Any, int]] = OrderedDict()
+    One that `is_for_fixed_models` serves a tool, which knows that no weight changes. It keeps only encodings.
+    """
+
+    def __init__(self, capacity: int, is_for_fixed_models: bool = False) -> None:
+        self.capacity, self.is_for_fixed_models = capacity, is_for_fixed_models
+        self._entries: LRUCache[tuple[Salt, bytes], tuple[Any, int]] = LRUCache(capacity, lambda entry: entry[1])
         self._lock = threading.Lock()
 
     @classmethod
@@ -31,27 +37,23 @@ class PromptCache:
                 raise ValueError(f'prompt_cache must be a size such as "1GB" or "512MiB", got {size!r}') from None
         return cls(capacity) if (capacity := as_count(size, "prompt_cache")) else None
 
-    def get(self, key: bytes) -> Any:
-        with self._lock:
-            if key not in self._entries:
-                return None
-            self._entries.move_to_end(key)
-            return self._entries[key][0]
+    def nbytes(self, salt: Salt) -> int:
+        """The total would tell one user how long the others' prompts are."""
+        with self._lock:  # `Cache` reads an entry without counting that as a use
+            return sum(Cache.__getitem__(self._entries, key)[1] for key in self._entries if key[0] == salt)
 
-    def put(self, key: bytes, value: Any, nbytes: int) -> None:
-        nbytes = max(nbytes, LEAST_BYTES)
+    def get(self, salt: Salt, key: bytes) -> Any:
         with self._lock:
-            if nbytes > self.capacity or key in self._entries:
-                return
-            while self.nbytes + nbytes > self.capacity:
-                self.nbytes -= self._entries.popitem(last=False)[1][1]
-            self._entries[key] = value, nbytes
-            self.nbytes += nbytes
+            return self._entries.get((salt, key), (None, 0))[0]
+
+    def put(self, salt: Salt, key: bytes, value: Any, nbytes: int) -> None:
+        with self._lock:
+            if (nbytes := max(nbytes, LEAST_BYTES)) <= self.capacity:
+                self._entries[salt, key] = value, nbytes
 
     def clear(self) -> None:
         with self._lock:
             self._entries.clear()
-            self.nbytes = 0
 
     def close(self) -> None:
         """Empty it for good, even if calls are still under way."""

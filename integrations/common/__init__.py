@@ -1,1 +1,1 @@
-"""What both libraries need: module inspection, hook watching and the fallback to stock."""
+"""What both libraries need: module inspection, noticing changes, and the fallback to stock."""

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -19,11 +19,13 @@ _DIFFUSERS_HOOKS = {
     "layerwise_casting",
     "peft_autocast_disable",
 }
+_PLAIN_MODULES = "torch.nn.", "diffusers.models."
 _HOOK_MODULES = {"accelerate.hooks", "diffusers.hooks.hooks"}
 # torch's FLOP counter, and what transformers leaves on a model that was once asked for hidden states.
 _WATCHING_MODULES = {"torch.utils.module_tracker", "transformers.utils.output_capturing"}
 # The private attributes that change a result: peft's switches, and diffusers' config and chunking.
-_SETTINGS = {"_active_adapter", "_disable_adapters", "_internal_dict", "_chunk_size"}
+_ADAPTER_SWITCHES = "_active_adapter", "_disable_adapters"
+_SETTINGS = {*_ADAPTER_SWITCHES, "_internal_dict", "_chunk_size"}
 LEFT_BY_CACHE_DIT = (
     "has a forward that cache-dit leaves behind even when it is disabled; load the model again, or before any "
     "offloading run: for module in pipe.transformer.modules(): vars(module).pop('forward', None)"
@@ -80,11 +82,32 @@ def diffusers_hooks(module: nn.Module) -> dict[str, Any]:
     return getattr(vars(module).get("_diffusers_hook"), "hooks", {})
 
 
-def customised(modules: Iterable[tuple[str, nn.Module]]) -> list[tuple[str, nn.Module]]:
+def walk(roots: Iterable[nn.Module], without: Callable[[str, nn.Module], bool] | None = None) -> list[nn.Module]:
+    """Each module once, breadth first. torch's own iterators are too slow to run in every call."""
+    found = list(dict.fromkeys(roots))
+    seen: set[nn.Module | None] = {None, *found}
+    for module in found:
+        for name, child in module._modules.items():
+            if child not in seen and not (without and without(name, child)):  # type: ignore[arg-type]
+                seen.add(child)
+                found.append(child)  # type: ignore[arg-type]
+    return found
+
+
+def child_names(module: nn.Module) -> tuple[str, ...]:
+    return tuple(module._modules)
+
+
+def tree_of(found: list[nn.Module]) -> Hashable:
+    """Equal for two walks over the same names and classes."""
+    return *map(type, found), *[tuple(module._modules) for module in found]
+
+
+def customised(modules: Iterable[nn.Module]) -> list[nn.Module]:
     """The modules whose call is more than their class's `forward`. It can run at every pass, so it is kept tight."""
     return [
-        (name, module)
-        for name, module in modules
+        module
+        for module in modules
         if "forward" in (state := module.__dict__)
         or state["_forward_hooks"]
         or state["_forward_pre_hooks"]
@@ -92,19 +115,21 @@ def customised(modules: Iterable[tuple[str, nn.Module]]) -> list[tuple[str, nn.M
     ]
 
 
-def hook_tables(module: nn.Module | None) -> tuple[dict[int, Any], ...]:
-    """A module's forward hooks, or for None those that torch runs on every module."""
+def has_users_hook(module: nn.Module | None) -> bool:
+    """For None, among those that torch runs on every module."""
     if module is None:
-        return nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
-    return module._forward_pre_hooks, module._forward_hooks
+        hooks = *nn.modules.module._global_forward_pre_hooks.values(), *nn.modules.module._global_forward_hooks.values()
+    else:
+        hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
+    return any(getattr(hook, "__module__", None) not in _WATCHING_MODULES for hook in hooks)
 
 
-def hooks_on(module: nn.Module | None) -> list[Any]:
-    return [hook for table in hook_tables(module) for hook in list(table.values())]
-
-
-def is_users_hook(hook: Any) -> bool:
-    return getattr(unpatched(hook), "__module__", None) not in _WATCHING_MODULES
+def switches(module: nn.Module) -> list[tuple[str, Any]]:
+    """What a callback sets to change a LoRA's or an IP-Adapter's strength."""
+    state = vars(module)
+    if "_active_adapter" in state:
+        return [(name, state.get(name)) for name in ("scaling", "merged_adapters", *_ADAPTER_SWITCHES)]
+    return [("scale", getattr(unpatched(module.processor), "scale", None))] if holds(module, "processor") else []
 
 
 def settings(module: nn.Module) -> list[tuple[str, Any]]:
@@ -117,9 +142,9 @@ def settings(module: nn.Module) -> list[tuple[str, Any]]:
     ]
 
 
-def own_weights(module: nn.Module) -> list[tuple[str, Tensor]]:
-    """Parameters and buffers. torch's own iterators are too slow to run on every module in each call."""
-    return [(name, x) for table in (module._parameters, module._buffers) for name, x in table.items() if x is not None]
+def own_weights(module: nn.Module, buffers: bool = True) -> list[tuple[str, Tensor]]:
+    tables = (module._parameters, module._buffers) if buffers else (module._parameters,)
+    return [(name, x) for table in tables for name, x in table.items() if x is not None]
 
 
 def inner_tensors(weight: Tensor) -> list[Tensor]:
@@ -155,6 +180,10 @@ def foreign_forward(module: nn.Module, tolerated: Collection[str] = ()) -> str |
 def edit_count(tensor: Tensor) -> int:
     """How often the tensor was written in place. Tensors made in inference mode keep no count."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def may_quantise(kind: type) -> bool:
+    return issubclass(kind, (nn.Linear, nn.modules.conv._ConvNd)) or not kind.__module__.startswith(_PLAIN_MODULES)
 
 
 def quantises_its_input(module: nn.Module) -> bool:

@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 from torch import nn
 
-from .modules import accelerate_hooks, diffusers_hooks, own_weights
+from .modules import accelerate_hooks, customised, diffusers_hooks, own_weights
 
 
 def offload_groups(modules: Iterable[nn.Module]) -> list[Any]:
@@ -24,20 +24,20 @@ def groups_on_disk(modules: Iterable[nn.Module]) -> list[Any]:
     return [group for group in offload_groups(modules) if group.offload_to_disk_path is not None]
 
 
-def sequential_offload_hooks(model: nn.Module) -> list[Any]:
-    return [hook for module in model.modules() for hook in accelerate_hooks(module) if vars(hook).get("offload")]
+def sequential_offload_hooks(modules: Iterable[nn.Module]) -> list[Any]:
+    return [hook for module in modules for hook in accelerate_hooks(module) if vars(hook).get("offload")]
 
 
 def is_offloaded(model: nn.Module) -> bool:
     return bool(offload_groups(model.modules())) or any(map(accelerate_hooks, model.modules()))
 
 
-def weights(module: nn.Module) -> Iterator[tuple[str, Any]]:
+def weights(module: nn.Module, buffers: bool = True) -> Iterator[tuple[str, Any]]:
     """Its own parameters and buffers. Those that accelerate has offloaded are found, or named if they are on disk."""
-    for name, weight in own_weights(module):
-        stores = (getattr(hook, "weights_map", None) for hook in accelerate_hooks(module))
+    for name, weight in own_weights(module, buffers):
+        stores = [getattr(hook, "weights_map", None) for hook in accelerate_hooks(module)] if weight.is_meta else []
         store, key = next((each for each in stores if each is not None), None), name
-        if not weight.is_meta or store is None:
+        if store is None:
             yield name, weight
             continue
         while hasattr(store, "prefix"):
@@ -51,7 +51,7 @@ def weights(module: nn.Module) -> Iterator[tuple[str, Any]]:
 
 def weights_on_disk(modules: Iterable[nn.Module]) -> dict[int, Any]:
     """By identity, what names the contents of the weights for which group offload leaves unwritten memory."""
-    files = [(group, Path(group.safetensors_file_path)) for group in groups_on_disk(modules)]
+    files = [(group, Path(group.safetensors_file_path)) for group in groups_on_disk(customised(modules))]
     return {
         id(x): (key, file, file.stat().st_mtime_ns) for group, file in files for key, x in group.key_to_tensor.items()
     }
@@ -84,9 +84,8 @@ def arrival_device(model: nn.Module) -> Any:
 class Offloading:
     """The hooks that bring a model's weights to the device in each pass."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._groups = offload_groups(model.modules())
-        self._hooks = sequential_offload_hooks(model)
+    def __init__(self, hooked: list[nn.Module]) -> None:
+        self._groups, self._hooks = offload_groups(hooked), sequential_offload_hooks(hooked)
         self._thinned: dict[frozenset[nn.Module], list[dict[str, Any]]] = {}
 
     def __bool__(self) -> bool:

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
-
-__all__ = ["blank", "copied", "fill", "flatten", "leaves", "map_tensors", "nbytes", "tensors", "tree_map", "unflatten"]
+from torch import Size, Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_map as tree_map
 
 
 def flatten(tree: Any) -> tuple[list[Any], Any]:
@@ -24,6 +23,11 @@ def leaves(tree: Any) -> list[Any]:
 
 def tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def first_object(tree: Any) -> Any:
+    """A leaf that is neither a tensor nor a plain value, or None. Such an object can change with nothing to show it."""
+    return next((x for x in leaves(tree) if not isinstance(x, (Tensor, int, float, str, Size, type(None)))), None)
 
 
 def nbytes(tree: Any) -> int:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..common.fallback import Unsupported
 from ..common.trees import map_tensors, tree_map
-from .evidence import same
+from .comparisons import same
 
 Arguments = dict[str, Any]  # a denoiser call's arguments, by name
 
@@ -48,6 +48,10 @@ def repeat_rows(value: Any, rows: int, count: int, listed: bool = False) -> Any:
 def crop(tensor: Tensor, shape: Iterable[int], trailing: bool = False) -> Tensor:
     """A view of one corner, without what a model adds to its image: variances, text or reference tokens."""
     return tensor[tuple(slice(-size, None) if trailing else slice(size) for size in shape)]
+
+
+def covers(tensor: Tensor, sample: Tensor) -> bool:
+    return tensor.ndim == sample.ndim and all(a >= b for a, b in zip(tensor.shape, sample.shape, strict=True))
 
 
 def check_mask(mask: Tensor, text: Tensor) -> None:

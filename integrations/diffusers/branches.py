@@ -4,6 +4,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,10 +12,13 @@ from torch import Tensor
 
 from cfgcache.context import Context
 
+from ..common.changes import Parts, States
 from ..common.trees import leaves, nbytes, tensors
 from .batching import Arguments, take_rows
-from .evidence import Evidence, Pairs, Snapshot
+from .comparisons import Comparisons, Pairs, Snapshot
 from .spec import DenoiserSpec
+from .survey import Survey
+from .user_code import UserCode
 
 MAX_BRANCHES = 4  # that are run together, or looked for in one batch
 MAX_CALLS = 64  # in one step
@@ -24,8 +28,7 @@ MAX_CALLS = 64  # in one step
 class Branch:
     """A denoiser call as it recurs from step to step: one CFG branch, or a batch of them."""
 
-    spec: DenoiserSpec
-    revision: int
+    survey: Survey  # as of its first call
     condition: dict[str, Snapshot]  # branches share the snapshot of an equal argument
     outline: dict[str, Any]  # of the arguments that move
     settled: bool  # false while it is new in a loop under way, when it may well change again
@@ -36,17 +39,27 @@ class Branch:
         return {name: snapshot.value for name, snapshot in self.condition.items()}
 
     @property
+    def spec(self) -> DenoiserSpec:
+        return self.survey.spec
+
+    @cached_property
     def key(self) -> Hashable:
         """Equal for branches that can share a K/V cache."""
-        read = (item for item in self.condition.items() if self.spec.shapes_cache(item[0]))
-        return self.spec, self.revision, frozenset(read)
+        read = (item for item in self.condition.items() if self.survey.shapes_cache(item[0]))
+        return self.spec, self.survey.revision, frozenset(read)
+
+    def is_of(self, survey: Survey) -> bool:
+        return self.spec is survey.spec and self.survey.revision == survey.revision
 
 
 @dataclass(eq=False)
 class DenoiserCall:
     spec: DenoiserSpec
+    survey: Survey
     context: Context
-    evidence: Evidence
+    comparisons: Comparisons
+    user_code: UserCode
+    states: States
     branch: Branch
     key: Hashable  # of its K/V cache
     arguments: Arguments
@@ -56,7 +69,7 @@ class DenoiserCall:
     change: str | None  # why the branch is new, in the report's words
     batch: int | None  # the rows that the scheduler steps, once it has
     parts: tuple["DenoiserCall", ...] = ()  # the calls that this one packs
-    turn: int | None = None  # its place among calls that take turns
+    turn: int | None = None  # its place among calls that go block by block
 
     @property
     def is_packed(self) -> bool:
@@ -84,6 +97,18 @@ class DenoiserCall:
     def image_tokens(self) -> int:
         """Of [batch, tokens, width], or of [batch, channels, ...] in patches of 2 x 2."""
         return sum(x.numel() // (x.shape[2] if x.ndim == 3 else 4 * x.shape[1]) for x in tensors(self.latents))
+
+    def state_of(self, parts: Callable[[], Parts], glance: bool = False) -> bytes | None:
+        """Keep this with whatever those modules made, which holds for as long as it stays the same.
+
+        Where none of the user's code can run, nothing is read.
+        """
+        found = parts() if self.user_code.between_steps else ()
+        return self.states.get(found, self.spec.model, glance).digest if found else None
+
+    def state_within_step(self) -> bytes | None:
+        """The same, for a whole output that is used before the step ends."""
+        return self.state_of(lambda: self.survey.everything) if self.user_code.between_passes else None
 
     def with_own_lists(self) -> "DenoiserCall":
         """The UNet pops from a list that it is given, and a failed pass is run again."""
@@ -114,11 +139,9 @@ Forward = Callable[[DenoiserCall], Any]
 class Tracker:
     """A step ends when a scheduler steps or, in a loop that has none, when the timestep changes."""
 
-    def __init__(self, context: Context, evidence: Evidence) -> None:
-        self._context, self._evidence = context, evidence
+    def __init__(self, context: Context, comparisons: Comparisons, user_code: UserCode, states: States) -> None:
+        self._context, self._comparisons, self._user_code, self._states = context, comparisons, user_code, states
         self.step = 0
-        self.loops = 0  # that have ended
-        self._first_time: Any = None  # of a loop with no scheduler
         self.steady_steps = 0  # since a branch was new
         self._made: list[Branch] = []  # in this step
         self._due: list[Branch] = []  # the last step's that this one has yet to make
@@ -146,25 +169,23 @@ class Tracker:
 
     def release(self) -> None:
         self._made, self._due, self._last, self._times = [], [], [], {}
-        self._evidence.forget()
+        self._comparisons.forget()
 
     def opens_step(self, spec: DenoiserSpec, arguments: Arguments) -> bool:
         """Whether a step has ended that no scheduler marked."""
         return len(self._made) >= MAX_CALLS or (spec in self._times and self._times[spec] != _time(spec, arguments))
 
-    def recognise(self, spec: DenoiserSpec, arguments: Arguments) -> DenoiserCall:
+    def recognise(self, survey: Survey, arguments: Arguments) -> DenoiserCall:
+        spec = survey.spec
         if self._scheduler is None and spec not in self._times:
-            self._times[spec] = time = _time(spec, arguments)
-            self.loops += bool(self.step and not self._made and time == self._first_time)
-            self._first_time = self._first_time if self.step or self._made else time
+            self._times[spec] = _time(spec, arguments)
         elif self._scheduler is not None and getattr(self._scheduler, "timesteps", None) is not self._timesteps:
-            self.loops += 1
             self._start_loop()
         outline = {name: _outline(value) for name, value in arguments.items() if spec.moves(name)}
         condition = {name: value for name, value in arguments.items() if name not in outline}
-        branch, change = self._match(spec, outline, condition), None
+        branch, change = self._match(survey, outline, condition), None
         if branch is None:
-            branch = self._add(spec, outline, condition)
+            branch = self._add(survey, outline, condition)
             change = _difference(self._due[0], branch) if self._due else "a branch was added"
         else:
             self._due.remove(branch)
@@ -172,13 +193,14 @@ class Tracker:
         place = sum(made.spec is spec for made in self._made)
         is_last = change is None and all(due.spec is not spec for due in self._due)
         self._made.append(branch)
+        shared = self._context, self._comparisons, self._user_code, self._states
         where = self.step, place, is_last, change, self._batch
-        return DenoiserCall(spec, self._context, self._evidence, branch, branch.key, arguments, *where)
+        return DenoiserCall(spec, survey, *shared, branch, branch.key, arguments, *where)
 
     def end_step(self, scheduler: Any, arguments: Arguments) -> None:
         """`arguments` are those of the scheduler's `step`."""
         if self._due:
-            self._evidence.forget()
+            self._comparisons.forget()
         self._last, self._due, self._made, self._times = self._made, list(self._made), [], {}
         self.step, self.steady_steps = self.step + 1, self.steady_steps + 1
         self._scheduler, self._timesteps = scheduler, getattr(scheduler, "timesteps", None)
@@ -189,23 +211,22 @@ class Tracker:
         on_course = position is None or self._position is None or position == expected
         self._position = expected if position is None else position
         is_over = self._timesteps is not None and self._position + 1 >= len(self._timesteps)
-        self.loops += is_over
         if self._timesteps is None or not on_course or is_over:
             self._start_loop()
 
     def _start_loop(self) -> None:
         self._timesteps, self._position, self._batch = getattr(self._scheduler, "timesteps", None), None, None
-        self._evidence.forget()
+        self._comparisons.forget()
 
-    def _match(self, spec: DenoiserSpec, outline: dict[str, Any], condition: Arguments) -> Branch | None:
+    def _match(self, survey: Survey, outline: dict[str, Any], condition: Arguments) -> Branch | None:
         doubtful = []
         for branch in self._due:
-            if (branch.spec, branch.revision, branch.outline) == (spec, spec.revision, outline):
+            if branch.is_of(survey) and branch.outline == outline:
                 pairs = self._to_compare(branch, condition)
                 if pairs is not None and not pairs:
                     return branch
                 doubtful.append((branch, pairs))
-        return next((b for b, pairs in doubtful if self._evidence.equal((b, len(self._made)), pairs)), None)
+        return next((b for b, pairs in doubtful if self._comparisons.equal((b, len(self._made)), pairs)), None)
 
     def _to_compare(self, branch: Branch, condition: Arguments) -> Pairs | None:
         if branch.condition.keys() != condition.keys():
@@ -213,22 +234,21 @@ class Tracker:
         pairs = []
         for name, snapshot in branch.condition.items():
             if snapshot.value is not None or condition[name] is not None:
-                if (own := snapshot.to_compare(condition[name], self._evidence.trusting)) is None:
+                if (own := snapshot.to_compare(condition[name], self._comparisons.trusting)) is None:
                     return None
                 pairs += own
         return pairs
 
-    def _add(self, spec: DenoiserSpec, outline: dict[str, Any], condition: Arguments) -> Branch:
+    def _add(self, survey: Survey, outline: dict[str, Any], condition: Arguments) -> Branch:
         if self._last:
-            self._evidence.forget()
+            self._comparisons.forget()
         self.steady_steps = 0
-        snapshots = {name: self._snapshot(spec, name, value) for name, value in condition.items()}
-        is_first = all((branch.spec, branch.revision) != (spec, spec.revision) for branch in self._last)
-        return Branch(spec, spec.revision, snapshots, outline, settled=is_first)
+        snapshots = {name: self._snapshot(survey.spec, name, value) for name, value in condition.items()}
+        return Branch(survey, snapshots, outline, settled=not any(branch.is_of(survey) for branch in self._last))
 
     def _snapshot(self, spec: DenoiserSpec, name: str, value: Any) -> Snapshot:
         for snapshot in self._snapshots[name]:
-            if self._evidence.equal(None, snapshot.to_compare(value, self._evidence.trusting)):
+            if self._comparisons.equal(None, snapshot.to_compare(value, self._comparisons.trusting)):
                 snapshot.add_original(value)
                 return snapshot
         snapshot = Snapshot(value, by_reference=spec.family is not None and name in spec.family.by_reference)
@@ -240,12 +260,13 @@ class Lookahead:
     """Lets a layer compute a step's later calls along with its first.
 
     It expects the branches that last followed the same one on the same latents. A later call gets its result only
-    once it has turned out to be that branch, on those latents.
+    once it has turned out to be that branch, on those latents and weights.
     """
 
     def __init__(self) -> None:
         self.results: dict[Branch, Any] = {}  # computed ahead
         self._inputs: Snapshot | None = None
+        self._state: bytes | None = None
         self._step = -1
         self._group: list[Branch] = []
 
@@ -256,14 +277,17 @@ class Lookahead:
     def expect(self, call: DenoiserCall) -> list[DenoiserCall]:
         """The call, and the later ones that can be computed with it."""
         if self._inputs and self._step == call.step and self._group[0].spec is call.spec:
-            pairs = self._inputs.to_compare(call.moving, call.evidence.trusting)
-            if call.evidence.equal(("latents", call.branch, self._group[0]), pairs):
+            pairs = self._inputs.to_compare(call.moving, call.comparisons.trusting)
+            if call.comparisons.equal(("latents", call.branch, self._group[0]), pairs):
                 self._group.append(call.branch)
+                if self.results and call.state_within_step() != self._state:
+                    self.results = {}
                 return [call]
         last, self._group, self._step, self.results = self._group, [call.branch], call.step, {}
         self._inputs = None if call.is_last else Snapshot(call.moving)
         if last[:1] != [call.branch] or call.is_last or len(last) > MAX_BRANCHES or not all(b.settled for b in last):
             return [call]
+        self._state = call.state_within_step()
         return [call, *map(call.for_branch, last[1:])]
 
 
@@ -288,8 +312,8 @@ def _outline(value: Any) -> list[tuple[torch.Size, torch.dtype, torch.device]] |
 def _difference(old: Branch, new: Branch) -> str:
     if old.spec is not new.spec:
         return "the denoiser changed"
-    if old.revision != new.revision:
-        return new.spec.last_change
+    if not old.is_of(new.survey):
+        return new.survey.last_change
     before, after = old.outline | old.condition, new.outline | new.condition
     return next(
         (f"{name} changed" for name in after | before if before.get(name) != after.get(name)), "a branch changed"

@@ -2,7 +2,6 @@
 
 import copy
 import re
-import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,16 +10,17 @@ from torch import Tensor, nn
 
 from ..common import modules, offload
 from ..common.fallback import retrying
+from ..common.randomness import RandomState
 from ..common.trees import copied, flatten, map_tensors, nbytes, tensors, tree_map, unflatten
 from .batching import Arguments
 from .prompt_cache import PromptCacheScope
+from .user_code import UserCode, caller
 
 NAMES = re.compile(r"\w*(encoder|llm)\w*")
 # An encoder that is given no other tensors treats each of their rows by itself.
 TEXT_ROWS = {"input_ids", "attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids"}
 UNREAD = {"logits", "cache", "past_key_values"}  # by diffusers' pipelines, and larger than the rest
 DROPPED = torch.empty(0, device="meta")  # in their place: it keeps the other outputs' order, and fails if it is used
-PLUMBING = "cfgcache.", "torch.", "accelerate.", "peft.", "functools", "diffusers.hooks."
 
 
 class Entry(NamedTuple):
@@ -33,10 +33,12 @@ class Entry(NamedTuple):
     is_cached: bool
 
 
-def entries(pipe: Any) -> Iterator[Entry]:
+def entries(pipe: Any, with_generate: bool) -> Iterator[Entry]:
     for name, part in list(vars(pipe).items()):
         if not isinstance(part, nn.Module):
             continue
+        if with_generate and hasattr(part, "generate"):  # a prompt rewriter, or GLM-Image's prior
+            yield Entry(name, part, part, "generate", True)
         if hasattr(part, "encode") and hasattr(part, "decode"):
             yield Entry(name, part, part, "encode", True)
         elif NAMES.fullmatch(name):
@@ -48,37 +50,54 @@ def entries(pipe: Any) -> Iterator[Entry]:
 
 
 class Encoders:
-    def __init__(self, scope: PromptCacheScope) -> None:
-        self._scope = scope
+    def __init__(self, scope: PromptCacheScope, user_code: UserCode) -> None:
+        self._scope, self._user_code = scope, user_code
         self._inside = False
         self._left_on_host: set[nn.Module] = set()  # which stock's call would have moved
 
     def __call__(self, entry: Entry, stock: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         if self._inside:
             return stock(*args, **kwargs)
-        caller = _caller()
+        package = caller()
+        if self._user_code.may_have_run:
+            self._scope.states.forget()
         if entry.module is not entry.component and entry.component in self._left_on_host:
             self._left_on_host.remove(entry.component)  # `clip_skip` goes on to call the encoder's last norm
             offload.onload(entry.component)
         try:
             self._inside = True
-            if not (entry.is_cached and self._scope.cache) or caller == "transformers":
+            if not (entry.is_cached and self._scope.cache) or package == "transformers":
                 return stock(*args, **kwargs)  # `generate` steps the model through a cache of its own
             if torch.is_grad_enabled():
                 self._scope.skip(f"{entry.name}'s output", "gradients are enabled; call it under torch.no_grad()")
                 return stock(*args, **kwargs)
-            return self._answer(entry, stock, (args, kwargs), for_diffusers=caller == "diffusers")
+            if entry.method == "generate":
+                return self._generate(entry, stock, args, kwargs)
+            return self._answer(entry, stock, (args, kwargs), for_diffusers=package == "diffusers")
         finally:
             self._inside = False
 
+    def _generate(self, entry: Entry, stock: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+        """It samples, so the random state is one more input, and one more output."""
+        scope, what, parts = self._scope, f"what {entry.name} generates", (entry.module,)
+        keys = scope.keys(what, parts, entry.module, RandomState().values, [(args, kwargs)])
+        if not (found := next(iter(scope.get(keys)), None)):
+            found = stock(*args, **kwargs), RandomState()
+            for key in keys:
+                scope.put(what, parts, entry.module, 0, {key: (found, _copy(found[0], None)[1])}.copy)
+        found[1].restore()
+        return _copy(found[0], None)[0]
+
     def _answer(self, entry: Entry, stock: Any, given: Any, for_diffusers: bool) -> Any:
-        scope, what, models = self._scope, f"{entry.name}'s output", (modules.unwrapped(entry.module),)
-        rows = _rows(models[0], *given) if for_diffusers and entry.method != "encode" else None
+        scope, what, model = self._scope, f"{entry.name}'s output", modules.unwrapped(entry.module)
+        # Of an autoencoder, only the encoding is kept.
+        parts = tuple(modules.walk([model], lambda name, _: name == "decoder" and entry.method == "encode"))
+        rows = _rows(model, *given) if for_diffusers and entry.method != "encode" else None
         inputs = [_take(given, [row]) for row in range(rows)] if rows else [given]
         if given[1].get("inputs_embeds") is not None:
             scope.skip(what, "it is given embeddings")
             return stock(*given[0], **given[1])
-        if not (keys := scope.keys(what, models, (entry.method == "encode", for_diffusers), inputs, entry.component)):
+        if not (keys := scope.keys(what, parts, entry.component, (entry.method == "encode", for_diffusers), inputs)):
             return stock(*given[0], **given[1])
         found = dict(zip(keys, scope.get(keys), strict=True))
         scope.count(list(found.values()))
@@ -88,15 +107,16 @@ class Encoders:
         else:
             is_whole = len(missing) == len(keys)
             args, kwargs = given if is_whole else _take(given, [keys.index(key) for key in missing])
-            may_draw = not _is_transformers_model(models[0]) or any(map(_drops_out, models[0].modules()))
-            before = may_draw and _random_state(given)
+            may_draw = not _is_transformers_model(model) or any(map(_drops_out, model.modules()))
+            before = may_draw and RandomState().values
             output = retrying(lambda: stock(*args, **kwargs), scope.give_way)
             fresh = _split(_without_unread(output) if for_diffusers else output, len(missing) if rows else None)
-            if fresh is None or (may_draw and _random_state(given) != before):
+            if fresh is None or (may_draw and RandomState().values != before):
                 scope.skip(what, "random numbers were drawn meanwhile" if fresh else "it has no row for each prompt")
                 return output if is_whole else stock(*given[0], **given[1])
             found |= zip(missing, fresh, strict=True)
-            scope.put(what, models, nbytes(fresh), lambda: {key: _copy(found[key], rows) for key in missing})
+            size = nbytes(fresh)
+            scope.put(what, parts, entry.component, size, lambda: {key: _copy(found[key], rows) for key in missing})
             if is_whole:
                 return output
         return tree_map(_join, *(found[key] for key in keys)) if rows else _copy(found[keys[0]], None)[0]
@@ -124,14 +144,6 @@ def _is_transformers_model(module: nn.Module) -> bool:
 
 def _drops_out(module: nn.Module) -> bool:
     return module.training and any(getattr(module, name, 0) for name in ("p", "dropout", "attention_dropout"))
-
-
-def _caller() -> str:
-    """The package whose code is calling the model."""
-    frame: Any = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(PLUMBING):
-        frame = frame.f_back
-    return frame.f_globals.get("__name__", "").partition(".")[0]
 
 
 def _rows(model: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> int | None:
@@ -176,9 +188,3 @@ def _copy(output: Any, rows: int | None) -> tuple[Any, int]:
     output = unflatten(copy.deepcopy(parts, memo), structure)
     storages = [tensor.untyped_storage() for tensor in memo.values() if isinstance(tensor, Tensor)]
     return output, sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-
-
-def _random_state(given: Any) -> list[bytes]:
-    devices = {tensor.device for tensor in tensors(given) if tensor.device.type not in ("cpu", "meta")}
-    states = [torch.get_rng_state(), *(torch.get_device_module(x).get_rng_state(x) for x in devices)]
-    return [state.numpy().tobytes() for state in states]

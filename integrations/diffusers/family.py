@@ -2,17 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..common.trees import leaves
+from ..common.trees import first_object
 from .batching import Arguments
-
-if TYPE_CHECKING:
-    from .branches import DenoiserCall
-    from .plans.plan import Plan
 
 # A pattern for module names, where each match is a stage and a ModuleList is a chain; or the names of one chain.
 Stage = str | tuple[str, ...]
@@ -27,8 +23,7 @@ def as_given(pipe: Any, dtype: torch.dtype) -> Tensor:
 
 
 def is_plain(arguments: Arguments) -> bool:
-    """An object, such as a cache, may be changed between two calls, and nothing would show it."""
-    return all(isinstance(leaf, (Tensor, int, float, str, type(None), torch.Size)) for leaf in leaves(arguments))
+    return first_object(arguments) is None
 
 
 @dataclass(frozen=True)
@@ -54,11 +49,11 @@ class Family:
 
     layers: str = ""  # a pattern for the names of the attention modules that the plan serves
     processors: tuple[str, ...] = ()  # the classes that the plan understands
-    sources: tuple[str, ...] = ("",)  # modules outside those layers whose weights shape what is kept ("" is all)
+    sources: tuple[str, ...] = ("",)  # modules outside those layers that the prompt passes through ("" is all)
     kv_sources: tuple[str, ...] | None = None  # those of them that the K/V depend on, if they are fewer
     condition: tuple[str, ...] = ()  # the arguments that the plan and the text stages read, besides any `...kwargs`
     by_reference: tuple[str, ...] = ()  # those of them that are too large to copy, and that no callback can reach
-    plan: Callable[["DenoiserCall"], "Plan"]
+    plan: Callable[[Any], Any] | None = None  # makes a `DenoiserCall`'s `Plan`, if it takes more than stages
 
     text_stages: tuple[Stage, ...] = ()  # read nothing but `condition`
     # (model, arguments): the stages that read nothing but `image_inputs`, or None if no call like this has any.
@@ -68,11 +63,10 @@ class Family:
     modulation: Modulation | None = None
     text_stream: str = ""  # a pattern for modules that take the text's tokens one by one, and so can skip its padding
 
-    # Whether a call can take turns with the step's others. None if the pipelines batch their branches.
-    in_turns: Callable[[Arguments], bool] | None = None
+    # Whether a call can go block by block with the step's others. None if the pipelines batch their branches.
+    blockwise: Callable[[Arguments], bool] | None = None
     # Joins the conditions of a step's calls, given the rows of one call.
     pack: Callable[[list[Arguments], int], Arguments] | None = None
     # Some rows of the batched arguments that are neither stacked nor listed by row, to run them alone.
     take_rows: Callable[[Arguments, slice], Arguments] = lambda arguments, rows: {}
-    replaceable: bool = False  # by `register_family`, which took this class in earlier releases
     registered: bool = False  # by a user, so each stage's own inputs are compared too, at the price of a wait

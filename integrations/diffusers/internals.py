@@ -1,35 +1,22 @@
 """The private names of diffusers, peft and cache-dit that a pipeline needs."""
 
 import copy
-import functools
 import sys
-import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
-import diffusers
 import torch
 from torch import Tensor, nn
 
 from ..common.fallback import Unsupported
-from ..common.modules import diffusers_hooks, edit_count
-from ..common.offload import groups_on_disk, sequential_offload_hooks
-
-TESTED_VERSIONS = {"0.43.0"}
+from ..common.modules import customised, diffusers_hooks, own_weights
+from ..common.offload import sequential_offload_hooks
 
 # These caches skip or forecast modules, and keep nothing but their outputs.
 BLOCK_CACHE_HOOKS = {
     *("fbc_leader_block_hook", "fbc_block_hook", "mag_cache_leader_block_hook", "mag_cache_block_hook"),
     *("pyramid_attention_broadcast", "taylorseer_cache"),
 }
-
-
-def is_tested(processors: Iterable[Any]) -> bool:
-    """Whether these are the processors that the plans were written against: a tested release's, from its own files."""
-    return diffusers.__version__ in TESTED_VERSIONS and all(
-        getattr(getattr(kind.__call__, "__code__", None), "co_filename", "") == constant(kind, "__file__", None)
-        for kind in set(map(type, processors))
-    )
 
 
 def constant(kind: type, name: str, *default: Any) -> Any:
@@ -45,10 +32,21 @@ def modular_blocks(pipe: Any) -> list[Any]:
     return blocks
 
 
+def blocks_in_loops(blocks: list[Any]) -> list[Any]:
+    """Those that run in every step."""
+    loops = [block for block in blocks if hasattr(block, "loop_step")]
+    return [inner for loop in loops for inner in loop.sub_blocks.values()]
+
+
 def own_blocks(pipe: Any) -> None:
     """Give a shallow copy of a modular pipeline blocks of its own."""
     if "_blocks" in vars(pipe):
         vars(pipe)["_blocks"] = pipe.blocks  # a deep copy
+
+
+def execution_device(pipe: Any) -> torch.device:
+    """Where its models run, offloaded or not."""
+    return pipe._execution_device
 
 
 def hides_progress(pipe: Any) -> bool:
@@ -65,13 +63,14 @@ def call_counting_cache(model: nn.Module, hooked: Iterable[nn.Module]) -> str | 
     return cache and type(cache).__name__.removesuffix("Config")
 
 
-def has_slow_weights(model: nn.Module) -> bool:
-    """Whether each pass uploads, casts or dequantises the weights."""
+def has_slow_weights(found: list[nn.Module]) -> bool:
+    """Whether each pass uploads, casts or dequantises these modules' weights."""
+    hooked, weights = customised(found), (weight for module in found for _, weight in own_weights(module, False))
     return bool(
-        any({"group_offloading", "layerwise_casting"} & diffusers_hooks(module).keys() for module in model.modules())
-        or sequential_offload_hooks(model)
-        or getattr(model, "hf_quantizer", None)
-        or any(w.is_meta or type(w) is not nn.Parameter or not w.is_floating_point() for w in model.parameters())
+        any({"group_offloading", "layerwise_casting"} & diffusers_hooks(module).keys() for module in hooked)
+        or sequential_offload_hooks(hooked)
+        or any(vars(module).get("hf_quantizer") for module in found[:1])
+        or any(w.is_meta or type(w) is not nn.Parameter or not w.is_floating_point() for w in weights)
     )
 
 
@@ -114,48 +113,3 @@ def is_sharded(cosmos3: Any) -> bool:
 def chunks_tokens(model: nn.Module) -> bool:
     """Whether a feed-forward layer cuts its tokens into pieces of a fixed size."""
     return any((vars(module).get("_chunk_size") or 1) > 1 and module._chunk_dim == 1 for module in model.modules())
-
-
-def child_ids(modules: Iterable[nn.Module]) -> list[int]:
-    return [id(child) for module in modules for child in module._modules.values()]
-
-
-@functools.cache
-def _replacements() -> weakref.WeakKeyDictionary[nn.Module, int]:
-    """How often a module's children were swapped. A LoRA that is loaded, fused and unloaded leaves no other trace."""
-    counts = weakref.WeakKeyDictionary[nn.Module, int]()
-
-    def count(owner: nn.Module, name: str, child: nn.Module) -> None:
-        if name in owner._modules:
-            counts[owner] = counts.get(owner, 0) + 1
-
-    nn.modules.module.register_module_module_registration_hook(count)  # for good: threads may be running these hooks
-    return counts
-
-
-def weight_marks(roots: Iterable[nn.Module], hooked: Iterable[nn.Module]) -> Iterator[Any]:
-    """Values that change when weights under `roots` are edited or replaced, or an adapter is switched.
-
-    `hooked` has every module of their model that may be offloaded.
-    """
-    yield (on_disk := groups_on_disk(hooked))  # loading a LoRA makes new ones
-    pending, replacements = list(roots), _replacements()
-    samples: dict[Any, list[Tensor]] = {}
-    for module in pending:
-        state = module.__dict__
-        yield id(module), replacements.get(module)
-        pending += [child for child in state["_modules"].values() if child is not None]
-        for weight in state["_parameters"].values():
-            if weight is not None and not weight.is_meta:  # sequential offload makes new placeholders all the time
-                yield id(weight), edit_count(weight)
-        if "_active_adapter" in state:
-            # Rounded, because diffusers scales and unscales LoRA layers in each pass.
-            scales = [(name, f"{scale:.9g}") for name, scale in state.get("scaling", {}).items()]
-            yield repr((scales, state["_active_adapter"], state.get("_disable_adapters"), state.get("merged_adapters")))
-            # A hot swap writes through `.data`, which no count shows.
-            for name in ("lora_A", "lora_B"):
-                for weight in state["_modules"][name].parameters() if name in state["_modules"] else ():
-                    if not (weight.is_meta or on_disk):
-                        samples.setdefault((weight.device, weight.dtype), []).append(weight.detach().flatten()[:4])
-    for parts in samples.values():
-        yield torch.cat(parts).tolist()

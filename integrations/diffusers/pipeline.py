@@ -10,20 +10,31 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import torch
 from diffusers.configuration_utils import ConfigMixin
 from torch import nn
 
 from cfgcache.context import Begin, Context
 from cfgcache.distributed import Group
 
-from ..common.modules import is_patched, library_class, unwrapped
-from . import internals
+from ..common.modules import unwrapped
+from ..common.randomness import RandomState
+from ..common.trees import copied, leaves
 from .batching import Arguments
+from .comparisons import Comparisons
+from .interception import current_run
 from .layers.budget.setting import denoisers as denoisers
 from .layers.cfg_parallel import settings_of
-from .run import Run, current_run
+from .run import Run
+from .user_code import UserCode
+
+WRONGLY_TRUSTED = (
+    "the call ran twice, since its denoiser's arguments changed late in the loop, as a patched diffusers function may "
+    "make them; from now on cfgcache compares this pipeline's arguments at every step"
+)
 
 _enabled: weakref.WeakKeyDictionary[Any, Begin] = weakref.WeakKeyDictionary()
+_distrusted: weakref.WeakSet[Any] = weakref.WeakSet()  # pipelines
 _stock_classes: dict[type, type] = {}
 
 
@@ -51,17 +62,34 @@ def detach(pipe: Any) -> None:
     pipe.__class__ = _stock_class(pipe)
 
 
-def call(stock: Any, pipe: Any, context: Context, args: tuple[Any, ...], kwargs: Arguments, run: Any = Run) -> Any:
-    """The `stock` class's call of the pipeline, inside a run."""
+def call(stock: Any, pipe: Any, context: Context, args: tuple[Any, ...], kwargs: Arguments, **tools: Any) -> Any:
+    """The `stock` class's call of the pipeline, inside a run. `tools` are a run's `policy` and `observer`."""
+    user_code = UserCode(pipe, stock, (*args, *kwargs.values()))
+    comparisons = Comparisons(trusting=not (user_code.between_steps or tools or pipe in _distrusted))
+    # With no code of the user's in it, a call can be repeated. Some pipelines step their latents in place.
+    again = comparisons.trusting and {name: copied(x) if "latents" in name else x for name, x in kwargs.items()}
+    generators = (x for given in (*args, *kwargs.values()) for x in leaves(given) if isinstance(x, torch.Generator))
+    random_state = RandomState(generators) if comparisons.trusting else None
     with _group(context, args, kwargs) as group:
-        opened = run(pipe, context, _runs_user_code(pipe, (*args, *kwargs.values())), args, kwargs, group)
+        opened = Run(pipe, context, user_code, args, kwargs, group, comparisons, **tools)
         with opened.scope():
-            return stock.__call__(pipe, *args, **opened.keywords)
+            result = stock.__call__(pipe, *args, **opened.keywords)
+    if random_state is None or comparisons.held():
+        return result
+    del result
+    _distrusted.add(pipe)
+    random_state.restore()
+    context.start_over(WRONGLY_TRUSTED)
+    return call(stock, pipe, context, args, again or {})
 
 
 @contextmanager
 def run(pipe: Any, context: Context, keywords: Arguments) -> Iterator[None]:
-    with _group(context, (), keywords) as group, Run(pipe, context, True, None, keywords, group).scope():
+    user_code, comparisons = UserCode(pipe, _stock_class(pipe), None), Comparisons(trusting=False)
+    with (
+        _group(context, (), keywords) as group,
+        Run(pipe, context, user_code, None, keywords, group, comparisons).scope(),
+    ):
         yield
 
 
@@ -72,18 +100,6 @@ def _group(context: Context, args: tuple[Any, ...], kwargs: Arguments) -> Any:
 
 def _stock_class(pipe: Any) -> Any:
     return _stock_classes.get(type(pipe), type(pipe))
-
-
-def _runs_user_code(pipe: Any, arguments: tuple[Any, ...]) -> bool:
-    """Whether the loop has a callback, or a pipeline, scheduler, guider or block that is not plain diffusers."""
-    parts = pipe, getattr(pipe, "scheduler", None), getattr(pipe, "guider", None), *internals.modular_blocks(pipe)
-    is_given_code = any(map(callable, arguments)) or is_patched(_stock_class(pipe), "__call__", "diffusers")
-    return is_given_code or any(_is_custom(part) for part in parts if part is not None)
-
-
-def _is_custom(part: Any) -> bool:
-    patched = any(callable(getattr(type(part), name, None)) for name in vars(part))
-    return patched or library_class(_stock_class(part), "diffusers") is None
 
 
 @functools.cache
@@ -111,7 +127,7 @@ def _scoped_call(stock: Any, is_inner: bool) -> Any:
     @functools.wraps(stock.__call__)
     def scoped_call(self: Any, *args: Any, **kwargs: Any) -> Any:
         begin = _enabled.get(self)  # None if it was made by `type(pipe)(...)`
-        if begin is None or (is_inner and (outer := current_run()) and outer.is_call_of(self)):
+        if begin is None or (is_inner and (outer := current_run()) and outer.pipe is self and not outer.by_hand):
             return stock.__call__(self, *args, **kwargs)
         with begin(self) as context:
             return call(stock, self, context, args, kwargs)

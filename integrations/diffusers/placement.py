@@ -1,6 +1,6 @@
-"""Keeps the weights that a table makes idle off the GPU."""
+"""Keeps the weights that precomputed modulation makes idle off the GPU."""
 
-import functools
+import weakref
 from typing import Any
 
 import torch
@@ -8,7 +8,8 @@ from accelerate.hooks import ModelHook, add_hook_to_module
 from torch import Tensor, nn
 
 from ..common import modules, offload
-from .spec import DenoiserSpec
+from .families import specs_of
+from .survey import Survey
 
 Place = tuple[nn.Module, str, Tensor]
 
@@ -19,18 +20,15 @@ def offload_modulation(pipe: Any, device: torch.device | str) -> None:
     They then come to the device whenever they are called, which under `cfgcache.enable` is once or twice a call.
     Do it before compiling.
     """
-    models = {name: part for name, part in vars(pipe).items() if isinstance(part, nn.Module)}
-    specs = [DenoiserSpec(name, model, False, False) for name, model in models.items()]
-    tabled = [spec for spec in specs if spec.family and spec.family.modulation]
-    if not tabled:
+    specs = specs_of(pipe)
+    modulated = [spec for spec in specs if spec.family and spec.family.modulation]
+    if not modulated:
         raise ValueError(f"this {type(pipe).__name__} has no modulation that cfgcache computes ahead; use its to()")
-    if any(offload.is_offloaded(model) for model in models.values()):
+    if any(offload.is_offloaded(spec.module) for spec in specs):
         raise ValueError("the pipeline is already offloaded; call this in place of its other ways to offload")
     device = torch.empty(0, device=device).device  # raises before anything has moved
-    for spec in tabled:
-        spec.refresh()
-    layers = {layer for spec in tabled for layer in spec.modulation}
-    owners = (module for spec in tabled for module in spec.model.modules())
+    layers = {layer for spec in modulated for layer in Survey(spec).modulation}
+    owners = (module for spec in modulated for module in spec.model.modules())
     places = {child: (owner, name) for owner in owners for name, child in owner.named_children() if child in layers}
     try:
         for owner, name in places.values():
@@ -39,9 +37,9 @@ def offload_modulation(pipe: Any, device: torch.device | str) -> None:
     finally:
         for layer, (owner, name) in places.items():
             setattr(owner, name, layer)
+    watch = _LoraWatch()
     for layer in places:
-        add_hook_to_module(layer.cpu(), FromHost(device))
-    _follow_wrappers()
+        add_hook_to_module(layer.cpu(), FromHost(device, watch))
 
 
 class FromHost(ModelHook):
@@ -50,8 +48,8 @@ class FromHost(ModelHook):
     accelerate's own offload leaves placeholders in the module, into which a LoRA would be loaded or fused to no effect.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, watch: "_LoraWatch") -> None:
+        self.device, self.watch = device, watch
         self.offload = True  # as in accelerate's hook: while it is False, the weights stay where they are
         self._lent: list[Place] = []
 
@@ -69,18 +67,25 @@ class FromHost(ModelHook):
         return output
 
 
-@functools.cache
-def _follow_wrappers() -> None:
-    """A LoRA puts a wrapper in a layer's place, and its weights beside the layer's."""
+class _LoraWatch:
+    """A LoRA puts a wrapper in a layer's place, and its weights beside the layer's.
 
-    def follow(owner: nn.Module, name: str, wrapper: nn.Module | None) -> None:
-        layer = modules.child(owner, name)
-        if layer is not None and wrapper is not None and not modules.accelerate_hooks(wrapper):
-            for hook in modules.accelerate_hooks(layer):
-                if isinstance(hook, FromHost):
-                    add_hook_to_module(wrapper, FromHost(hook.device))
+    torch tells of that only through a global hook, which lasts as long as some layer holds this object.
+    """
 
-    nn.modules.module.register_module_module_registration_hook(follow)
+    def __init__(self) -> None:
+        weakref.finalize(self, nn.modules.module.register_module_module_registration_hook(_follow).remove)
+
+    def __reduce__(self) -> Any:
+        return type(self), ()
+
+
+def _follow(owner: nn.Module, name: str, wrapper: nn.Module | None) -> None:
+    layer = modules.child(owner, name)
+    if layer is not None and wrapper is not None and not modules.accelerate_hooks(wrapper):
+        for hook in modules.accelerate_hooks(layer):
+            if isinstance(hook, FromHost):
+                add_hook_to_module(wrapper, FromHost(hook.device, hook.watch))
 
 
 def _places(layer: nn.Module) -> list[Place]:

@@ -10,7 +10,6 @@ from torch import nn
 from .batching import stack
 from .families import REGISTERED, family_of
 from .family import Family, is_plain
-from .plans.plan import Plan
 
 
 def register_family(
@@ -31,7 +30,7 @@ def register_family(
     """
     if not (isinstance(model, type) and issubclass(model, nn.Module)):
         raise TypeError(f"expected a subclass of torch.nn.Module, got {model!r}")
-    if (family := family_of(model)) and not (family.registered or family.replaceable):
+    if (family := family_of(model)) and not family.registered:
         raise ValueError(f"{model.__name__} already has the built-in family {family.name}")
     text, image = _patterns("text_stages", text_stages), _patterns("image_stages", image_stages)
     stacked = _patterns("batched", batched or ())
@@ -49,12 +48,11 @@ def register_family(
         latents=latents,
         time=time,
         condition=tuple(name for name in names if name not in (latents, time)),
-        plan=Plan,
         text_stages=text,
         image_stages=lambda *_: image or None,
         image_inputs=f"{latents}|{time}|.*kwargs" if image else "",  # a LoRA's scale
         registered=True,
-        in_turns=None if batched is None else is_plain,
+        blockwise=None if batched is None else is_plain,
         pack=None if batched is None else partial(stack, batched=stacked),
     )
 

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from cfgcache.context import Context
 
 from ..common.modules import holds
+from ..common.randomness import RandomState
 from ..common.trees import map_tensors
 from ..diffusers import internals, pipeline
 from ..diffusers.batching import Arguments
-from ..diffusers.run import Run
 
 
 @dataclass(eq=False)
@@ -59,7 +59,8 @@ class WorkingCopy:
         self.pipe = copy.copy(pipe)
         self.is_quiet = internals.hides_progress(pipe)
         self.parameters = inspect.signature(self.pipe.__call__).parameters
-        self.generator = torch.Generator()
+        # Some pipelines draw on the device with it, and FreeNoise on the host.
+        self._noise_device = "cpu" if getattr(pipe, "free_noise_enabled", False) else internals.execution_device(pipe)
         internals.own_blocks(self.pipe)
         stateful = {name: part for name, part in vars(pipe).items() if name.endswith(("scheduler", "guider"))}
         vars(self.pipe).update(copy.deepcopy(stateful))
@@ -85,9 +86,15 @@ class WorkingCopy:
         is_explicit = any(sample.arguments.get(name) is not None for name in ("sigmas", "timesteps"))
         return int(steps) if isinstance(steps, Integral) and not is_explicit else None
 
-    def draw(self, sample: Sample, context: Context | None, run: Any = Run, **changes: Any) -> Tensor:
+    def fewer_steps(self, sample: Sample, share: float) -> int | None:
+        """The length of a stock run that costs this share of the sample's own: the baseline for any budget."""
+        return (steps := self.steps(sample)) and max(1, round(share * steps))
+
+    def draw(self, sample: Sample, context: Context | None, steps: int | None = None, **tools: Any) -> Tensor:
         """The images, frames or latents, on the host. With no context, by stock's call."""
-        arguments = sample.arguments | changes | {"generator": self.generator.manual_seed(sample.seed)}
+        arguments = sample.arguments | {"generator": torch.Generator(self._noise_device).manual_seed(sample.seed)}
+        if steps:
+            arguments["num_inference_steps"] = steps
         if arguments.get("output_type") != "latent":
             arguments["output_type"] = "np"
         if "latents" in arguments:  # some pipelines step them in place
@@ -96,7 +103,7 @@ class WorkingCopy:
         try:
             if context is None:
                 return _result(self.pipe(**arguments))
-            return _result(pipeline.call(type(self.pipe), self.pipe, context, (), arguments, run))
+            return _result(pipeline.call(type(self.pipe), self.pipe, context, (), arguments, **tools))
         except BaseException:
             self._restore()
             raise
@@ -118,22 +125,17 @@ class WorkingCopy:
 
 @contextmanager
 def borrowed(pipe: Any) -> Iterator[WorkingCopy]:
-    with own_random_state():
-        try:
-            yield WorkingCopy(pipe)
-        finally:
-            _offload(pipe)  # which also hooks the models again, should Ctrl-C have come while the copy did so
+    random_state = RandomState()
+    try:
+        yield WorkingCopy(pipe)
+    finally:
+        random_state.restore()
+        _offload(pipe)  # which also hooks the models again, should Ctrl-C have come while the copy did so
 
 
 def _offload(pipe: Any) -> None:
     if hasattr(pipe, "maybe_free_model_hooks"):
         pipe.maybe_free_model_hooks()
-
-
-def own_random_state() -> Any:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    devices = range(torch.accelerator.device_count() if accelerator else 0)
-    return torch.random.fork_rng(devices, device_type=accelerator.type if accelerator else "cpu")
 
 
 def peak_of(stock: Tensor) -> float:

@@ -1,6 +1,5 @@
 """cfgcache for guided `generate`. docs/design.md follows one call through these files."""
 
-import functools
 import weakref
 from typing import Any
 
@@ -37,9 +36,8 @@ def attach(model: Any, begin: Begin) -> None:
         with begin(model) as context:
             return context.fall_back(f"{type(model).__name__} is a transformers model with no generate")
     if not _is_wrapped(model):
-        vars(model)["generate"] = Patch(
-            model.generate, functools.partial(_generate, model), shadows_class="generate" not in vars(model)
-        )
+        patch = vars(model)["generate"] = Patch(model.generate, shadows_class="generate" not in vars(model))
+        patch.add(_generate, (model,))
     _enabled[model] = begin, Carried()
 
 

@@ -28,9 +28,7 @@ def slots(model: nn.Module) -> list[Slot]:
             if type(weight) is nn.Parameter and weight.is_cpu and weight.numel() >= LEAST_WEIGHTS:
                 alike.setdefault((weight.shape, weight.stride(), weight.dtype), []).append(module)
     return [
-        attribute(layer, "forward", functools.partial(_forward, layer, kind, layers))
-        for kind, layers in alike.items()
-        for layer in layers
+        attribute(layer, "forward", _forward, layer, kind, layers) for kind, layers in alike.items() for layer in layers
     ]
 
 

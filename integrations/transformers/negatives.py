@@ -9,8 +9,10 @@ from torch import Tensor
 from cfgcache.cache import NaiveCache, SlotCache
 from cfgcache.context import Context
 
-from ..common.fallback import as_unsupported, attempt
-from ..common.fingerprint import autocast_state, digest, model_digest
+from ..common.changes import read_state
+from ..common.digests import digest
+from ..common.fallback import Unsupported, attempt
+from ..common.modules import walk
 from .request import Request
 
 Kept = dict[tuple[int, ...], NaiveCache]  # by their tokens
@@ -27,12 +29,12 @@ class Negatives:
         if owner is None or request.negative.shape[1] < 2:
             return
 
-        def read_state() -> bytes:
-            with as_unsupported("cfgcache cannot inspect the model"):
-                state = model_digest([model], model, model.modules())
-                return digest(state, autocast_state(), context.options.kv_bits, model.device)
+        def read() -> bytes:
+            if (state := read_state(walk([model]), model)).doubt:
+                raise Unsupported(state.doubt)
+            return digest(state.digest, context.options.kv_bits, model.device)
 
-        self._state, reason = attempt(read_state, "memory ran out")
+        self._state, reason = attempt(read, "memory ran out")
         if reason and request.past:
             context.explain(f"the negative prompt is computed in every turn: {reason}")
         state, kept = store.pop(owner, (None, {}))

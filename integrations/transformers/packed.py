@@ -15,7 +15,6 @@ from cfgcache.cache.step import BaseStep, FixedStep
 from cfgcache.context import Context
 
 from ..common.fallback import Unsupported
-from ..common.hooks import Hooks, watched
 from ..common.modules import is_compiled
 from . import internals, linear, storage
 from .attention import NO_MASK, Packing
@@ -34,14 +33,14 @@ class Packed:
         model: Any,
         context: Context,
         request: Request,
-        hooks: Hooks,
+        hooked: str | None,
         compiled: Any,
         largest: list[int],
         stock_cache: Any,
         negatives: Negatives,
     ) -> None:
         self._stock_cache, self._negatives = stock_cache, negatives
-        self._model, self._context, self._request, self._hooks = model, context, request, hooks
+        self._model, self._context, self._request, self._hooked = model, context, request, hooked
         self._compiled, self._largest = compiled, largest
         # A forward that the user compiled is kept for the steps of one fixed shape.
         self._eager = functools.partial(type(model).forward, model) if is_compiled(model) else model
@@ -51,6 +50,8 @@ class Packed:
 
     def forward(self, inputs: Inputs, window: int) -> Tensor:
         """If it raises, the cache is as it was."""
+        if self._hooked:  # it may count its calls, or edit only in some
+            raise Unsupported(f"a hook on {self._hooked} must see each branch's own forward")
         if unknown := internals.unknown_argument(inputs, self._request.known_inputs):
             raise Unsupported(f"the model is given {unknown}, which cfgcache does not handle")
         if self._cache is None:
@@ -166,7 +167,7 @@ class Packed:
         lengths = list(cache.lengths.values())
         places = upload([range(length, length + window) for length in lengths[rows:]], ids.device)
         positions = torch.cat([inputs["position_ids"].expand(rows, -1), places])
-        # Every sequence has as many new tokens, so they make a plain batch, in the shape that a hook would expect.
+        # Every sequence has as many new tokens, so they make a plain batch.
         logits = self._run(self._extend(cache, window), torch.cat([ids, ids]), positions, 0, {})
         self._context.report.passes_from_cache += 2
         return logits
@@ -205,7 +206,7 @@ class Packed:
         else:
             step.tally, expected = report.attention_calls, iter(self._layers)
             packing = Packing(step, self._context.options.backend, internals.is_tensor_parallel(self._model), expected)
-            with watched(self._hooks, by_value=True), linear.flips.set(flipped := list[bool]()):
+            with linear.flips.set(flipped := list[bool]()):
                 logits = self._eager(**arguments, cfgcache_packing=packing).logits
             if missed := next(expected, None):
                 raise Unsupported(f"layer {missed[0]} does not use transformers' attention interface")

@@ -73,7 +73,7 @@ class Run:
     def __init__(self, model: Any, context: Context, carried: Carried) -> None:
         self._model, self._context, self._carried = model, context, carried
         self._family = support.family(model)
-        self._hooks = support.hooks_to_watch(model)
+        self._hooked = support.hooked_module(model)
         self._view: Any = None
 
     def generate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -105,7 +105,7 @@ class Run:
         cache = arguments[CACHE]
         outlives = bool(config.return_dict_in_generate or internals.is_users(cache))
         negatives = Negatives(model, context, request, self._carried.negatives, cache if outlives else None)
-        packed = Packed(model, context, request, self._hooks, compiled, self._carried.largest, cache, negatives)
+        packed = Packed(model, context, request, self._hooked, compiled, self._carried.largest, cache, negatives)
         branches = Branches(model, context, request, packed, cache)
         processors = LogitsProcessorList([branches.mix, *arguments["logits_processor"][1:]])
         keep = False
@@ -131,6 +131,6 @@ class Run:
             raise Unsupported('the model is compiled; pass cache_implementation="static" to compile both branches')
         if not by_user and not internals.would_compile(model, arguments, config):
             return None
-        if self._hooks:
-            raise Unsupported(f"{next(iter(self._hooks))} has a forward hook, whose edits a compiled step would hide")
+        if self._hooked:
+            raise Unsupported(f"{self._hooked} has a forward hook, which must see stock's calls")
         return model if by_user else model.get_compiled_call(config.compile_config)

@@ -6,7 +6,6 @@ from torch import nn
 
 from ..common import modules
 from ..common.fallback import Unsupported
-from ..common.hooks import Hooks
 from . import internals
 
 # In these, tokens meet in causal attention and nowhere else, and a token's place comes from `position_ids` alone.
@@ -55,8 +54,8 @@ def family(model: Any) -> str:
     return FAMILIES[name]
 
 
-def hooks_to_watch(model: Any) -> Hooks:
-    """Raises `Unsupported` if any module could treat a token by its place in the batch."""
+def hooked_module(model: Any) -> str | None:
+    """One that has a user's hook. Raises `Unsupported` if any module could treat a token by its place in the batch."""
     named = [(name or "the model", module) for name, module in model.named_modules()]
     for name, module in named:
         # peft adds its layers in training mode, with their dropout.
@@ -66,18 +65,14 @@ def hooks_to_watch(model: Any) -> Hooks:
             raise Unsupported(f"{name} quantises its input, so one branch would change the other's result")
         if not (isinstance(module, nn.Linear) or modules.is_library_code(_unwrapped(module), "transformers")):
             raise Unsupported(f"{name} has a forward from outside transformers, which may mix the branches' tokens")
-    tables = {"every module": modules.hook_tables(None)}
-    for name, module in modules.customised(named):
+    names = {module: name for name, module in named}
+    for module in (custom := modules.customised(names)):
+        name = names[module]
         if (what := modules.foreign_forward(module)) and not internals.is_sharded_by_feature(module):
             raise Unsupported(f"{name} {what}")
         if module is not model and modules.is_compiled(module):
             raise Unsupported(f"{name} is compiled by itself; compile the whole model instead")
-        tables[name] = modules.hook_tables(module)
-    return {
-        name: pair
-        for name, pair in tables.items()
-        if any(modules.is_users_hook(hook) for table in pair for hook in list(table.values()))
-    }
+    return next((names.get(each, "every module") for each in (*custom, None) if modules.has_users_hook(each)), None)
 
 
 def _unwrapped(module: nn.Module) -> Any:

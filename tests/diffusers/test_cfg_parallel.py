@@ -16,7 +16,7 @@ from cfgcache.distributed import Fingerprint, assign
 from tests.fixtures import composed_pipelines as composed
 from tests.fixtures import joint_pipelines as joint
 from tests.fixtures import setups
-from tests.fixtures.counting import count_flops
+from tests.fixtures.counting import count_flops, probe
 from tests.fixtures.harness import CASES, build, predictions, worst_error
 from tests.fixtures.probes import Poisoning
 from tests.fixtures.ranks import Ranks, pairs
@@ -221,7 +221,9 @@ def go_wrong(name, fault):
         "arguments": {"height": 33},
     }
     if odd and fault in ("denoiser", "decoder"):
-        (case.denoiser.proj_out if fault == "denoiser" else case.pipe.vae.decoder).register_forward_pre_hook(fail)
+        (case.denoiser.proj_out if fault == "denoiser" else case.pipe.vae.decoder).register_forward_pre_hook(
+            probe(fail)
+        )
     with cfgcache.enable(case.pipe, group=pairs["first"]), pytest.raises(Exception) as caught:
         case(callback_on_step_end=on_step, **changes.get(fault, {}) if odd else {})
     after = None if fault in ("death", "sleep") else compare(name)[0]

@@ -14,9 +14,9 @@ from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 
 import cfgcache
 from cfgcache.integrations.common.modules import quantises_its_input
-from cfgcache.integrations.diffusers import spec
+from cfgcache.integrations.diffusers import families
 from tests.fixtures import language
-from tests.fixtures.counting import LiveBytes, count_flops
+from tests.fixtures.counting import LiveBytes, count_flops, probe
 from tests.fixtures.harness import CASES, assert_exact, assert_falls_back, build, predictions, worst_error
 from tests.fixtures.pipelines import Case, embeddings
 from tests.fixtures.setups import NO_BUDGET, NO_EXACT_SAVING, SETUPS
@@ -63,7 +63,7 @@ def test_a_budget_beside(name, monkeypatch):
         return
     got, report = run(name, 16, "enable first", budget=0.75)
     assert report.passes_predicted and report.spent < 0.9
-    monkeypatch.setattr(spec, "family_of", lambda _: None)  # the same budget, over stock's passes
+    monkeypatch.setattr(families, "family_of", lambda _: None)  # the same budget, over stock's passes
     assert worst_error(got, run(name, 16, "enable last", budget=0.75)[0]) < 1e-3
 
 
@@ -178,7 +178,7 @@ def test_a_failure_at_any_module_call(name, failure):
             raise failure("injected")
 
     for module in list(model.modules())[1:]:
-        module.register_forward_pre_hook(fail)
+        module.register_forward_pre_hook(probe(fail))
     before = [set(vars(module)) for module in model.modules()]
     with cfgcache.enable(enabled) as handle:
         call()

@@ -1,7 +1,6 @@
 """A compiled denoiser keeps its savings, with no graph break and a bounded number of graphs."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -9,12 +8,12 @@ from peft import LoraConfig, get_peft_model
 
 import cfgcache
 from cfgcache.integrations.diffusers import offload_modulation
-from cfgcache.integrations.diffusers.layers import packing
-from cfgcache.integrations.diffusers.plans import compiled as operator
+from cfgcache.integrations.diffusers.plans.plan import AttentionPlan
+from tests.fixtures.counting import probe
 from tests.fixtures.harness import assert_exact, assert_falls_back, build, predictions, worst_error
 from tests.fixtures.pipelines import Case, embeddings
 from tests.fixtures.probes import STEPS, Poisoning, budgeted
-from tests.fixtures.weights import loads, offload
+from tests.fixtures.weights import enlarged, loads, offload
 
 pytestmark = pytest.mark.slow
 
@@ -163,9 +162,8 @@ def test_other_savings_survive_compiling(name, how, saving):
 
 
 @pytest.mark.parametrize("way", ["block", pytest.param("sequential", marks=pytest.mark.exhaustive)])
-def test_compiled_blocks_take_turns_under_offload(way, monkeypatch):
-    monkeypatch.setattr(packing, "UNDERFILLED_TOKENS", 0)
-    case = build("qwen-image")
+def test_compiled_blocks_go_block_by_block_under_offload(way):
+    case = enlarged(build("qwen-image"))
     expected, graphs = predictions(case), compiled(offload(case, way), "blocks", fullgraph=False)
     with cfgcache.enable(case.pipe, strict=True) as handle:
         with loads(case.denoiser) as counts:
@@ -244,7 +242,7 @@ def test_a_thread_that_is_not_enabled_gets_stocks_graph():
             with ThreadPoolExecutor(1) as pool:
                 results.append(pool.submit(other).result())
 
-    case.denoiser.proj_out.register_forward_hook(in_mid_pass)
+    case.denoiser.proj_out.register_forward_hook(probe(in_mid_pass))
     with cfgcache.enable(case.pipe, strict=True):
         assert abs(case() - expected).max() < 1e-5 and abs(results[1] - expected).max() < 1e-5
     assert ["planned_attention" in graph.code for graph in graphs] == [True, False]
@@ -264,7 +262,7 @@ def test_a_lora_scale(how):
 def test_a_graph_that_goes_past_cfgcache_is_noticed(monkeypatch):
     case = build("ltx")
     compiled(case, "blocks")
-    monkeypatch.setattr(operator.output_count, "set", lambda _: nullcontext())
+    monkeypatch.setattr(AttentionPlan, "outputs", 0)
     assert_falls_back(case, "does not call cfgcache's attention")
 
 
@@ -319,4 +317,4 @@ def test_a_hook_that_compiling_would_hide():
     case = build("ltx")
     case.denoiser.register_forward_pre_hook(lambda *_: None)
     compiled(case, "in place")
-    assert_falls_back(case, "the hook on the denoiser cannot be watched")
+    assert_falls_back(case, "a hook on the denoiser must see")

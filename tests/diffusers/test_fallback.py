@@ -8,6 +8,7 @@ import torch
 from diffusers.models.attention_processor import AttnProcessor, AttnProcessor2_0
 
 import cfgcache
+from tests.fixtures.counting import probe
 from tests.fixtures.harness import assert_exact, assert_falls_back, build, predictions, worst_error
 from tests.fixtures.pipelines import Case
 
@@ -219,7 +220,7 @@ def test_out_of_memory_in_mid_pass(name, error, at_call):
     last_query_projection = [module for path, module in case.denoiser.named_modules() if path.endswith("to_q")][-1]
     if name == "cosmos3":
         last_query_projection = case.denoiser.layers[1].self_attn.add_q_proj
-    last_query_projection.register_forward_pre_hook(fail)
+    last_query_projection.register_forward_pre_hook(probe(fail))
     with cfgcache.enable(case.pipe, pack=False) as handle:
         with pytest.warns(cfgcache.FallbackWarning, match="does not fit in memory"):
             assert worst_error(predictions(case), expected) < 1e-4
@@ -246,7 +247,7 @@ def test_out_of_memory_that_stock_has_too_is_raised():
     def fail(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    case.denoiser.proj_out.register_forward_hook(fail)
+    case.denoiser.proj_out.register_forward_hook(probe(fail))
     with cfgcache.enable(case.pipe), pytest.warns(cfgcache.FallbackWarning), pytest.raises(torch.OutOfMemoryError):
         case()
 

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import cfgcache
 from cfgcache.integrations.common.trees import map_tensors, tree_map
-from tests.fixtures.counting import count_flops
+from tests.fixtures.counting import count_flops, probe
 from tests.fixtures.harness import (
     CASES,
     JOINT,
@@ -115,7 +115,7 @@ def test_cross_layers_see_only_the_tokens_that_matter():
     case, seen = build("sana"), {"to_k": [], "to_q": []}
     for name, shapes in seen.items():
         module = getattr(case.denoiser.transformer_blocks[1].attn2, name)
-        module.register_forward_hook(lambda _, args, out, shapes=shapes: shapes.append(tuple(out.shape[:2])))
+        module.register_forward_hook(probe(lambda _, args, out, shapes=shapes: shapes.append(tuple(out.shape[:2]))))
     with cfgcache.enable(case.pipe):
         case()
     assert seen == {"to_k": [(1, 7 + 1)], "to_q": [(1, 16)] * 3}
@@ -124,7 +124,7 @@ def test_cross_layers_see_only_the_tokens_that_matter():
 @pytest.mark.parametrize(("name", "branches", "later"), [("omnigen-edit", 1, [3 * (1 + 4)] * 2), ("cosmos3", 2, [])])
 def test_the_prefix_runs_once(name, branches, later):
     case, tokens = build(name), []
-    case.denoiser.layers[1].mlp.register_forward_hook(lambda _, args, out: tokens.append(out.shape[:-1].numel()))
+    case.denoiser.layers[1].mlp.register_forward_hook(probe(lambda _, args, out: tokens.append(out.shape[:-1].numel())))
     with cfgcache.enable(case.pipe, pack=False):
         case()
     assert tokens[branches:] == later and tokens[0] > max(later, default=0)
@@ -149,8 +149,8 @@ def test_no_layer_waits_for_the_device(name, fused_device):
         watch = HostReads()
         for path, module in case.denoiser.named_modules():
             if path.endswith(("attn2", "self_attn", "attn")):
-                module.register_forward_pre_hook(lambda *_: setattr(watch, "armed", handle.report().passes > 2))
-                module.register_forward_hook(lambda *_: setattr(watch, "armed", False))
+                module.register_forward_pre_hook(probe(lambda *_: setattr(watch, "armed", handle.report().passes > 2)))
+                module.register_forward_hook(probe(lambda *_: setattr(watch, "armed", False)))
         with watch:
             case()
     assert watch.count == 0 and handle.report().attention_calls["fused"]

@@ -7,12 +7,13 @@ from peft import LoraConfig
 
 import cfgcache
 from tests.fixtures.composed_pipelines import instruct_pix2pix
+from tests.fixtures.counting import probe
 from tests.fixtures.harness import JOINT, STAGED, assert_exact, assert_falls_back, build, predictions, worst_error
 
 
 def shapes_seen(module):
     seen = []
-    module.register_forward_hook(lambda _, args, output: seen.append(tuple(output.shape[:-1])))
+    module.register_forward_hook(probe(lambda _, args, output: seen.append(tuple(output.shape[:-1]))))
     return seen
 
 

@@ -16,6 +16,7 @@ import torch
 from transformers import GPT2Config, GPT2Model
 
 import cfgcache
+from tests.fixtures.counting import probe
 from tests.fixtures.harness import ONE_PER_FAMILY, assert_exact, build, predictions, worst_error
 from tests.fixtures.pipelines import Case
 
@@ -58,7 +59,7 @@ def test_the_call_after_a_failure(name, failure, at_call):
 
     blocks = case.denoiser.layers if hasattr(case.denoiser, "layers") else case.denoiser.transformer_blocks
     with cfgcache.enable(case.pipe, strict=True) as handle:
-        with blocks[1].register_forward_pre_hook(fail), pytest.raises(failure, match="injected"):
+        with blocks[1].register_forward_pre_hook(probe(fail)), pytest.raises(failure, match="injected"):
             case()
         assert state(case.pipe) == before
         assert worst_error(predictions(case), expected) < 1e-4 and handle.report().passes_from_cache
@@ -157,7 +158,7 @@ def test_threads_share_a_denoiser():
     def work(job):
         return job[0](output_type="latent", **job[1]), handle.report().passes_from_cache
 
-    with case.denoiser.mid_block.register_forward_hook(meet), ThreadPoolExecutor(3) as pool:
+    with case.denoiser.mid_block.register_forward_hook(probe(meet)), ThreadPoolExecutor(3) as pool:
         got, reused = zip(*pool.map(work, jobs), strict=True)
     assert reused == (2, 2, 0) and state(case.pipe) == before
     torch.testing.assert_close(list(got[:2]), expected[:2], atol=1e-5, rtol=1e-5)

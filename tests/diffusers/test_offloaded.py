@@ -1,6 +1,5 @@
 """What an offloaded denoiser fetches: modulation once or twice a call, and all else once a step."""
 
-import threading
 from statistics import mode
 from unittest import mock
 
@@ -11,23 +10,20 @@ import torch
 from peft import LoraConfig
 
 import cfgcache
-from cfgcache.integrations.diffusers import register_family
-from cfgcache.integrations.diffusers.families import REGISTERED
-from cfgcache.integrations.diffusers.layers import packing, tables
 from tests.fixtures import harness
-from tests.fixtures.counting import count_flops, peak_bytes
+from tests.fixtures.counting import count_flops, peak_bytes, probe
 from tests.fixtures.harness import predictions, worst_error
 from tests.fixtures.offloaded_pipelines import OFFLOADED
 from tests.fixtures.probes import at_step, budgeted
 from tests.fixtures.prompted import lora
-from tests.fixtures.weights import WAYS, bytes_read, loads, modulation, offload
+from tests.fixtures.weights import WAYS, bytes_read, enlarged, loads, modulation, offload
 
-TABLES, PACKED = "modulation computed ahead", "branches packed"
+TABLES, PACKED, BY_BLOCK = "modulation computed ahead", "branches packed", "branches run block by block"
 TABLED = ["flux", "flux-kontext", "flux-controlnet", "qwen-image", "qwen-image-edit", "modular-qwen-image", "sd3"]
 TABLED += ["hunyuan-video", "longcat", "glm-image", "hunyuan-video-1", "kandinsky5", "kandinsky6"]
 ONE_BRANCH = ["minimax-h3", "minimax-h3-image"]
-IN_TURNS = ["wan", "wan-image", "wan2.2", "krea2", "lumina2", "cosmos3", "flux2", "chroma", "qwen-image-2.1"]
-IN_TURNS += ["cosmos-predict2", "cosmos-predict2.5", "anima", "wan-vace", "wan-animate"]
+BLOCKWISE = ["wan", "wan-image", "wan2.2", "krea2", "lumina2", "cosmos3", "flux2", "chroma", "qwen-image-2.1"]
+BLOCKWISE += ["cosmos-predict2", "cosmos-predict2.5", "anima", "wan-vace", "wan-animate"]
 
 
 def build(name, **changes):
@@ -35,10 +31,8 @@ def build(name, **changes):
     return OFFLOADED[name](**changes) if name in OFFLOADED else harness.build(name, **changes)
 
 
-@pytest.fixture
-def large(monkeypatch):
-    """Every call is past the size up to which branches make one batch."""
-    monkeypatch.setattr(packing, "UNDERFILLED_TOKENS", 0)
+def large(name, **changes):
+    return enlarged(build(name, **changes))
 
 
 def compared(case, options=None, **changes):
@@ -52,13 +46,12 @@ def compared(case, options=None, **changes):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("large")
-@pytest.mark.parametrize("name", [*TABLED, *ONE_BRANCH, *IN_TURNS])
+@pytest.mark.parametrize("name", [*TABLED, *ONE_BRANCH, *BLOCKWISE])
 def test_each_family_under_sequential_offload(name):
     steps = {} if name == "minimax-h3-image" else {"num_inference_steps": 6}
-    report, stock, ours = compared(offload(build(name), "sequential"), **steps)
-    assert (TABLES in report.applied) == (name not in IN_TURNS)
-    assert (PACKED in report.applied) == (name not in (*ONE_BRANCH, "sd3"))
+    report, stock, ours = compared(offload(large(name), "sequential"), **steps)
+    assert (TABLES in report.applied) == (name not in BLOCKWISE)
+    assert (BY_BLOCK in report.applied) == (name not in (*ONE_BRANCH, "sd3"))
     if TABLES in report.applied:
         assert 0 < max(modulation(ours)) <= 2 < max(modulation(stock))
     if report.passes_packed and name not in ("wan2.2", "cosmos3"):  # two models, and a prefix that is skipped
@@ -66,11 +59,11 @@ def test_each_family_under_sequential_offload(name):
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("tokens", [0, 2048])
-def test_each_way_to_offload(way, tokens, monkeypatch, device):
-    monkeypatch.setattr(packing, "UNDERFILLED_TOKENS", tokens)
-    case = offload(build("flux", num_layers=3).to(device, torch.float32), way, device)
-    _, stock, ours = compared(case, num_inference_steps=5)
+@pytest.mark.parametrize("make", [large, build])
+def test_each_way_to_offload(way, make, device):
+    case = offload(make("flux", num_layers=3).to(device, torch.float32), way, device)
+    report, stock, ours = compared(case, num_inference_steps=5)
+    assert (BY_BLOCK in report.applied) == (make is large)
     assert (set(stock.values()), set(ours.values()), set(modulation(ours))) == ({10}, {6, 2}, {2})
     with loads(case.denoiser) as afterwards:
         case(num_inference_steps=5)
@@ -79,9 +72,8 @@ def test_each_way_to_offload(way, tokens, monkeypatch, device):
 
 @pytest.mark.gpu
 def test_with_streamed_group_offload():
-    case = offload(build("qwen-image").to("cuda", torch.float32), "streamed", "cuda")
-    with mock.patch.object(packing, "UNDERFILLED_TOKENS", 0):
-        assert {TABLES, PACKED} <= set(compared(case, num_inference_steps=5)[0].applied)
+    case = offload(large("qwen-image").to("cuda", torch.float32), "streamed", "cuda")
+    assert {TABLES, BY_BLOCK} <= set(compared(case, num_inference_steps=5)[0].applied)
 
 
 @pytest.mark.parametrize("way", ["sequential", "block"])
@@ -99,13 +91,6 @@ def test_weight_bytes_of_28_steps_at_real_proportions(name, changes, real, targe
     with accelerate.init_empty_weights():
         model = real()
     assert bytes_read(ours, case.denoiser, model) <= target * bytes_read(stock, case.denoiser, model)
-
-
-def test_a_users_registration_takes_the_place_of_a_family_that_came_later(monkeypatch):
-    case = build("cosmos-predict2")
-    monkeypatch.setitem(REGISTERED, type(case.denoiser), None)  # to be undone
-    register_family(type(case.denoiser), text_stages=[r"transformer_blocks\.\d+\.attn2\.to_[kv]"])
-    assert compared(case)[0].applied == ["text stages computed once"]
 
 
 def test_what_has_nothing_to_save_says_so():
@@ -148,10 +133,8 @@ def test_one_timestep_for_a_batch_of_prompts(name, pack):
     assert TABLES in compared(case, {"tables": True, "pack": pack})[0].applied
 
 
-@pytest.mark.usefixtures("large")
 @pytest.mark.parametrize("edited", ["prompt_embeds_clip", "negative_prompt_embeds_clip"])
-def test_turns_in_which_only_one_branch_has_a_table(edited, monkeypatch):
-    monkeypatch.setattr(tables, "MAX_TIMESTEPS", 5)
+def test_block_by_block_when_only_one_branch_has_a_table(edited):
     edit = at_step(1, lambda pipe, tensors: {edited: tensors[edited] / 2})
     call = {"callback_on_step_end": edit, "callback_on_step_end_tensor_inputs": [edited], "num_inference_steps": 8}
     case = offload(build("kandinsky5"), "disk")
@@ -171,10 +154,9 @@ def test_a_timestep_that_the_table_lacks():
     assert set(modulation(compared(case, num_inference_steps=5)[2])) == {2 + 1}
 
 
-@pytest.mark.usefixtures("large")
 @pytest.mark.parametrize("scale", [1.0, 0.6])
 def test_a_lora_on_the_modulation_that_a_callback_reweights(scale):
-    case = build("flux")
+    case = large("flux")
     case.denoiser.add_adapter(LoraConfig(r=4, target_modules=["norm1.linear", "to_v"], init_lora_weights=False))
 
     def reweight(pipe, step, *_):
@@ -204,11 +186,10 @@ def test_a_layer_that_is_called_twice_is_left_to_stock():
     assert "called twice" in str(handle.report()) and handle.report().passes_packed
 
 
-@pytest.mark.usefixtures("large")
 @pytest.mark.parametrize("predict", ["all", "guidance"])
 def test_with_a_budget(predict):
-    expected = budgeted(build("flux"), 0.75, predict)[0]
-    case = offload(build("flux"), "block")
+    expected = budgeted(large("flux", num_layers=1), 0.75, predict)[0]
+    case = offload(large("flux", num_layers=1), "block")
     with loads(case.denoiser) as ours:
         got, report = budgeted(case, 0.75, predict)
     assert worst_error(got, expected) < 1e-3 and set(modulation(ours)) == {2} and report.spent <= 0.75
@@ -226,9 +207,11 @@ def test_with_the_prompt_cache_tables_outlive_the_call(way):
         assert worst_error(predictions(case, num_inference_steps=4), other) < 1e-4
 
 
-def test_an_untested_diffusers_proves_its_tables(monkeypatch):
-    monkeypatch.setattr(diffusers, "__version__", "0.99.0")
-    assert TABLES in compared(offload(build("flux"), "leaf"))[0].applied
+def test_untested_source_checks_its_modulation(monkeypatch):
+    case = offload(build("flux"), "leaf")
+    harness.make_untested(case, monkeypatch)
+    report = compared(case)[0]
+    assert TABLES in report.applied and "checked itself" in str(report)
 
 
 def test_a_lora_on_disk_is_not_taken_to_change_between_passes():
@@ -249,22 +232,22 @@ def test_a_packed_call_does_no_more_arithmetic_than_stock(name, tabled):
         assert count_flops(case) <= stock and handle.report().passes_packed
 
 
-def test_turns_do_not_double_the_activations(monkeypatch):
+def test_block_by_block_does_not_double_the_activations():
     def peak():
         return peak_bytes(lambda: case(output_type="latent"), case.pipe.vae)[0]
 
-    case = offload(build("wan", size=128, frames=9, ffn_dim=256, slots=12), "block")
+    case = large("wan", ffn_dim=256, slots=12)
+    with cfgcache.enable(case.pipe, pack=True):
+        batched = peak()
+    offload(case, "block")
     stock = peak()
     with cfgcache.enable(case.pipe) as handle:
-        batched = peak()
-        monkeypatch.setattr(packing, "UNDERFILLED_TOKENS", 0)
         assert peak() < 1.25 * stock < 1.6 * stock < batched and handle.report().passes_packed == 2
 
 
-@pytest.mark.usefixtures("large")
 @pytest.mark.parametrize("context", [torch.inference_mode, lambda: torch.autocast("cpu", torch.bfloat16)])
-def test_a_later_turn_has_the_callers_modes(context):
-    case = offload(build("wan"), "leaf")
+def test_a_later_branch_has_the_callers_modes(context):
+    case = offload(large("wan"), "leaf")
     with context(), cfgcache.enable(case.pipe, strict=True) as handle:
         got = predictions(case, output_type="latent")
         assert handle.report().passes_packed == 2
@@ -272,11 +255,10 @@ def test_a_later_turn_has_the_callers_modes(context):
             assert worst_error(got, predictions(case, output_type="latent")) == 0
 
 
-@pytest.mark.usefixtures("large")
 @pytest.mark.parametrize("at", [5, 6])
 @pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
-def test_a_failure_in_either_turn_leaves_no_thread_and_no_weight_behind(error, at):
-    case, calls, threads = offload(build("wan"), "sequential"), [], threading.active_count()
+def test_a_failure_in_either_branch_leaves_no_weight_behind(error, at):
+    case, calls = offload(large("wan"), "sequential"), []
     expected = predictions(case, num_inference_steps=5)
 
     def fail(*_):
@@ -284,16 +266,15 @@ def test_a_failure_in_either_turn_leaves_no_thread_and_no_weight_behind(error, a
         if len(calls) == at:
             raise error("out of memory")
 
-    case.denoiser.blocks[1].ffn.register_forward_hook(fail)
+    case.denoiser.blocks[1].ffn.register_forward_hook(probe(fail))
     with cfgcache.enable(case.pipe):
         with pytest.raises(error) if error is KeyboardInterrupt else pytest.warns(match="do not fit"):
             assert worst_error(predictions(case, num_inference_steps=5), expected) < 1e-4
-        assert threading.active_count() == threads
         assert all(weight.is_meta for weight in case.denoiser.blocks[0].parameters())
         assert worst_error(predictions(case, num_inference_steps=5), expected) < 1e-4
 
 
-def test_glm_image_does_not_take_turns_with_a_cache_that_its_pipeline_switches():
+def test_glm_image_does_not_go_block_by_block_with_a_cache_that_its_pipeline_switches():
     def switch(module, args, kwargs):
         kwargs["kv_caches"].set_mode("skip")
 

@@ -10,6 +10,7 @@ from diffusers import FlowMatchEulerDiscreteScheduler, FluxTransformer2DModel
 import cfgcache
 from cfgcache.integrations.diffusers import register_family
 from cfgcache.integrations.diffusers.families import REGISTERED
+from tests.fixtures.counting import probe
 
 NAMES = {"latents": "canvas", "time": "noise_level"}
 
@@ -26,7 +27,7 @@ def run(pipe, **options):
     stock, rows = pipe(*inputs), {"read_prompt": 0, "look.1": 0, "paint": 0}
     for name in rows:
         count = lambda _, args, name=name: rows.update({name: rows[name] + len(args[0])})  # noqa: E731
-        pipe.painter.get_submodule(name).linear1.register_forward_pre_hook(count)
+        pipe.painter.get_submodule(name).linear1.register_forward_pre_hook(probe(count))
     with cfgcache.enable(pipe, **options) as handle:
         error = (pipe(*inputs) - stock).norm() / stock.norm()
     return error, rows, handle.report()

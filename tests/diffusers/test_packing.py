@@ -11,6 +11,7 @@ from peft import LoraConfig
 
 import cfgcache
 from cfgcache.integrations.diffusers.plans.prefix import PrefixPlan
+from tests.fixtures.counting import probe
 from tests.fixtures.harness import PACKED, assert_exact, assert_falls_back, build, predictions, worst_error
 from tests.fixtures.pipelines import noise_image
 from tests.fixtures.probes import at_step, budgeted
@@ -23,7 +24,7 @@ def passes_over_the_weights(case):
     """Grows at each call of the denoiser's last linear layer."""
     calls = []
     modules = [module for path, module in case.denoiser.named_modules() if isinstance(module, torch.nn.Linear)]
-    getattr(case.denoiser, "proj_out", modules[-1]).register_forward_hook(lambda *_: calls.append(1))
+    getattr(case.denoiser, "proj_out", modules[-1]).register_forward_hook(probe(lambda *_: calls.append(1)))
     return calls
 
 
@@ -146,7 +147,7 @@ def test_out_of_memory_while_packed(name):
         if len(calls) == 4:  # the second packed pass
             raise torch.OutOfMemoryError("CUDA out of memory")
 
-    case.denoiser.proj_out.register_forward_pre_hook(fail)
+    case.denoiser.proj_out.register_forward_pre_hook(probe(fail))
     with cfgcache.enable(case.pipe) as handle, pytest.warns(cfgcache.FallbackWarning, match="do not fit") as caught:
         assert worst_error(predictions(case, num_inference_steps=5), expected) < 1e-4
     assert sum(warning.category is cfgcache.FallbackWarning for warning in caught) == 1

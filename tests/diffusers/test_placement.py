@@ -8,10 +8,9 @@ from peft import LoraConfig
 
 import cfgcache
 from cfgcache.integrations.diffusers import offload_modulation
-from cfgcache.integrations.diffusers.layers import packing
 from tests.fixtures.harness import build, predictions, worst_error
 from tests.fixtures.prompted import lora
-from tests.fixtures.weights import loads, modulation
+from tests.fixtures.weights import enlarged, loads, modulation
 
 
 def test_modulation_can_stay_on_the_host(device):
@@ -66,11 +65,10 @@ def test_weights_on_the_host_visit_the_device_with_a_later_loras(use_dora):
     assert all(now is then and now.is_cpu for now, then in zip(owner.parameters(), weights, strict=True))
 
 
-@pytest.mark.parametrize("in_turns", [False, True])
-def test_the_hosts_own_weights_return_though_moving_makes_new_ones(in_turns, monkeypatch):
+@pytest.mark.parametrize("make", [build, lambda name: enlarged(build(name))])
+def test_the_hosts_own_weights_return_though_moving_makes_new_ones(make, monkeypatch):
     """GGUF's `to` always does, and a new weight looks like an edit."""
-    monkeypatch.setattr(packing, "UNDERFILLED_TOKENS", 0 if in_turns else 2048)
-    case = build("flux")
+    case = make("flux")
     expected = predictions(case)
     offload_modulation(case.pipe, "cpu")
     weights = list(case.denoiser.parameters())

@@ -11,7 +11,8 @@ import torch
 from diffusers.hooks import apply_group_offloading
 
 import cfgcache
-from cfgcache.integrations.diffusers import demo, prompt_cache
+from cfgcache.integrations.common import changes
+from cfgcache.integrations.diffusers import demo
 from tests.fixtures import prompted
 from tests.fixtures.counting import LiveBytes, count_flops
 from tests.fixtures.harness import build, predictions, rewritten, worst_error
@@ -206,11 +207,13 @@ def test_so_are_those_that_group_offload_keeps_on_disk(tmp_path):
 
 def test_a_call_reads_each_models_weights_once():
     case = prompted.wan()
-    reading = mock.patch.object(prompt_cache, "model_digest", wraps=prompt_cache.model_digest)
-    with cfgcache.enable(case.pipe, prompt_cache="10MB"), reading as digest:
+    reading = mock.patch.object(changes, "checksum", wraps=changes.checksum)
+    with cfgcache.enable(case.pipe, prompt_cache="10MB"), reading as checksum:
         case()
-    (encoder,), sources = (call.args[0] for call in digest.call_args_list)
-    assert encoder is case.pipe.text_encoder and case.denoiser not in sources
+    encoder, sources = ({id(weight) for weight in call.args[0]} for call in checksum.call_args_list)
+    attn = case.denoiser.blocks[0].attn2
+    assert encoder == set(map(id, case.pipe.text_encoder.parameters()))
+    assert id(attn.to_k.weight) in sources and id(attn.to_q.weight) not in sources
 
 
 def steer(model):
@@ -340,7 +343,7 @@ def test_running_out_of_memory_empties_the_cache_first(part):
     expected, is_tight = predictions(case, prompt="w8"), False
 
     def forward(stock, self, x):
-        if self is module and is_tight and handle._options.prompt_cache.nbytes:
+        if self is module and is_tight and handle._options.prompt_cache.nbytes(None):
             raise torch.OutOfMemoryError("out of memory")
         return stock(self, x)
 

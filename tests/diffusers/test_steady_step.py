@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cfgcache
-from cfgcache.integrations.diffusers.evidence import Evidence
+from cfgcache.integrations.diffusers.comparisons import Comparisons
 from tests.fixtures.composed_pipelines import controlnet
 from tests.fixtures.counting import steady_step
 from tests.fixtures.harness import CASES, build, predictions, worst_error
@@ -81,7 +81,7 @@ def test_beside_a_callback_every_step_is_compared_by_value():
     assert handle.report().passes_packed > 3
 
 
-def test_misplaced_trust_never_returns_an_image(monkeypatch):
+def test_after_misplaced_trust_the_call_is_made_again(monkeypatch):
     """As a later diffusers might: late in the loop, the branches of one batch get different latents."""
     case = build("sd")
     scheduler = type(case.pipe.scheduler)
@@ -93,16 +93,16 @@ def test_misplaced_trust_never_returns_an_image(monkeypatch):
     monkeypatch.setattr(scheduler, "scale_model_input", part_late)
     expected = predictions(case, num_inference_steps=10)
     with cfgcache.enable(case.pipe, strict=True) as handle:
-        with pytest.raises(RuntimeError, match="Call it again"):
-            case(num_inference_steps=10)
+        assert worst_error(predictions(case, num_inference_steps=10)[10:], expected) < 1e-4
+        assert "ran twice" in str(handle.report()) and handle.report().passes == 10
         assert worst_error(predictions(case, num_inference_steps=10), expected) < 1e-4
     assert "image stages shared" in handle.report().applied
 
 
 def test_infinities_do_not_hide_misplaced_trust():
-    evidence, mask = Evidence(trusting=True), torch.tensor([0, -torch.inf])
-    assert all(evidence.same("claim", mask, mask.clone()) for _ in range(3)) and evidence.held()
-    assert evidence.same("claim", mask, mask + 1) and not evidence.held()
+    comparisons, mask = Comparisons(trusting=True), torch.tensor([0, -torch.inf])
+    assert all(comparisons.same("claim", mask, mask.clone()) for _ in range(3)) and comparisons.held()
+    assert comparisons.same("claim", mask, mask + 1) and not comparisons.held()
 
 
 @pytest.mark.parametrize("place", ["__call__", "step", "a hook on another model"])

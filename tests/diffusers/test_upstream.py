@@ -16,6 +16,7 @@ from tests.fixtures.harness import (
     assert_exact,
     assert_falls_back,
     build,
+    make_untested,
     predictions,
     rewritten,
     worst_error,
@@ -32,24 +33,23 @@ def rewrite(monkeypatch, kind, method, change):
 def test_an_untested_release_that_computes_the_same_keeps_the_saving(name, monkeypatch):
     case = build(name)
     tested = assert_exact(case, pack="auto")
-    monkeypatch.setattr(diffusers, "__version__", "0.99.0")
+    make_untested(case, monkeypatch)
     report = assert_exact(case, pack="auto")
     assert report.applied == tested.applied and "checked itself" in str(report) and not tested.notes
 
 
-def test_the_proof_is_paid_once(monkeypatch):
+def test_only_changed_source_is_checked_and_only_once(monkeypatch):
     case = build("ltx")
     with cfgcache.enable(case.pipe, strict=True):
         tested = count_flops(case)
-        monkeypatch.setattr(diffusers, "__version__", "0.99.0")
+        monkeypatch.setattr(diffusers, "__version__", "0.43.1")
+        assert count_flops(case) == tested
+        make_untested(case, monkeypatch)
         assert count_flops(case) > tested == count_flops(case)
 
 
-@pytest.mark.parametrize("released", [True, False])
 @pytest.mark.parametrize("factor", [1.13, 1.02])
-def test_a_processor_whose_body_has_changed(factor, released, monkeypatch):
-    if released:
-        monkeypatch.setattr(diffusers, "__version__", "0.99.0")
+def test_a_processor_whose_body_has_changed(factor, monkeypatch):
     rewrite(
         monkeypatch, transformer_ltx.LTXVideoAttnProcessor, "__call__", lambda stock, *a, **k: stock(*a, **k) * factor
     )
@@ -74,7 +74,6 @@ def test_an_image_stage_that_has_come_to_read_the_prompt(pack, monkeypatch):
         time, caption = stock(self, hidden_states, timestep, encoder_hidden_states)
         return time + caption[:, 0, : time.shape[1]], caption
 
-    monkeypatch.setattr(diffusers, "__version__", "0.99.0")
     rewrite(monkeypatch, transformer_lumina2.Lumina2CombinedTimestepCaptionEmbedding, "forward", forward)
     case = build("lumina2")
     expected = predictions(case, num_inference_steps=5)
@@ -87,7 +86,6 @@ def test_text_keys_that_have_come_to_depend_on_the_latents(monkeypatch):
     def forward(stock, self, hidden_states, encoder_hidden_states, **kwargs):
         return stock(self, hidden_states, encoder_hidden_states * hidden_states.abs().mean() * 4, **kwargs)
 
-    monkeypatch.setattr(diffusers, "__version__", "0.99.0")
     rewrite(monkeypatch, transformer_ltx.LTXVideoTransformerBlock, "forward", forward)
     assert_falls_back(build("ltx"), "does not reproduce")
 

@@ -72,7 +72,7 @@ def test_a_loop_by_hand_gets_a_profile_if_it_names_its_scale():
     case = build("sd")
     inputs = case.inputs | {"output_type": "latent"}
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # on random weights a rival may win
+        warnings.simplefilter("ignore")  # on random weights a baseline may win
         profile = cfgcache.calibrate(case.pipe, [inputs] * 4, budget=0.5, num_inference_steps=6)
     with cfgcache.enable(case.pipe, profile=profile, strict=True) as handle:
         expected = predictions(case, num_inference_steps=6)

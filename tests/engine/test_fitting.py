@@ -6,8 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cfgcache.budget.fitting import EMPHASES, Placer, fit_weights, gram, points, thin_guidance
-from cfgcache.budget.schedule import segments
+from cfgcache.budget.fitting import EMPHASES, Placer, fit_weights, gram, points
 from cfgcache.budget.solver import MAX_WEIGHT, Solver, moved, term_counts
 
 
@@ -20,7 +19,7 @@ def trajectory(outputs, noise=0.0):
 
 
 @pytest.mark.parametrize("noise", [0.0, 0.3])
-def test_real_steps_go_where_the_output_changes(noise):
+def test_computed_steps_go_where_the_output_changes(noise):
     plateaus = torch.randn(4, 20_000, dtype=torch.float64).repeat_interleave(torch.tensor([3, 1, 6, 2]), 0)
     placer = Placer(*trajectory(list(plateaus), noise), noisy=bool(noise), forced=())
     assert {placer.place(4, emphasis) for emphasis in EMPHASES} == {"F..FF.....F."}
@@ -54,24 +53,15 @@ def test_weights_stay_bounded_on_terms_that_are_alike_or_empty(target):
 
 @given(st.text("Fc.", max_size=30), st.booleans())
 def test_the_solver_has_the_terms_that_a_file_is_checked_for(rest, noisy):
-    passes, solver, counts = "F" + rest, Solver(noisy), []
-    for segment in segments(passes):
-        for step in segment:
-            solver.record(passes[step] != ".", torch.ones(1), torch.ones(1))
-        counts.append(len(solver.terms(torch.ones(1))))
-    assert counts == term_counts(passes, noisy)
+    passes, solver = "F" + rest, Solver(noisy)
+    ends = [end for step in range(len(passes)) if (end := solver.step(passes, step, *torch.ones(3, 1)))]
+    assert [(segment, len(terms)) for segment, terms in ends] == list(enumerate(term_counts(passes, noisy)))
 
 
 def test_half_precision_is_summed_in_fp32():
     terms = [torch.tensor([value], dtype=torch.bfloat16) for value in (1.0, 256.0, 256.0)]
     result = moved(terms, [0.5, 100, -100])
     assert (result.item(), result.dtype, terms[0].item()) == (1.5, torch.bfloat16, 1)
-
-
-def test_the_unconditional_branch_is_dropped_where_its_distance_holds():
-    gaps = torch.randn(6, 100)
-    gaps[4] = gaps[3]
-    assert thin_guidance("FFFFFF", 1, gram(list(gaps)), np.linspace(1, 0.2, 6).tolist(), kept={0, 1}) == "FFFFcF"
 
 
 def test_points_are_the_same_each_time_and_reach_every_channel():

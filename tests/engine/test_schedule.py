@@ -1,4 +1,4 @@
-"""The plan of real steps against a search of every plan."""
+"""The plan of computed steps against a search of every plan."""
 
 from itertools import combinations, pairwise
 
@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cfgcache.budget import real_steps, steps_between
+from cfgcache.budget import computed_steps, steps_between
 
 
 @given(st.lists(st.integers(0, 1000), min_size=6, max_size=13, unique=True), st.integers(3, 8))
@@ -21,9 +21,9 @@ def test_no_other_plan_leaves_less_to_predict(ints, count):
         return sum((progress[j] - progress[i]) ** 2 * weights[j] for i, k in pairwise(plan) for j in range(i, k))
 
     best = min(cost((0, 1, *middle, last)) for middle in combinations(range(2, last), count - 3))
-    assert cost(sorted(real_steps(steps, count))) == pytest.approx(best)
+    assert cost(sorted(computed_steps(steps, count))) == pytest.approx(best)
 
 
 def test_a_thousand_steps_are_planned_once():
-    plan = real_steps(steps_between(np.linspace(1, 0, 1001).tolist()), 500)
-    assert len(plan) == 500 and real_steps(steps_between(np.linspace(1, 0, 1001).tolist()), 500) is plan
+    plan = computed_steps(steps_between(np.linspace(1, 0, 1001).tolist()), 500)
+    assert len(plan) == 500 and computed_steps(steps_between(np.linspace(1, 0, 1001).tolist()), 500) is plan

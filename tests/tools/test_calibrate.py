@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import cfgcache
-from cfgcache.budget import fitting
+from cfgcache.budget.psnr import MAX_PSNR
 from cfgcache.integrations.diffusers import demo
-from cfgcache.integrations.tools.calibrate import replay, runner
+from cfgcache.integrations.tools.calibrate import runner
 from tests.fixtures import composed_pipelines as composed
 from tests.fixtures import joint_pipelines as joint
 from tests.fixtures import language
@@ -247,23 +247,10 @@ def test_blank_images_are_not_scored():
     case.pipe.run_safety_checker, blanked = check, {3}
     profile = calibrated(case, samples=6, num_inference_steps=4, output_type="np")
     assert "mean of 2 samples that the fit did not see, without 1 that" in str(profile)
-    assert max(profile.entries[0].score.each) < fitting.MAX_PSNR
+    assert max(profile.entries[0].score.each) < MAX_PSNR
     blanked.add(1)
     with pytest.raises(ValueError, match="stock's images are blank"):
         calibrated(case, num_inference_steps=4, output_type="np")
-
-
-def test_encodings_hold_neither_a_views_base_nor_a_language_models_cache(monkeypatch):
-    case, sizes, stored = build("wan"), [], replay._stored
-    monkeypatch.setattr(replay, "_stored", lambda value: sizes.append(len(data := stored(value))) or data)
-    batch = case.inputs["prompt_embeds"].repeat(64, 1, 1)
-    vars(case.pipe)["rewriter"] = language.build()
-    case.pipe.check_inputs = lambda *_: case.pipe.rewriter.generate(
-        torch.tensor([[5]]), min_new_tokens=9, max_new_tokens=9
-    )
-    with pytest.raises(ValueError, match="fewer than 2"):  # which follows the encoding
-        calibrated(case, samples=[{"prompt_embeds": row} for row in batch[:4].split(1)], budget=0.1)
-    assert len(sizes) == 4 * 2 and max(sizes) < batch.nbytes / 10
 
 
 def test_memory_does_not_pile_up_on_the_device(monkeypatch):
@@ -364,5 +351,5 @@ def test_on_a_gpu_in_bf16(name, offload):
 @pytest.mark.hub
 def test_on_pretrained_weights_it_beats_every_rival():
     pipe = diffusers.DDIMPipeline.from_pretrained("google/ddpm-cifar10-32")
-    ours, *rivals = cfgcache.calibrate(pipe, [{}] * 4, budget=0.3, num_inference_steps=20).entries[0].scores
-    assert len(rivals) == 3 and all(ours.psnr > rival.psnr + 3 for rival in rivals)
+    ours, *baselines = cfgcache.calibrate(pipe, [{}] * 4, budget=0.3, num_inference_steps=20).entries[0].scores
+    assert len(baselines) == 3 and all(ours.psnr > baseline.psnr + 3 for baseline in baselines)

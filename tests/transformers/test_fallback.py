@@ -28,6 +28,7 @@ from transformers.models.llama import modeling_llama
 import cfgcache
 from cfgcache import FallbackError, FallbackWarning
 from cfgcache.integrations.transformers.internals import CACHE
+from tests.fixtures.counting import probe
 from tests.fixtures.language import IMAGE_TOKEN, arguments, assert_same, build, cache_free, enabled, generate
 
 
@@ -261,7 +262,7 @@ def test_running_out_of_memory_changes_no_score(mode, failing):
         if next(calls) == failing:
             raise torch.OutOfMemoryError
 
-    model.model.layers[1].register_forward_pre_hook(fail)
+    model.model.layers[1].register_forward_pre_hook(probe(fail))
     with cfgcache.enable(model) as handle, pytest.warns(FallbackWarning, match="does not fit"):
         assert_same(generate(model, **given), expected)
     assert handle.report().forwards == handle.report().passes - failing

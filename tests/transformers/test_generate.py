@@ -20,7 +20,7 @@ import cfgcache
 from cfgcache.integrations.transformers import linear, storage
 from cfgcache.integrations.transformers.internals import CACHE
 from cfgcache.integrations.transformers.support import FAMILIES
-from tests.fixtures.counting import count_flops
+from tests.fixtures.counting import count_flops, probe
 from tests.fixtures.language import CONFIGS, IMAGE_TOKEN, arguments, assert_same, build, cache_free, enabled, generate
 
 each_storage = pytest.mark.parametrize("page_size", [None, 3], ids=["static", "paged"])
@@ -34,7 +34,9 @@ def test_each_family_is_tested():
 def test_a_family_gives_stocks_scores_in_one_forward_a_token(name, device):
     model, given = build(name).to(device), arguments([9, 2, 6], [5, 5, 5], device)
     stock, calls = generate(model, **given), []
-    with model.get_output_embeddings().register_forward_hook(lambda _, args, __: calls.append(args[0].shape[:2])):
+    with model.get_output_embeddings().register_forward_hook(
+        probe(lambda _, args, __: calls.append(args[0].shape[:2]))
+    ):
         ours, report = enabled(model, given)
     assert_same(ours, stock)
     assert calls == [(1, 6)] + [(6, 1)] * 7
@@ -184,7 +186,7 @@ def test_a_step_past_the_end_leaves_no_trace_in_the_cache(name, kind, returned, 
         if next(calls) == packed_forwards:
             raise torch.OutOfMemoryError
 
-    with cfgcache.enable(model) as handle, model.model.layers[1].register_forward_pre_hook(fail):
+    with cfgcache.enable(model) as handle, model.model.layers[1].register_forward_pre_hook(probe(fail)):
         generate(model, **given, **{CACHE: ours})
     assert "both branches in one forward" in handle.report().applied
     assert handle.report().passes == (10 if stock.is_croppable else 8)

@@ -3,8 +3,13 @@
 import functools
 import importlib
 import pkgutil
+from typing import Any
 
+from torch import nn
+
+from ...common.modules import unwrapped
 from ..family import Family
+from ..spec import DenoiserSpec
 
 REGISTERED: dict[type, Family] = {}
 
@@ -18,3 +23,9 @@ def built_in() -> dict[str, Family]:
 def family_of(kind: type) -> Family | None:
     is_diffusers = kind.__module__.startswith("diffusers.models.")
     return REGISTERED.get(kind) or (built_in().get(kind.__name__) if is_diffusers else None)
+
+
+def specs_of(pipe: Any) -> list[DenoiserSpec]:
+    """Of each of the pipeline's models, denoiser or not."""
+    parts = [(name, part) for name, part in vars(pipe).items() if isinstance(part, nn.Module)]
+    return [DenoiserSpec(name, part, family_of(type(unwrapped(part)))) for name, part in parts]

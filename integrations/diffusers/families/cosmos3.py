@@ -49,20 +49,20 @@ class Cosmos3Plan(PrefixPlan):
         return self.without_prompt if self.filled else {}
 
     def slots(self) -> list[Slot]:
-        model = self.spec.model
+        model = self.survey.model
         return [*super().slots(), *(skip_if_empty(layer, "mlp", model.config.hidden_size) for layer in model.layers)]
 
     def attention(
         self, stock: Any, attn: Any, /, und: Tensor, gen: Tensor, rotary: tuple[Tensor, ...], *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         check_unused(stock, args, kwargs)
-        layer, heads = self.spec.layers[attn], (-1, attn.head_dim)
+        layer, heads = self.survey.layers[attn], (-1, attn.head_dim)
         if not self.filled:
             k = attn.norm_k(attn.to_k(und).unflatten(-1, heads))
             if attn.k_norm_und_for_gen is not None:
                 k = attn.k_norm_und_for_gen(k)
             self.store(layer, Rotary(*rotary[:2])(k), attn.to_v(und).unflatten(-1, heads))
-            # Stock attends over one sequence, so packed branches take their turns.
+            # Stock attends over one sequence, so packed branches go one by one.
             unds = zip(*(part.split(self.lengths) for part in (und, *rotary[:2])), strict=True)
             gens = zip(*(part.chunk(len(self.lengths)) for part in (gen, *rotary[2:])), strict=True)
             outs = [stock(attn, u, g, (*ur, *gr)) for (u, *ur), (g, *gr) in zip(unds, gens, strict=True)]
@@ -110,6 +110,6 @@ FAMILY = Family(
     time="vision_timesteps",
     latents="vision_tokens",
     plan=Cosmos3Plan,
-    in_turns=is_plain,
+    blockwise=is_plain,
     pack=pack,
 )

@@ -1,6 +1,5 @@
 """ERNIE-Image. Its pipeline batches the branches, and its blocks share one modulation, so nothing is saved."""
 
 from ..family import Family
-from ..plans.plan import Plan
 
-FAMILY = Family(name="ERNIE-Image", model="ErnieImageTransformer2DModel", plan=Plan, replaceable=True)
+FAMILY = Family(name="ERNIE-Image", model="ErnieImageTransformer2DModel")

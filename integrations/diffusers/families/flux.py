@@ -6,7 +6,6 @@ from functools import partial
 from ...common.fallback import Unsupported
 from ..batching import TEXT, Arguments, stack
 from ..family import Family, Modulation, is_plain
-from ..plans.plan import Plan
 
 MODULATION = r"((single_)?transformer_blocks\.\d+\.norm(1|1_context)?|norm_out)\.linear"
 
@@ -23,9 +22,8 @@ FLUX = Family(
     model="FluxTransformer2DModel",
     layers=r"(single_)?transformer_blocks\.\d+\.attn",
     processors=("FluxAttnProcessor",),
-    plan=Plan,
     modulation=Modulation(MODULATION, "time_text_embed", ("pooled_projections", "guidance")),
-    in_turns=is_plain,
+    blockwise=is_plain,
     pack=pack,
 )
 FLUX2 = replace(
@@ -49,5 +47,4 @@ LONGCAT = replace(
     model="LongCatImageTransformer2DModel",
     processors=("LongCatImageAttnProcessor",),
     modulation=Modulation(MODULATION, "time_embed"),
-    replaceable=True,
 )

@@ -2,14 +2,12 @@
 
 from ..batching import TEXT
 from ..family import Family
-from ..plans.plan import Plan
 
 FAMILY = Family(
     name="Flux3",
     model="Flux3Transformer2DModel",
     processors=("Flux3AttnProcessor",),
     condition=(TEXT, "txt_ids", "image_cond_hidden_states", "image_cond_ids", "target_timestep"),
-    plan=Plan,
     text_stages=("txt_mode_blocks", r"mode_blocks\.image_cond"),
     image_stages=lambda *_: (r"mode_blocks\.image",),
     image_inputs="timestep|hidden_states|img_ids|target_timestep|attention_kwargs",

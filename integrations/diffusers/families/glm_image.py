@@ -2,11 +2,10 @@
 
 from ..batching import Arguments
 from ..family import Family, Modulation, as_given, is_plain
-from ..plans.plan import Plan
 from .flux import MODULATION
 
 
-def in_turns(arguments: Arguments) -> bool:
+def blockwise(arguments: Arguments) -> bool:
     """With input images, the pipeline switches their cache on and off between the branches."""
     caches = getattr(arguments.get("kv_caches"), "caches", ())
     return all(cache.mode is None for cache in caches) and is_plain(arguments | {"kv_caches": None})
@@ -16,13 +15,11 @@ FAMILY = Family(
     name="GLM-Image",
     model="GlmImageTransformer2DModel",
     processors=("GlmImageAttnProcessor",),
-    plan=Plan,
-    replaceable=True,
     modulation=Modulation(
         MODULATION,
         "time_condition_embed",
         ("target_size", "crop_coords"),
         lambda pipe, dtype: as_given(pipe, dtype) - 1,
     ),
-    in_turns=in_turns,
+    blockwise=blockwise,
 )

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ..family import Family, Modulation, as_given, is_plain
-from ..plans.plan import Plan
 from .flux import MODULATION
 
 
@@ -19,10 +18,8 @@ FAMILY = Family(
     name="HunyuanVideo",
     model="HunyuanVideoTransformer3DModel",
     processors=("HunyuanVideoAttnProcessor2_0", "AttnProcessor2_0"),
-    plan=Plan,
-    replaceable=True,
     modulation=Modulation(
         MODULATION, "time_text_embed", ("pooled_projections", "guidance"), schedule, "context_embedder"
     ),
-    in_turns=is_plain,
+    blockwise=is_plain,
 )

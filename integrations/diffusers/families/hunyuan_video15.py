@@ -28,7 +28,7 @@ class HunyuanVideo15Plan(JointPlan):
         super().__init__(call, changes, torch.arange(slots, device="cpu") < lengths, stock_slots, text_first=False)
 
     def slots(self) -> list[Slot]:
-        model = self.spec.model
+        model = self.survey.model
         return [*super().slots(), skip_if_empty(model, "image_embedder", model.cond_type_embed.embedding_dim)]
 
     def attention(self, stock: Any, attn: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -45,5 +45,5 @@ FAMILY = Family(
     condition=("image_embeds", *TEXTS, *TEXTS.values()),
     plan=HunyuanVideo15Plan,
     modulation=Modulation(MODULATION, "time_embed", (), as_given, also_read_by="context_embedder"),
-    in_turns=is_plain,
+    blockwise=is_plain,
 )

@@ -3,16 +3,13 @@
 from dataclasses import replace
 
 from ..family import Family, Modulation, as_given, is_plain
-from ..plans.plan import Plan
 
 KANDINSKY_5 = Family(
     name="Kandinsky 5",
     model="Kandinsky5Transformer3DModel",
     processors=("Kandinsky5AttnProcessor",),
-    plan=Plan,
-    replaceable=True,
     modulation=Modulation(r".*[._]modulation", r"\w*(time|pooled_text)_embeddings", ("pooled_projections",), as_given),
-    in_turns=is_plain,
+    blockwise=is_plain,
 )
 KANDINSKY_6 = replace(
     KANDINSKY_5, name="Kandinsky 6", model="Kandinsky6Transformer3DModel", processors=("Kandinsky6AttnProcessor",)

@@ -43,6 +43,6 @@ FAMILY = Family(
     condition=(TEXT, MASK, "position_ids"),
     plan=plan,
     text_stages=(("text_fusion", "txt_in"),),
-    in_turns=is_plain,
+    blockwise=is_plain,
     pack=pack,
 )

@@ -4,7 +4,6 @@ from typing import Any
 
 from ..batching import Arguments
 from ..family import Family, Stage
-from ..plans.plan import Plan
 
 FORK = "spatio_temporal_guidance_blocks"
 
@@ -18,7 +17,6 @@ FAMILY = Family(
     name="LTX-2",
     model="LTX2VideoTransformer3DModel",
     processors=("LTX2AudioVideoAttnProcessor", "LTX2PerturbedAttnProcessor"),
-    plan=Plan,
     image_stages=image_stages,
     image_inputs=f"(?!{FORK}|perturbation_mask).*",
 )

@@ -30,6 +30,6 @@ FAMILY = Family(
     # The prompt's length shifts all the image's positions alike, which rotary attention does not see.
     image_stages=lambda *_: ("noise_refiner",),
     image_inputs="hidden_states|timestep|attention_kwargs",
-    in_turns=is_plain,
+    blockwise=is_plain,
     pack=partial(stack_text, mask=MASK),
 )

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ..family import Family, Modulation
-from ..plans.plan import Plan
 
 
 def schedule(pipe: Any, dtype: torch.dtype) -> Tensor:
@@ -19,8 +18,6 @@ VIDEO = Family(
     name="MiniMax-H3",
     model="MiniMaxH3Transformer3DModel",
     processors=("MiniMaxH3AttnProcessor",),
-    plan=Plan,
-    replaceable=True,
     modulation=Modulation(r"transformer_blocks\.\d+\.adaln_proj", "time_proj|time_embedder", (), schedule, "norm_out"),
 )
 IMAGE = replace(

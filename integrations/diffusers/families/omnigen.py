@@ -66,7 +66,7 @@ class OmniGenPlan(PrefixPlan):
     ) -> Tensor:
         check_unused(stock, (), kwargs)
         (batch, tokens, _), device = hidden_states.shape, hidden_states.device
-        layer, head_dim = self.spec.layers[attn], image_rotary_emb[0].shape[-1]
+        layer, head_dim = self.survey.layers[attn], image_rotary_emb[0].shape[-1]
         if not self.filled:
             rows, columns = self.rows.to(device), self.columns.to(device)
             prefix, rotate = hidden_states[rows, columns], Rotary(*(x.to(device)[columns] for x in image_rotary_emb))

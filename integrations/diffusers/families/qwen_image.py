@@ -42,7 +42,7 @@ FAMILY = Family(
         r"transformer_blocks\.\d+\.(img|txt)_mod|norm_out\.linear", "time_text_embed", ("guidance", "additional_t_cond")
     ),
     text_stream=r"txt_in|transformer_blocks\.\d+\.(attn\.(add_[qkv]_proj|to_add_out)|txt_mlp)",
-    in_turns=is_plain,
+    blockwise=is_plain,
     pack=pack,
     take_rows=_take_shapes,
 )

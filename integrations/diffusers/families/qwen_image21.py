@@ -2,10 +2,9 @@
 
 from ..batching import Arguments
 from ..family import Family, is_plain
-from ..plans.plan import Plan
 
 
-def in_turns(arguments: Arguments) -> bool:
+def blockwise(arguments: Arguments) -> bool:
     return arguments.get("kv_cache_mode") != "extract" and is_plain(arguments | {"kv_cache": None})
 
 
@@ -13,7 +12,5 @@ FAMILY = Family(
     name="Qwen-Image 2.1",
     model="QwenImage21Transformer2DModel",
     processors=("QwenImage21AttnProcessor", "QwenImage21FlexAttnProcessor"),
-    plan=Plan,
-    replaceable=True,
-    in_turns=in_turns,
+    blockwise=blockwise,
 )

@@ -28,7 +28,7 @@ def plan(call: DenoiserCall) -> Plan:
         value = model.config[name]
         if not known.issuperset(value if isinstance(value, (list, tuple)) else [value]):
             raise Unsupported(f"the UNet has {name}={value!r}, unlike Stable Diffusion's")
-    has_adapter = any(type(each).__name__ == "IPAdapterAttnProcessor2_0" for each in call.spec.processors)
+    has_adapter = any(type(each).__name__ == "IPAdapterAttnProcessor2_0" for each in call.survey.processors)
     if has_adapter != (model.config.encoder_hid_dim_type == "ip_image_proj"):
         raise Unsupported("the UNet has only a part of an IP-Adapter")
     if has_adapter:

@@ -94,7 +94,7 @@ FAMILY = Family(
     kv_sources=("condition_embedder",),
     condition=(TEXT, IMAGE),
     plan=plan,
-    in_turns=is_plain,
+    blockwise=is_plain,
     pack=pack,
 )
 VACE = replace(
@@ -103,14 +103,11 @@ VACE = replace(
     model="WanVACETransformer3DModel",
     layers=r"(vace_)?blocks\.\d+\.attn2",
     pack=None,
-    replaceable=True,
 )
 ANIMATE = Family(
     name="Wan Animate",
     model="WanAnimateTransformer3DModel",
     processors=("WanAttnProcessor", "WanAnimateFaceBlockAttnProcessor"),
     by_reference=("face_pixel_values",),
-    plan=Plan,
-    replaceable=True,
-    in_turns=is_plain,
+    blockwise=is_plain,
 )

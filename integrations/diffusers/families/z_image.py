@@ -7,7 +7,6 @@ from ...common.fallback import Unsupported
 from .. import internals
 from ..batching import Arguments
 from ..family import Family, Stage
-from ..plans.plan import Plan
 
 
 def image_stages(model: Any, arguments: Arguments) -> tuple[Stage, ...] | None:
@@ -27,7 +26,6 @@ FAMILY = Family(
     condition=("cap_feats",),
     latents="x",
     time="t",
-    plan=Plan,
     text_stages=("context_refiner",),
     image_stages=image_stages,
     image_inputs="t|x|patch_size|f_patch_size|joint_attention_kwargs",

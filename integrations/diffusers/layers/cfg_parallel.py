@@ -16,11 +16,12 @@ from cfgcache.context import Context
 from cfgcache.distributed import Fingerprint, Group, assign
 
 from ...common.fallback import Unsupported, attempt, is_shape_error
-from ...common.hooks import watched
-from ...common.trees import copied, fill, leaves, map_tensors, tensors, tree_map
+from ...common.trees import copied, fill, first_object, leaves, map_tensors, tensors, tree_map
+from .. import obstacles
 from ..batching import Arguments, join_rows, take_rows
 from ..branches import MAX_BRANCHES, Branch, DenoiserCall, Forward, Lookahead
-from .layer import Layer, check_result
+from ..self_check import ROWS, check_rows
+from .layer import Layer
 
 PROMPT = re.compile(r"\w*(attention|states)_mask|encoder_hidden_states|cap_feats|input_ids")
 
@@ -39,25 +40,24 @@ class CfgParallel(Layer):
     def __init__(self, context: Context, group: Group) -> None:
         super().__init__(context)
         self._group = group
-        self._proven: WeakSet[Branch] = WeakSet()  # whose rows have run alone
+        self._checked: WeakSet[Branch] = WeakSet()  # whose rows have run alone
         self._loads = [0.0] * group.size  # in this step so far
         self._facts: WeakKeyDictionary[Branch, tuple[Marks, list[int]]] = WeakKeyDictionary()
         self.release()
 
     def __call__(self, call: DenoiserCall, forward: Forward) -> Any:
         calls, results = self._lookahead.expect(call), self._lookahead.results
-        if call.branch in results and not call.spec.why_not(call.spec.check_parallel):
+        if call.branch in results and not obstacles.to_parallel(call.survey):
             return results.pop(call.branch)
         if self.context.options.runs_conditional_alone:
             calls = calls[:1]
         marks, owners = self._marks(calls), dict[_Block, int]()
 
         def compute_own() -> list[Any]:
-            call.spec.check_parallel()
+            obstacles.require(obstacles.to_parallel(call.survey))
             _check_plain(call.arguments, "is given")
             owners.update(self._assign(calls))
-            with watched(call.spec.inner_hooks, by_value=True):
-                return [self._compute(block, forward) for block, rank in owners.items() if rank == self._group.rank]
+            return [self._compute(block, forward) for block, rank in owners.items() if rank == self._group.rank]
 
         try:
             outputs, reason = attempt(compute_own, None)
@@ -105,19 +105,19 @@ class CfgParallel(Layer):
         call, rows = block.call, slice(block.start, block.stop)
         # New tensors for the latents, since a model may write to them or pop from their lists.
         whole = replace(call, arguments=call.arguments | copied(call.moving), is_last=False)
-        own, failure = whole.for_rows(rows), "a branch cannot be run without the others"
+        own = whole.for_rows(rows)
         # Each output is copied, since a CUDA graph writes the next one over it.
-        if own is whole or (call.spec.family and not call.spec.is_users) or call.branch in self._proven:
+        if own is whole or (call.spec.family and not call.spec.is_users) or call.branch in self._checked:
             try:
                 output = copied(forward(own))
             except (RuntimeError, IndexError) as error:
                 if own is whole or not is_shape_error(error):
                     raise
-                raise Unsupported(failure) from error
-        else:  # the batched arguments of an unknown model are known only by their length
+                raise Unsupported(ROWS) from error
+        else:
             output = copied(take_rows(forward(whole), call.rows, rows, call.listed))
-            check_result(call.spec.model, lambda: forward(own), output, failure)
-            self._proven.add(call.branch)
+            check_rows(own, forward, output)
+            self._checked.add(call.branch)
         _check_plain(output, "returns")
         return output
 
@@ -157,9 +157,8 @@ def _marks_of(arguments: Arguments) -> Marks:
 
 
 def _check_plain(tree: Any, verb: str) -> None:
-    for leaf in leaves(tree):
-        if not isinstance(leaf, (Tensor, int, float, str, torch.Size, type(None))):
-            raise Unsupported(f"the denoiser {verb} a {type(leaf).__name__}, which may hold state")
+    if (leaf := first_object(tree)) is not None:
+        raise Unsupported(f"the denoiser {verb} a {type(leaf).__name__}, which may hold state")
 
 
 def _ambiguous_argument(call: DenoiserCall) -> str | None:

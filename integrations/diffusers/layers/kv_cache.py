@@ -1,22 +1,33 @@
 """The exact mode: a plan for each condition, which keeps what later steps would compute again."""
 
 from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from cfgcache.cache import NaiveCache
 from cfgcache.context import Context
+from cfgcache.report import Report
 
 from ...common.fallback import Unsupported, as_unsupported
-from ...common.trees import tensors
+from ...common.trees import copied, map_tensors, tensors
+from .. import obstacles
 from ..batching import Arguments
 from ..branches import DenoiserCall, Forward
-from ..plans.plan import Plan
+from ..plans.plan import AttentionPlan, Plan
 from ..plans.stages import Stages
 from ..prompt_cache import PromptCacheScope
+from ..self_check import self_check
 from .layer import Layer
-from .proof import prove_plan, prove_sharing
 
 KV = "the K/V"
+
+
+@dataclass
+class _Kept:
+    plan: Plan
+    state: bytes | None  # of its sources, when it was filled
+    step: int  # of its last pass
 
 
 class KVCache(Layer):
@@ -27,17 +38,14 @@ class KVCache(Layer):
     def __init__(self, context: Context, prompts: PromptCacheScope) -> None:
         super().__init__(context)
         self._prompts = prompts
-        self._plans: dict[Hashable, tuple[Plan, int]] = {}  # with the step of its last pass
+        self._plans: dict[Hashable, _Kept] = {}
         self._stages = Stages(context)
 
     def __call__(self, call: DenoiserCall, forward: Forward) -> Any:
-        key = call.key, call.spec.why_not_plain
-        is_new = key not in self._plans
-        plan = self._build(call, forward) if is_new else self._plans[key][0]
-        self._plans[key] = plan, call.step
+        plan, is_new = self._plan_for(call, forward)
         if not plan.is_active and not call.parts:
             return forward(call)
-        call.spec.check_plannable()
+        obstacles.require(obstacles.to_planning(call.survey))
         keys = self._restore(call, plan) if is_new else []
         first = not plan.filled
         try:
@@ -45,8 +53,9 @@ class KVCache(Layer):
         except BaseException:
             self.release()  # the cache may be half filled
             raise
-        if self._stages.sharing and not call.spec.is_tested:
-            prove_sharing(call, plan, forward, output, self._stages.sharing)
+        if self._stages.sharing and not call.survey.is_tested:
+            output = copied(output)
+            self_check(call, forward, self._stages.sharing, lambda: [output], plan.comparable)
         plan.record(first)
         if keys and first:
             self._keep(call, plan, keys)
@@ -55,7 +64,7 @@ class KVCache(Layer):
     def fall_back(self, call: DenoiserCall, reason: str) -> None:
         if self.context.options.budget == 1:
             self.context.fall_back(reason)
-        elif call.spec.compiled and reason != self.out_of_memory:  # a usual choice, and the budget is the gain
+        elif call.survey.compiled and reason != self.out_of_memory:  # a usual choice, and the budget is the gain
             self.context.note_fallback(reason)
         else:
             self.context.fall_back(reason, "applying the budget without the exact savings")
@@ -69,39 +78,50 @@ class KVCache(Layer):
 
     @property
     def caches(self) -> list[NaiveCache]:
-        return [cache for plan, _ in self._plans.values() for cache in plan.caches]
+        return [cache for kept in self._plans.values() for cache in kept.plan.caches]
 
     @property
     def nbytes(self) -> int:
-        return self._stages.nbytes + sum(plan.nbytes for plan, _ in self._plans.values())
+        return self._stages.nbytes + sum(kept.plan.nbytes for kept in self._plans.values())
 
-    def _build(self, call: DenoiserCall, forward: Forward) -> Plan:
-        spec = call.spec
-        assert spec.family
-        with as_unsupported(f"{type(spec.model).__name__} or its arguments are not as cfgcache knows them"):
-            plan = spec.family.plan(call)
-        if reason := spec.why_not(spec.check_plannable) or plan.obstacle(call):
+    def _find(self, call: DenoiserCall) -> _Kept | None:
+        """The call's plan, unless the weights that filled it have changed."""
+        kept = self._plans.get((call.key, obstacles.to_sharing(call.survey)))
+        return kept if kept and kept.state == call.state_of(kept.plan.sources) else None
+
+    def _plan_for(self, call: DenoiserCall, forward: Forward) -> tuple[Plan, bool]:
+        if kept := self._find(call):
+            kept.step = call.step
+            return kept.plan, False
+        with as_unsupported(f"{type(call.spec.model).__name__} or its arguments are not as cfgcache knows them"):
+            plan = _new_plan(call)
+        if reason := obstacles.to_planning(call.survey) or plan.obstacle(call):
             if plan.saves or call.parts:
                 raise Unsupported(reason)
             plan = Plan(call)
-        if not spec.is_tested and (plan.is_active or call.parts):
-            prove_plan(call, plan, forward)
-        parts = [self._plans[key][0] for part in call.parts if (key := (part.key, spec.why_not_plain)) in self._plans]
+        if plan.is_active or call.parts:
+            replaces = isinstance(plan, AttentionPlan) and plan.replaces_processor and not call.parts
+            layer, saving = next(iter(call.survey.layers)) if replaces else None, (type(plan), *plan.applied)
+            self_check(call, forward, saving, partial(_try_plan, call, forward), plan.comparable, layer)
+        parts = [kept.plan for kept in map(self._find, call.parts) if kept]
         if len(parts) == len(call.parts) > 0:
             plan.adopt(parts)
         self._evict(keep=call.step)  # so that a callback that edits the prompt cannot pile caches up
-        return plan
+        self._plans[call.key, obstacles.to_sharing(call.survey)] = _Kept(plan, call.state_of(plan.sources), call.step)
+        return plan, True
 
     def _restore(self, call: DenoiserCall, plan: Plan) -> list[bytes]:
         """Hands the plan what earlier calls kept. Returns its branches' keys."""
-        spec, prompts = call.spec, self._prompts
+        survey, prompts = call.survey, self._prompts
         # A prompt that changes in mid-loop may do so at every step, and would flush the cache.
-        if not (prompts.cache and (call.branch.settled or call.batch is None) and (values := plan.branch_keys(call))):
+        if not (prompts.keeps_kv and (call.branch.settled or call.batch is None)):
             return []
-        read = {name: call.arguments[name] for name in call.branch.arguments if spec.shapes_cache(name)}
+        if not (values := plan.branch_keys(call)):
+            return []
+        read = {name: call.arguments[name] for name in call.branch.arguments if survey.shapes_cache(name)}
         shared = {name: value for name, value in read.items() if name not in plan.family.condition}
-        settings = shared, spec.backends, self.context.options.kv_bits, [x.dtype for x in tensors(call.latents)[:1]]
-        if keys := prompts.keys(KV, spec.cache_sources, settings, values, spec.model):
+        settings = shared, survey.backends, self.context.options.kv_bits, [x.dtype for x in tensors(call.latents)[:1]]
+        if keys := prompts.keys(KV, plan.sources(), survey.model, settings, values):
             used = plan.restore(prompts.get(keys))
             prompts.count([] if call.parts else used)
             if plan.advice and not all(used):
@@ -113,10 +133,25 @@ class KVCache(Layer):
             pairs = zip(keys, plan.branches(), strict=False)
             return {key: (branch, sum(cache.nbytes for cache in branch)) for key, branch in pairs}
 
-        self._prompts.put(KV, call.spec.cache_sources, sum(cache.nbytes for cache in plan.caches), entries)
+        self._prompts.put(KV, plan.sources(), call.spec.model, sum(cache.nbytes for cache in plan.caches), entries)
 
     def _evict(self, keep: int | None) -> None:
-        for key, (plan, step) in list(self._plans.items()):
-            if step != keep:
+        for key, kept in list(self._plans.items()):
+            if kept.step != keep:
                 del self._plans[key]
-                vars(plan).clear()  # a traceback can keep it alive for long
+                vars(kept.plan).clear()  # a traceback can keep it alive for long
+
+
+def _new_plan(call: DenoiserCall) -> Plan:
+    assert call.spec.family
+    return (call.spec.family.plan or Plan)(call)
+
+
+def _try_plan(call: DenoiserCall, forward: Forward) -> list[Any]:
+    """Fills a cache of its own at other latents and another time, which shows if it has come to depend on them."""
+    trial = replace(call, context=Context(replace(call.context.options, kv_bits=None), Report(""), None))
+    names, plan = (call.spec.latents, call.spec.time), _new_plan(trial)
+    moved = {name: map_tensors(lambda x: (x / 2).to(x.dtype), call.arguments[name]) for name in names}
+    for each in (replace(trial, arguments=call.arguments | moved), trial):
+        output = plan.run(each, forward, Stages(trial.context).patches(plan, each))
+    return [output]

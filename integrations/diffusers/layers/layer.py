@@ -1,15 +1,9 @@
 """The one interface of all savings."""
 
-from collections.abc import Callable
 from typing import Any
-
-import torch
-from torch import nn
 
 from cfgcache.context import Context
 
-from ...common.fallback import Unsupported, as_unsupported
-from ...common.trees import tensors
 from ..batching import Arguments
 from ..branches import DenoiserCall, Forward
 
@@ -46,15 +40,3 @@ class CountPasses(Layer):
     def __call__(self, call: DenoiserCall, forward: Forward) -> Any:
         self.report.passes += not call.spec.is_controlnet
         return forward(call)
-
-
-def check_result(model: nn.Module, compute: Callable[[], Any], expected: Any, failure: str, half: float = 5e-2) -> None:
-    """Raises `Unsupported` unless this other way to compute gives the expected tensors, up to rounding."""
-    with as_unsupported(failure):
-        got, expected = tensors(compute()), tensors(expected)
-    if [tensor.shape for tensor in got] != [tensor.shape for tensor in expected]:
-        raise Unsupported(failure)
-    is_half = torch.is_autocast_enabled(got[0].device.type) or any(w.element_size() < 4 for w in model.parameters())
-    tolerance = half if is_half else 5e-3  # kernels, and so rounding, differ by shape
-    if not all((a.float() - b).norm() <= tolerance * b.float().norm() for a, b in zip(got, expected, strict=True)):
-        raise Unsupported(failure)

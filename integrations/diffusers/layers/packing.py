@@ -1,4 +1,4 @@
-"""Runs the branches that a pipeline calls one by one in a single pass over the weights: as one batch, or in turns."""
+"""Runs the branches that a pipeline calls one by one in one pass over the weights, as a batch or block by block."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,16 +7,20 @@ from cfgcache.context import Context
 
 from ...common.fallback import Unsupported, as_unsupported, attempt
 from ...common.trees import copied, nbytes
-from .. import internals
+from .. import internals, obstacles
 from ..batching import Arguments, repeat_rows, take_rows
 from ..branches import Branch, DenoiserCall, Forward, Lookahead
+from .blockwise import block_by_block
 from .kv_cache import KVCache
 from .layer import Layer
-from .turns import in_turns
 
 # The most image tokens in one call for which pack="auto" makes one batch.
 UNDERFILLED_TOKENS = 2048  # about 720 px; a larger call fills a GPU by itself
 SLOW_WEIGHT_TOKENS = 16384  # 2048 px; beyond that, casting or dequantising the weights is a small part of a pass
+UNWATCHED = (
+    "the branches are not packed: your own code runs between them, and seeing that it leaves the weights alone would "
+    "cost what packing saves; pack=True packs all the same"
+)
 
 
 class Packing(Layer):
@@ -31,29 +35,27 @@ class Packing(Layer):
         self.release()
 
     def __call__(self, call: DenoiserCall, forward: Forward) -> Any:
-        turns = self._may_take_turns(call)
-        if not turns and not self._batching_pays(call):
+        by_block = self._may_go_by_block(call)
+        if not by_block and not self._batching_pays(call):
             return forward(call)
         calls, results = self._lookahead.expect(call), self._lookahead.results
         if len(calls) == 1 and call.branch not in results:
             return forward(call)
-        call.spec.check_plannable()
-        if call.spec.why_not_plain:
-            raise Unsupported(call.spec.why_not_plain)
+        obstacles.require(obstacles.to_planning(call.survey) or obstacles.to_sharing(call.survey))
         if len(calls) == 1:
             self.report.passes_packed += 1
             return results.pop(call.branch)
 
-        outputs = self._run(calls, forward, turns)
+        outputs = self._run(calls, forward, by_block)
         results.update((part.branch, output) for part, output in zip(calls, outputs, strict=True))
         self.context.note("branches packed")
         return results.pop(call.branch)
 
     def fall_back(self, call: DenoiserCall, reason: str) -> None:
-        options, spec = self.context.options, call.spec
+        options, survey = self.context.options, call.survey
         # "auto" is quiet, unless the way that the model is run has cost the call its only saving.
         is_only_saving = not self.report.applied and options.budget == 1
-        is_ruled_out = spec.block_cache or spec.why_not(spec.check_plannable)
+        is_ruled_out = survey.block_cache or obstacles.to_planning(survey)
         message = f"the branches cannot be packed, since {reason}"
         if options.pack is True or reason == self.out_of_memory or (is_only_saving and is_ruled_out):
             self.context.fall_back(message, "running branches one by one")
@@ -67,20 +69,25 @@ class Packing(Layer):
     def nbytes(self) -> int:
         return self._lookahead.nbytes + nbytes(list(self._merged.values()))
 
-    def _may_take_turns(self, call: DenoiserCall) -> bool:
-        spec = call.spec
-        if not (spec.family and spec.family.in_turns) or spec.compiled_whole:
+    def _may_go_by_block(self, call: DenoiserCall) -> bool:
+        if not (call.spec.family and call.spec.family.blockwise) or call.survey.compiled_whole:
             return False
-        return self.context.options.pack is True or (spec.has_wrapped_forwards and bool(spec.offloading))
+        return self.context.options.pack is True or bool(call.survey.offloading)
 
     def _batching_pays(self, call: DenoiserCall) -> bool:
         tokens = call.image_tokens
         if not (call.spec.family and call.spec.family.pack):
             return False
-        if self.context.options.pack is True or tokens <= UNDERFILLED_TOKENS:
+        if self.context.options.pack is True:
+            return True
+        if call.user_code.between_passes and not call.survey.offloading:
+            if call.place:
+                self.context.explain(UNWATCHED)
+            return False
+        if tokens <= UNDERFILLED_TOKENS:
             return True
         if self._has_slow_weights is None:
-            self._has_slow_weights = internals.has_slow_weights(call.spec.model)
+            self._has_slow_weights = internals.has_slow_weights(call.survey.modules)
         limit = SLOW_WEIGHT_TOKENS if self._has_slow_weights else UNDERFILLED_TOKENS
         if tokens > limit and call.place:
             self.context.explain(
@@ -89,16 +96,18 @@ class Packing(Layer):
             )
         return tokens <= limit
 
-    def _run(self, calls: list[DenoiserCall], forward: Forward, turns: bool) -> list[Any]:
-        """A batch doubles the activations, so offloaded weights serve all but small calls in turns."""
+    def _run(self, calls: list[DenoiserCall], forward: Forward, by_block: bool) -> list[Any]:
+        """A batch doubles the activations, so offloaded weights serve all but small calls block by block."""
         first, family = calls[0], calls[0].spec.family
         assert family
-        is_large = turns and first.image_tokens > UNDERFILLED_TOKENS and bool(first.spec.offloading)
+        is_large = by_block and first.image_tokens > UNDERFILLED_TOKENS and bool(first.survey.offloading)
         merged, reason = (None, None) if is_large or not family.pack else self._merge(calls)
         if merged is None:
-            if not (turns and family.in_turns and all(family.in_turns(call.arguments) for call in calls)):
+            if not (by_block and family.blockwise and all(family.blockwise(call.arguments) for call in calls)):
                 raise Unsupported(reason or "they are given an object that may change between them")
-            return in_turns(calls, forward)
+            outputs = block_by_block(calls, forward)
+            self.context.note("branches run block by block")
+            return outputs
         moving = {name: repeat_rows(x, first.rows, len(calls), first.listed) for name, x in first.moving.items()}
         key, rows = tuple(call.branch for call in calls), first.rows
         output = forward(replace(first, key=key, arguments=merged | moving, parts=tuple(calls), is_last=True))

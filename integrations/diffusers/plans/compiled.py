@@ -2,13 +2,13 @@
 
 The graph then holds no length, no layer number and no choice between filling a cache and reading it. So one graph
 serves every block, step and prompt, and it has no break. A thread with no run gets stock's graph, since graphs are
-guarded on the switches here.
+guarded on `current`.
 """
 
 import ast
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -17,19 +17,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from cfgcache.patching import PerThread
-
 from ...common.fallback import Unsupported
 from ...common.trees import leaves, tree_map
+from .. import current
 
 GRAPHS_PER_STOCKS = 4
 
-Serve = Callable[[int, tuple[Any, ...], dict[str, Any]], Any]  # (layer, args, kwargs)
-output_count = PerThread(0)  # of a layer whose whole processor is served; 0 if none is
-native_processors = PerThread[dict[type, Any] | None](None)  # by class, if only their kernel is served
-serve = PerThread[Serve | None](None)
-is_tabled = PerThread(False)
-_look_up = PerThread[Any](None)
 _stance = threading.RLock()  # it belongs to the process
 
 
@@ -45,7 +38,7 @@ def eagerly(is_compiled: bool) -> Iterator[None]:
 
 @contextmanager
 def with_room_for_graphs() -> Iterator[None]:
-    """Each of stock's graphs may come packed or not, and tabled or not. Past torch's limit, `fullgraph` raises."""
+    """Each of stock's graphs may come packed or not, and with or without modulation. Past the limit, torch raises."""
     config: Any = torch._dynamo.config  # its `patch` leaks a context variable each time
     limit = config.recompile_limit
     config.recompile_limit = min(GRAPHS_PER_STOCKS * limit, config.accumulated_recompile_limit)
@@ -62,12 +55,12 @@ def token(layer: int) -> Tensor:
         return torch.tensor([layer], device="cpu")
 
 
-def call(layer: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """This is traced. Each output has the shape and dtype of the tensor argument at its place."""
+def call(layer: Tensor, count: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """This is traced. Each of `count` outputs has the shape and dtype of the tensor argument at its place."""
     tensors: list[Tensor] = []
     nest, kind = _describe((args, kwargs), tensors), tensors[0].device.type
     autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-    outputs = _operator(layer, tensors, nest, output_count.value, autocast)
+    outputs = _operator(layer, tensors, nest, count, autocast)
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
@@ -90,13 +83,12 @@ _parse = functools.cache(ast.literal_eval)
 def _operator(
     layer: Tensor, tensors: list[Tensor], nest: str, outputs: int, autocast: torch.dtype | None
 ) -> list[Tensor]:
-    assert serve.value is not None
     _check_uncaptured(tensors[0])
     given = iter(tensors)
     args, kwargs = tree_map(lambda leaf: next(given) if leaf is ... else leaf, _parse(nest))
     # A compiled graph runs with autocast off, since its casts are already in it.
     with torch.autocast(tensors[0].device.type, autocast, enabled=autocast is not None):
-        result = serve.value(int(layer), args, kwargs)
+        result = current.plan.value.serve(int(layer), args, kwargs)
     results = result if outputs > 1 else [result]
     return [out.to(like.dtype).contiguous() for out, like in zip(results, tensors, strict=False)]
 
@@ -114,9 +106,11 @@ class Kernel(TorchFunctionMode):
         self._layer = layer
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is not F.scaled_dot_product_attention:
-            return function(*args, **kwargs or {})
-        return self._attend(*args, **kwargs or {})
+        if function is F.scaled_dot_product_attention:
+            function = self._attend
+        elif function is Tensor.unflatten:  # the one method that calls `super()`, which torch before 2.14 cannot trace
+            function = torch.unflatten
+        return function(*args, **kwargs or {})
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if torch.is_autocast_enabled(kind := query.device.type):
@@ -125,12 +119,6 @@ class Kernel(TorchFunctionMode):
         tensors: list[Tensor] = []
         nest = _describe(((*(x.transpose(1, 2) for x in (query, key, value)), *args), kwargs), tensors)
         return _operator(self._layer, tensors, nest, 1, None)[0].transpose(1, 2)
-
-
-@contextmanager
-def tabled(look_up: Callable[[int], Any]) -> Iterator[None]:
-    with is_tabled.set(True), _look_up.set(look_up):
-        yield
 
 
 def modulation(layer: Tensor, x: Tensor, like: Any) -> Any:
@@ -142,7 +130,7 @@ def modulation(layer: Tensor, x: Tensor, like: Any) -> Any:
 @torch.library.custom_op("cfgcache::modulation", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _modulation(layer: Tensor, x: Tensor, like: list[Tensor]) -> list[Tensor]:
     _check_uncaptured(x)
-    return leaves(_look_up.value(int(layer)))
+    return leaves(current.modulation.value.answer(int(layer)))
 
 
 @_modulation.register_fake

@@ -11,6 +11,8 @@ from torch import Tensor
 from cfgcache.attention import KVSource, Layout, bias_is_cheap, compute_dtype, sdpa
 from cfgcache.cache import NaiveCache
 
+from ...common import modules
+from ...common.changes import Parts
 from ...common.fallback import Unsupported
 from ..batching import MASK, TEXT, Arguments
 from ..branches import DenoiserCall
@@ -33,12 +35,12 @@ class CrossPlan(AttentionPlan):
         text = call.arguments.get(TEXT)
         if not isinstance(text, Tensor) or text.ndim != 3 or not text.numel():
             raise Unsupported("the denoiser was not given [batch, tokens, width] text embeddings")
-        own_kernel = not any(call.spec.backends)  # a backend of the user's gets every row, and need not take a bias
+        own_kernel = not any(call.survey.backends)  # a backend of the user's gets every row, and need not take a bias
         may_bias = own_kernel and bias_is_cheap(call.context.options.backend, text)
         keys = self.select(text, call.arguments.get(MASK, padding_mask(call)), may_bias)
         super().__init__(call, text.shape[0] * text.shape[1], sum(keys.lengths))
         self.text, self.lengths = keys.text, keys.lengths
-        if call.spec.compiled:  # it builds a graph for each shape, so keep stock's
+        if call.survey.compiled:  # it builds a graph for each shape, so keep stock's
             self.text = F.pad(self.text, (0, 0, 0, text.shape[1] - self.text.shape[1]))
         self.attends = [length > 1 or not (self.answers_by_constant and own_kernel) for length in keys.lengths]
         self.cache.key_values_lens = [n * attends for n, attends in zip(keys.lengths, self.attends, strict=True)]
@@ -63,17 +65,22 @@ class CrossPlan(AttentionPlan):
     def select(self, text: Tensor, mask: Tensor | None, may_bias: bool) -> TextKeys:
         return select_keys(text, mask, may_bias)
 
+    def sources(self) -> Parts:
+        unread = {"to_q", "norm_q", *(["to_out"] if all(self.attends) else [])}
+        before = modules.walk(self.survey.parts(self.family.kv_sources or self.family.sources))
+        return *before, *modules.walk(self.survey.layers, lambda name, _: name in unread)
+
     def branch_keys(self, call: DenoiserCall) -> list[Any]:
         return [row[:length] for row, length in zip(self.text, self.lengths, strict=True)]
 
     def restore(self, found: list[BranchKV | None]) -> list[BranchKV | None]:
-        self._branches = [branch or [NaiveCache(len(self.spec.layers)) for _ in self.caches] for branch in found]
+        self._branches = [branch or [NaiveCache(len(self.survey.layers)) for _ in self.caches] for branch in found]
         self.tokens -= sum(length for length, branch in zip(self.lengths, found, strict=True) if branch)
         return found
 
     def branches(self) -> list[BranchKV]:
         branches, self._branches = self._branches, []
-        return branches if len(self.served) == len(self.spec.layers) else []  # a block cache may skip some
+        return branches if len(self.served) == len(self.survey.layers) else []  # a block cache may skip some
 
     def prepare(self, arguments: Arguments) -> Arguments:
         return {TEXT: self.text, MASK: None} if MASK in arguments else {TEXT: self.text}
@@ -82,7 +89,7 @@ class CrossPlan(AttentionPlan):
         self, stock: Any, attn: Any, /, hidden_states: Tensor, encoder_hidden_states: Tensor, *args: Any, **kwargs: Any
     ) -> Tensor:
         check_unused(stock, args, kwargs)
-        layer, (batch, tokens, _) = self.spec.layers[attn], hidden_states.shape
+        layer, (batch, tokens, _) = self.survey.layers[attn], hidden_states.shape
         if batch != len(self.lengths):
             raise Unsupported(f"the denoiser got {batch} latents but {len(self.lengths)} prompts")
         if self.cache.key_cache[layer] is None and layer not in self.constants:

@@ -13,18 +13,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from cfgcache.attention import KVSource, Layout
-from cfgcache.patching import PerThread, Slot, unpatched
+from cfgcache.patching import Slot, unpatched
 
 from ...common.fallback import Unsupported
 from ...common.trees import tensors
-from .. import internals
+from .. import current, internals, obstacles
 from ..batching import Arguments, check_mask
 from ..branches import DenoiserCall, Forward
-from . import compiled
 from .plan import AttentionPlan, Patches, Plan, check_unused
-
-_real_tokens = PerThread[Any](None)
-_image_tokens = PerThread[Any](None)
 
 
 class _Packing(NamedTuple):
@@ -52,9 +48,9 @@ class JointPlan(AttentionPlan):
         self._packings: dict[tuple[int, int, torch.device], _Packing] = {}
         self._hidden: list[Tensor] = []  # whether a layer's mask hides more than the padding
         self._is_dense, self._is_cropped = bool((self.counts == 1).all()), self.counts.shape[1] != stock_slots
-        self._real: tuple[Any, Tensor] | None = None
-        if self.family.text_stream and self.counts.any() and not self.counts.all() and not self.spec.why_not_plain:
-            self._real = _real_places(self.counts.to(counts.device) > 0, self.spec.compiled)
+        is_padded = self.counts.any() and not self.counts.all()
+        if self.family.text_stream and is_padded and not obstacles.to_sharing(self.survey):
+            self.real_tokens = _real_places(self.counts.to(counts.device) > 0, self.survey.compiled)
         if self.counts.sum() < self.stock_tokens:
             self.applied.append("padding dropped")
         if (self.counts > 1).any():
@@ -67,33 +63,29 @@ class JointPlan(AttentionPlan):
         return self.changes
 
     def slots(self) -> list[Slot]:
-        text_stream = () if self._real is None else self.spec.matching(self.family.text_stream)
-        slots = [self.spec.patch(module, _without_padding) for module in text_stream]
-        if self.spec.compiled and self._is_cropped:
-            slots += [self.spec.patch(block, _any_length) for block in self.spec.compiled_blocks]
+        text_stream = () if self.real_tokens is None else self.survey.matching(self.family.text_stream)
+        slots = [self.survey.patch(module, _without_padding) for module in text_stream]
+        if self.survey.compiled and self._is_cropped:
+            slots += [self.survey.patch(block, _any_length) for block in self.survey.compiled_blocks]
         # With no padding left, a graph runs stock's own attention on the shorter text.
-        return slots if self.spec.compiled and self._is_dense else [*slots, *super().slots()]
+        return slots if self.survey.compiled and self._is_dense else [*slots, *super().slots()]
 
     def run(self, call: DenoiserCall, forward: Forward, patches: Patches) -> Any:
         self._stock_shapes = {name: x.shape for name, x in call.arguments.items() if isinstance(x, Tensor)}
         return super().run(call, forward, patches)
 
     def forward(self, call: DenoiserCall, forward: Forward) -> Any:
-        with _real_tokens.set(self._real):
-            if not self.spec.compiled:
-                return super().forward(call, forward)
-            if self._is_cropped:
-                self._mark_lengths(call.arguments)
-            image = self._stock_shapes.get(self.spec.latents, ())[1:2] if self._is_cropped else None
-            with _image_tokens.set(image):
-                if self._is_dense:
-                    return forward(call)
-                natives = {type(each): internals.on_native_backend(each) for each in self.spec.processors}
-                with compiled.native_processors.set(natives):
-                    return super().forward(call, forward)
+        if self.survey.compiled and self._is_cropped:
+            self._mark_lengths(call.arguments)
+            self.image_tokens = self._stock_shapes.get(call.spec.latents, ())[1:2]
+        if self.survey.compiled and self._is_dense:
+            return forward(call)
+        if self.survey.compiled:
+            self.natives = {type(each): internals.on_native_backend(each) for each in self.survey.processors}
+        return super().forward(call, forward)
 
     def serve(self, layer: int, args: tuple[Any, ...], kwargs: Arguments) -> Any:
-        attn = list(self.spec.layers)[layer]
+        attn = list(self.survey.layers)[layer]
         self.served.add(id(attn))
         heads_first = (x.transpose(1, 2) for x in args[:3])
         return self._attend(layer, unpatched(attn.processor), *heads_first, *args[3:], **kwargs).transpose(1, 2)
@@ -114,9 +106,9 @@ class JointPlan(AttentionPlan):
         return output
 
     def attention(self, stock: Any, attn: Any, /, *args: Any, **kwargs: Any) -> Any:
-        layer = self.spec.layers[attn]
+        layer = self.survey.layers[attn]
         # On the native backend its call is caught here. `attend` then goes to the user's.
-        processor = internals.on_native_backend(stock) if self.spec.backends[layer] else stock
+        processor = internals.on_native_backend(stock) if self.survey.backends[layer] else stock
         with _Kernel(partial(self._attend, layer, stock)) as kernel:
             output = processor(attn, *args, **kwargs)
         if kernel.calls != 1:
@@ -167,17 +159,17 @@ def _real_places(keep: Tensor, is_compiled: bool) -> tuple[Any, Tensor]:
 
 
 def _without_padding(stock: Any, x: Tensor) -> Tensor:
-    if _real_tokens.value is None:
+    if (plan := current.plan.value) is None or plan.real_tokens is None:
         return stock(x)
-    real, back = _real_tokens.value
+    real, back = plan.real_tokens
     return stock(x[real])[back]
 
 
 def _any_length(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Before a compiled block: marks each size that is a number of tokens, unless it is the image's alone."""
-    if _image_tokens.value is not None:
+    if (plan := current.plan.value) and plan.image_tokens is not None:
         given = tensors((args, kwargs))
-        lengths = {x.shape[1] for x in given if x.ndim == 3} - {1, *_image_tokens.value}
+        lengths = {x.shape[1] for x in given if x.ndim == 3} - {1, *plan.image_tokens}
         for x in given:
             for dim in (dim for dim, size in enumerate(x.shape) if size in lengths):
                 internals.mark_dynamic(x, dim)

@@ -1,6 +1,5 @@
 """What is kept for one condition, and how a pass runs under it."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -10,11 +9,13 @@ from torch import Tensor, nn
 
 from cfgcache.attention import KVSource, Layout, attend
 from cfgcache.cache import NaiveCache
-from cfgcache.patching import PerThread, Slot, attribute, patched
+from cfgcache.patching import Slot, attribute, patched
 
+from ...common import modules
+from ...common.changes import Parts
 from ...common.fallback import Unsupported
-from ...common.hooks import watched
 from ...common.trees import nbytes
+from .. import current
 from ..batching import Arguments
 from ..branches import DenoiserCall, Forward
 from ..family import Stage
@@ -24,17 +25,20 @@ Patches = dict[nn.Module, Callable[..., Any]]  # each is called with the module'
 
 BranchKV = list[NaiveCache]  # one branch's K/V: of its text, and of whatever else it attends to
 
-_running = PerThread["Plan | None"](None)
-
 
 class Plan:
     """The first pass fills the cache, and later passes read it. This base keeps only text stages."""
 
     advice = ""  # for a user whose prompt cache misses
+    # What compiled code reads of the pass that it is in:
+    outputs = 0  # of a layer whose whole processor is served, each shaped as its tensor argument at that place
+    natives: dict[type, Any] | None = None  # the processors by class, if only their kernel is served
+    real_tokens: tuple[Any, Tensor] | None = None  # the places of the text's tokens among its slots, and back
+    image_tokens: Any = None  # the one length that does not vary with the prompt, if others do
 
     def __init__(self, call: DenoiserCall, text_stages: tuple[Stage, ...] = ()) -> None:
         assert call.spec.family
-        self.spec, self.context, self.family = call.spec, call.context, call.spec.family
+        self.survey, self.context, self.family = call.survey, call.context, call.spec.family
         self.text_stages = (*self.family.text_stages, *text_stages)
         self.stages: dict[Any, Any] = {}  # the outputs of those
         self.applied: list[str] = []  # its savings, in the report's words
@@ -58,10 +62,18 @@ class Plan:
     def nbytes(self) -> int:
         return sum(cache.nbytes for cache in self.caches) + nbytes(vars(self))
 
+    def sources(self) -> Parts:
+        """The modules that make what is kept: the text stages, and whatever may come before a stack of blocks."""
+        if not self.text_stages:
+            return ()
+        stages = [module for chain in self.survey.chains(self.text_stages) for module in chain]
+        before = modules.walk(self.survey.parts(self.family.sources), lambda _, part: isinstance(part, nn.ModuleList))
+        return *before, *modules.walk(stages)
+
     def obstacle(self, call: DenoiserCall) -> str | None:
         """What in the way that the model is run rules this plan out."""
-        if self.spec.block_cache:
-            return f"the denoiser has a cache of its own ({self.spec.block_cache}), which needs the padded shapes"
+        if self.survey.block_cache:
+            return f"the denoiser has a cache of its own ({self.survey.block_cache}), which needs the padded shapes"
         return None
 
     def adopt(self, parts: list["Plan"]) -> None:
@@ -96,12 +108,12 @@ class Plan:
         return []
 
     def run(self, call: DenoiserCall, forward: Forward, patches: Patches) -> Any:
-        arguments = call.with_own_lists().arguments
-        slots = [*self.slots(), *(self.spec.patch(module, functools.partial(_stage, module)) for module in patches)]
+        self.survey, arguments = call.survey, call.with_own_lists().arguments
+        slots = [*self.slots(), *(self.survey.patch(module, _stage, module) for module in patches)]
         # A graph that held the stages would serve only this pass.
-        is_once = self.spec.compiled_whole and bool(patches and self.text_stages) and not self.filled
+        is_once = self.survey.compiled_whole and bool(patches and self.text_stages) and not self.filled
         call, self.patches = replace(call, arguments=arguments | self.prepare(arguments)), patches
-        with _running.set(self), patched(slots), watched(self.spec.watched_hooks), compiled.eagerly(is_once):
+        with current.plan.set(self), patched(slots), compiled.eagerly(is_once):
             output = self.finish(self.forward(call, forward))
         self.filled, self.patches = True, {}
         return output
@@ -120,7 +132,7 @@ class AttentionPlan(Plan):
     """Answers for the processors of the family's attention layers."""
 
     replaces_processor = True  # rather than only its kernel
-    outputs = 1  # of a layer, each shaped as its tensor argument at that place
+    outputs = 1
 
     def __init__(self, call: DenoiserCall, stock_tokens: int, tokens: int) -> None:
         """Of the condition: the tokens that stock computes in every pass, and those that the first computes here."""
@@ -133,34 +145,32 @@ class AttentionPlan(Plan):
         raise NotImplementedError
 
     def obstacle(self, call: DenoiserCall) -> str | None:
-        if self.spec.compiled and self.spec.block_cache:  # a skipped layer would look like one that the graph hid
-            return f"the denoiser is compiled and has a cache of its own ({self.spec.block_cache})"
+        if self.survey.compiled and self.survey.block_cache:  # a skipped layer would look like one that the graph hid
+            return f"the denoiser is compiled and has a cache of its own ({self.survey.block_cache})"
         # Compiled code scales its LoRA layers only within the graph, which our layers run outside of.
         settings = (value or {} for name, value in call.arguments.items() if name.endswith("attention_kwargs"))
-        if self.spec.compiled_whole and any(keywords.get("scale", 1) != 1 for keywords in settings):
+        if self.survey.compiled_whole and any(keywords.get("scale", 1) != 1 for keywords in settings):
             return "the denoiser is compiled whole and given a LoRA scale; set it with set_adapters"
         return None
 
     def new_cache(self) -> NaiveCache:
-        return NaiveCache(len(self.spec.layers), kv_bits=self.context.options.kv_bits)
+        return NaiveCache(len(self.survey.layers), kv_bits=self.context.options.kv_bits)
 
     def slots(self) -> list[Slot]:
-        layers, is_traced = self.spec.layers.items(), self.spec.compiled
-        return [Slot(vars(attn), "processor", _patch_for(layer), attn.processor, is_traced) for attn, layer in layers]
+        layers, is_traced = self.survey.layers.items(), self.survey.compiled
+        return [attribute(attn, "processor", _attention, compiled.token(n), is_traced=is_traced) for attn, n in layers]
 
     def forward(self, call: DenoiserCall, forward: Forward) -> Any:
         self.served = set()
-
-        with compiled.serve.set(self.serve), compiled.output_count.set(self.outputs * self.spec.compiled):
-            output = forward(call)
+        output = forward(call)
         # A graph that went past us gave the plan's arguments to stock's attention.
-        if self.spec.compiled and len(self.served) < len(self.spec.layers):
+        if self.survey.compiled and len(self.served) < len(self.survey.layers):
             raise Unsupported("the compiled denoiser does not call cfgcache's attention")
         return output
 
     def serve(self, layer: int, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         """What a compiled graph calls."""
-        attn = list(self.spec.layers)[layer]
+        attn = list(self.survey.layers)[layer]
         return attn.processor(attn, *args, **kwargs)
 
     def record(self, first: bool) -> None:
@@ -172,7 +182,7 @@ class AttentionPlan(Plan):
 
     def is_on_sdpa(self, layer: int) -> bool:
         """Whether a batch of equal lengths goes to SDPA, so that a plan may call that itself."""
-        return not self.spec.backends[layer] and self.context.options.backend in ("auto", "sdpa")
+        return not self.survey.backends[layer] and self.context.options.backend in ("auto", "sdpa")
 
     def count(self, backend: str) -> None:
         tally = self.context.report.attention_calls
@@ -181,7 +191,7 @@ class AttentionPlan(Plan):
     def attend(self, layer: int, q: Tensor, source: KVSource, layout: Layout, **options: Any) -> Tensor:
         if self.context.options.kv_bits and source.prefix():
             self.context.note_quantised()
-        if (chosen := self.spec.backends[layer]) is None:
+        if (chosen := self.survey.backends[layer]) is None:
             tally = self.context.report.attention_calls
             return attend(q, source, layout, backend=self.context.options.backend, tally=tally, **options)
         self.count(f"diffusers {chosen}")
@@ -198,12 +208,11 @@ def check_unused(processor: Any, args: tuple[Any, ...], kwargs: Arguments) -> No
 
 def skip_if_empty(owner: nn.Module, name: str, width: int) -> Slot:
     """Some quantised linear layers fail on an input with no tokens, which stock never gives them."""
-    return attribute(owner, name, _skipping(width))  # a patch of its `forward` would compile anew in each pass
+    return attribute(owner, name, _unless_empty, width)  # a patch of its `forward` would compile anew in each pass
 
 
-@functools.cache
-def _skipping(width: int) -> Callable[..., Any]:
-    return lambda stock, x: stock(x) if x.shape[-2] else x.new_empty(*x.shape[:-1], width)
+def _unless_empty(width: int, stock: Any, x: Tensor) -> Tensor:
+    return stock(x) if x.shape[-2] else x.new_empty(*x.shape[:-1], width)
 
 
 def _dispatch(backend: str, q: Tensor, source: KVSource, layout: Layout, scale: float | None) -> Tensor:
@@ -222,23 +231,21 @@ def _dispatch(backend: str, q: Tensor, source: KVSource, layout: Layout, scale: 
     return torch.cat(parts)
 
 
-@functools.cache
-def _patch_for(layer: int) -> Callable[..., Any]:
-    return functools.partial(_attention, compiled.token(layer))
-
-
 def _attention(token: Tensor, stock: Any, attn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    plan = current.plan.value
+    if not isinstance(plan, AttentionPlan):
+        return stock(attn, *args, **kwargs)
     if torch.compiler.is_compiling():
-        if (natives := compiled.native_processors.value) is not None:
+        if plan.natives is not None:
             with compiled.Kernel(token):
-                return natives[type(stock)](attn, *args, **kwargs)
-        return compiled.call(token, args, kwargs) if compiled.output_count.value else stock(attn, *args, **kwargs)
-    if not isinstance(plan := _running.value, AttentionPlan) or attn not in plan.spec.layers:
+                return plan.natives[type(stock)](attn, *args, **kwargs)
+        return compiled.call(token, plan.outputs, args, kwargs) if plan.outputs else stock(attn, *args, **kwargs)
+    if attn not in plan.survey.layers:
         return stock(attn, *args, **kwargs)
     plan.served.add(id(attn))
     return plan.attention(stock, attn, *args, **kwargs)
 
 
 def _stage(module: nn.Module, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-    patch = _running.value and _running.value.patches.get(module)
+    patch = current.plan.value and current.plan.value.patches.get(module)
     return patch(stock, *args, **kwargs) if patch else stock(*args, **kwargs)

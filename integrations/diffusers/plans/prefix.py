@@ -6,6 +6,7 @@ from torch import Tensor
 from cfgcache.attention import Layout
 from cfgcache.cache import NaiveCache
 
+from ...common.changes import Parts
 from ...common.trees import nbytes
 from ..branches import DenoiserCall
 from .plan import AttentionPlan, BranchKV, Plan
@@ -24,11 +25,14 @@ class PrefixPlan(AttentionPlan):
             self.applied.append("padding dropped")
 
     def obstacle(self, call: DenoiserCall) -> str | None:
-        return Plan.obstacle(self, call) if self.spec.block_cache else super().obstacle(call)
+        return Plan.obstacle(self, call) if self.survey.block_cache else super().obstacle(call)
 
     @property
     def nbytes(self) -> int:
         return super().nbytes + nbytes([vars(rotary) for rotary in self._rotaries.values()])
+
+    def sources(self) -> Parts:
+        return self.survey.everything
 
     def adopt(self, parts: list[Plan]) -> None:
         self.cache, self.filled = NaiveCache.merge([cache for part in parts for cache in part.caches]), True

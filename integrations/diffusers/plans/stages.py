@@ -17,10 +17,11 @@ from cfgcache.context import Context
 
 from ...common.fallback import Unsupported, as_unsupported
 from ...common.trees import copied, nbytes, tensors
+from .. import obstacles
 from ..batching import repeat_rows, take_rows
 from ..branches import MAX_BRANCHES, DenoiserCall
-from ..evidence import same
-from ..spec import Chain
+from ..comparisons import same
+from ..survey import Chain
 from .plan import Patches, Plan
 
 Kept = dict[Chain, tuple[Any, Any]]  # the inputs, for a registered family, and the output
@@ -58,17 +59,17 @@ class Stages:
         self._last = {}
 
     def patches(self, plan: Plan, call: DenoiserCall) -> Patches:
-        spec, self.sharing = call.spec, ""
+        survey, self.sharing = call.survey, ""
         offload = "under group offload a module's call moves its neighbours' weights"
-        if reason := spec.why_not_plain or (spec.is_group_offloaded and offload):
+        if reason := obstacles.to_sharing(survey) or (survey.is_group_offloaded and offload):
             if plan.saves and not plan.applied:
                 self._context.note_fallback(f"every stage runs, since {reason}")
             return {}
-        with as_unsupported(f"{type(spec.model).__name__}'s stages are not as cfgcache knows them"):
-            stages = plan.family.image_stages(spec.model, call.arguments)
-            text, image = spec.chains(plan.text_stages), spec.chains(stages or ())
-        if spec.compiled:  # a block's graph serves all blocks, so it cannot leave a part of one out
-            inside = {each for block in spec.compiled_blocks for each in list(block.modules())[1:]}
+        with as_unsupported(f"{type(survey.model).__name__}'s stages are not as cfgcache knows them"):
+            stages = plan.family.image_stages(survey.model, call.arguments)
+            text, image = survey.chains(plan.text_stages), survey.chains(stages or ())
+        if survey.compiled:  # a block's graph serves all blocks, so it cannot leave a part of one out
+            inside = {each for block in survey.compiled_blocks for each in list(block.modules())[1:]}
             text, image = ([chain for chain in chains if inside.isdisjoint(chain)] for chains in (text, image))
         found = {} if stages is None else self._share(call, image, plan.family.image_inputs)
         if self.sharing:
@@ -78,11 +79,11 @@ class Stages:
             if chain in plan.stages:
                 found |= {module: partial(_reuse, plan.stages[chain], chain, module) for module in chain}
             else:
-                found[chain[-1]] = partial(_keep, spec.is_users, plan.stages, chain, None)
+                found[chain[-1]] = partial(_keep, call.spec.is_users, plan.stages, chain, None)
         return found
 
     def _share(self, call: DenoiserCall, chains: list[Chain], names: str) -> Patches:
-        spec, source = call.spec, (call.spec, call.spec.revision)
+        spec, source = call.spec, (call.spec, call.survey.revision)
         given = {name: x for name, x in sorted(call.arguments.items()) if x is not None and re.fullmatch(names, name)}
         now, last = _Inputs(given, call.rows, call.listed, (call.branch, call.key)), self._last.get(source)
         if chains and last and (rows := _find(call, now, last)):
@@ -96,8 +97,8 @@ class Stages:
         if chains and (period := _period(call, now)):
             self.sharing = "in a batch"
             found = {module: partial(_repeat, spec.is_users, now.rows, period) for chain in chains for module in chain}
-        is_unwatched = spec.may_change and "" not in spec.sources  # their weights
-        if call.is_last or is_unwatched or spec.compiled_whole or call.turn is not None:
+        # Beside the user's code, seeing that the weights have stayed would cost more than the stages do.
+        if call.is_last or call.user_code.between_passes or call.survey.compiled_whole or call.turn is not None:
             return found
         now.values, self._last = copied(given), {source: now}
         return found | {c[-1]: partial(_keep, spec.is_users, now.kept, c, found.get(c[-1])) for c in self._wanted}
@@ -106,7 +107,7 @@ class Stages:
 def _find(call: DenoiserCall, now: _Inputs, last: _Inputs) -> slice | None:
     """The rows of the last pass that had this pass's inputs."""
     for at in range(0, last.rows - now.rows + 1, now.rows):
-        if call.evidence.same((last.owner, now.owner, at), last.part(at, now.rows), now.values):
+        if call.comparisons.same((last.owner, now.owner, at), last.part(at, now.rows), now.values):
             return slice(at, at + now.rows)
     return None
 
@@ -118,7 +119,7 @@ def _period(call: DenoiserCall, now: _Inputs) -> int | None:
     """
     for period in (now.rows // count for count in range(MAX_BRANCHES, 1, -1) if not now.rows % count):
         claim = None if call.batch is None and call.step else (now.owner, period)
-        if call.batch in (None, period) and call.evidence.same(claim, *now.shifted(period)):
+        if call.batch in (None, period) and call.comparisons.same(claim, *now.shifted(period)):
             return period
     return None
 

@@ -8,7 +8,7 @@ MIN_SAMPLES, MAX_SAMPLES = 4, 256
 
 
 class CalibrationWarning(UserWarning):
-    """A rival wins, or the target is out of reach."""
+    """A baseline wins, or the target is out of reach."""
 
 
 def check_goal(budget: Any, psnr: Any) -> None:

@@ -1,5 +1,6 @@
 """Every kind of call that calibrating makes, with a count of their cost."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -9,58 +10,37 @@ import numpy as np
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from cfgcache.budget import Profile
+from cfgcache.budget import Calibrated
 from cfgcache.budget.entry import MAX_STEPS, Entry, Score
-from cfgcache.budget.fitting import closeness, decibels, fit_weights, points
-from cfgcache.budget.schedule import segments
+from cfgcache.budget.fitting import closeness, fit_weights, points
+from cfgcache.budget.psnr import decibels
+from cfgcache.budget.solver import term_counts
+from cfgcache.cache.prompts import PromptCache
 from cfgcache.context import Context, Options
 
-from ...diffusers.layers.budget.follower import Follower
-from ...diffusers.layers.budget.loop import Budget
-from ...diffusers.layers.layer import Layer
-from ...diffusers.run import Run
-from ...diffusers.spec import DenoiserSpec
+from ...diffusers.layers.budget.planner import ChoosePolicy
 from ..schedulers import lenient
 from ..working_copy import Sample, WorkingCopy, peak_of
-from .followers import CannotCalibrate, Fitter, Recorder, Stop, Trajectory
-from .replay import Encodings, Replay
+from .observers import CannotCalibrate, Fitter, Meter, Recorder, Stop, Trajectory
 
 PIXELS = 2**18  # of an output, from which its PSNR is estimated
-
-
-class _Context(Context):
-    def overspend(self, reason: str) -> None:
-        raise CannotCalibrate(reason)
-
-    def warn(self, message: str) -> None:
-        """The exact mode's fallbacks change no result."""
-
-
-class _Run(Run):
-    def __init__(self, *arguments: Any, follower: Follower | None, replay: Replay) -> None:
-        self._replay = replay
-        super().__init__(*arguments, follower=follower)  # type: ignore[misc]
-
-    def _layers_for(self, spec: DenoiserSpec) -> list[Layer]:
-        layers = super()._layers_for(spec)
-        budget: list[Layer] = [layer for layer in layers if isinstance(layer, Budget)]
-        exact = [] if isinstance(self._follower, Recorder) else layers[len(budget) :]  # the reference is stock itself
-        return [*budget, self._replay, *exact] if spec.time else layers
+ENCODING_BYTES = 2 * 10**9  # 8 fitted prompts of Flux2's, which are the largest
 
 
 class Runner:
-    def __init__(self, working: WorkingCopy, samples: list[Sample], progress: tqdm) -> None:
+    def __init__(self, working: WorkingCopy, progress: tqdm) -> None:
         self.working, self.progress = working, progress
         self.rows = 0  # that the denoiser has computed
-        self._encodings = {sample: Encodings(working) for sample in samples}
+        self._options = Options(prompt_cache=PromptCache(ENCODING_BYTES, is_for_fixed_models=True))
         self._first_outputs: dict[Sample, Tensor] = {}
         self._references: dict[Sample, tuple[Tensor, float]] = {}  # stock's output and its peak
+        self._stock_rows: dict[Sample, int] = {}
 
     def first_step(self, sample: Sample) -> Trajectory:
         """Encodes the sample, and shows its loop or what is wrong with it."""
         with suppress(Stop):
-            recorder = Recorder(context := self._context(), lambda: self.rows, kept=1, stop=True)
-            self._draw(sample, context, recorder)
+            recorder = Recorder(self._count, kept=1, stop=True)
+            self._draw(sample, recorder, recorder.policy)
             raise CannotCalibrate("its loop takes no step that cfgcache can follow")
         self.working.offload()
         trajectory = recorder.trajectory
@@ -70,8 +50,9 @@ class Runner:
         return trajectory
 
     def stock(self, sample: Sample, held_out: bool) -> Trajectory:
-        recorder = Recorder(context := self._context(), lambda: self.rows, 1 if held_out else MAX_STEPS, stop=False)
-        output, trajectory = self._draw(sample, context, recorder), recorder.trajectory
+        recorder = Recorder(self._count, 1 if held_out else MAX_STEPS, stop=False)
+        output, trajectory = self._draw(sample, recorder, recorder.policy), recorder.trajectory
+        self._stock_rows[sample] = recorder.rows
         first = self._first_outputs.pop(sample)
         if not (trajectory.outputs[0] - first).norm() <= 0.02 * first.norm():
             raise CannotCalibrate("the same seed and arguments gave two different predictions")
@@ -94,52 +75,47 @@ class Runner:
         once a segment, and the denoiser runs only in that one.
         """
         outputs: dict[Sample, list[bytes]] = {sample: [] for sample in stock}
-        entry = replace(entry, weights=((),) * len(next(iter(stock.values())).results))
-        for _ in segments(entry.passes):
-            fitters = []
-            for sample, trajectory in stock.items():
-                fitters.append(Fitter(context := self._context(entry), trajectory))
+        unfitted = [(0.0,) * count for count in term_counts(entry.passes, entry.fitted_for.noisy)]
+        weights = [list(unfitted) for _ in next(iter(stock.values())).results]  # by stream
+        for segment in range(len(unfitted)):
+            entry = replace(entry, weights=tuple(map(tuple, weights)))
+            fitters = [Fitter(self._count, entry, segment, stock[sample], outputs[sample]) for sample in stock]
+            for sample, fitter in zip(stock, fitters, strict=True):
                 with suppress(Stop):
-                    self._draw(sample, context, fitters[-1], outputs[sample])
+                    self._follow(entry, sample, fitter)
                     raise CannotCalibrate("its loop went another way when it was repeated")
             grams = list(zip(*(fitter.grams for fitter in fitters), strict=True))
-            weights = tuple((*known, fit_weights(each)) for known, each in zip(entry.weights, grams, strict=True))
-            entry = replace(entry, weights=weights)
+            for known, each in zip(weights, grams, strict=True):
+                known[segment] = fit_weights(each)
         self.working.offload()
-        return entry, closeness(grams[0], entry.weights[0][-1])
+        return replace(entry, weights=tuple(map(tuple, weights))), closeness(grams[0], weights[0][-1])
 
     def score(self, method: str, entry: Entry, samples: list[Sample]) -> Score:
-        """By the very code that `enable` runs."""
-        contexts = {sample: self._context(entry) for sample in samples}
-        scores = [self._psnr(sample, self._draw(sample, context)) for sample, context in contexts.items()]
-        return Score.of(method, max(context.report.spent for context in contexts.values()), scores)
+        """By the very policy that `enable` runs."""
+        return self._score(method, samples, partial(self._follow, entry))
 
-    def score_shorter(self, method: str, steps: int, scheduler: Any, samples: list[Sample], stock_rows: float) -> Score:
+    def score_shorter(self, method: str, steps: int, scheduler: Any, samples: list[Sample]) -> Score:
         """A run of fewer steps, with this scheduler."""
-        own, before, scores = self.working.pipe.scheduler, self.rows, []
+        own = self.working.pipe.scheduler
         self.working.use_scheduler(scheduler if scheduler is own else lenient(scheduler))
         try:
-            for sample in samples:
-                output = self._draw(sample, _Context.begin("", Options(), set()), num_inference_steps=steps)
-                scores.append(self._psnr(sample, output))
+            return self._score(method, samples, partial(self._draw, policy=None, steps=steps))
         finally:
             self.working.use_scheduler(own)
-        return Score.of(method, (self.rows - before) / stock_rows, scores)
 
-    def _context(self, entry: Entry | None = None) -> Context:
-        return _Context.begin("", Options(profile=Profile((entry,)) if entry else None), set())
+    def _score(self, method: str, samples: list[Sample], draw: Callable[[Sample, Meter], Tensor]) -> Score:
+        meters = {sample: Meter(self._count) for sample in samples}
+        scores = [self._psnr(sample, draw(sample, meter)) for sample, meter in meters.items()]
+        return Score.of(method, max(meter.rows / self._stock_rows[sample] for sample, meter in meters.items()), scores)
 
-    def _draw(
-        self,
-        sample: Sample,
-        context: Context,
-        follower: Follower | None = None,
-        outputs: list[bytes] | None = None,
-        **changes: Any,
-    ) -> Tensor:
-        run = partial(_Run, follower=follower, replay=Replay(context, outputs, self._count))
-        with self._encodings[sample].reused():
-            return self.working.draw(sample, context, run, **changes)
+    def _follow(self, entry: Entry, sample: Sample, observer: Meter) -> Tensor:
+        return self._draw(sample, observer, lambda _: Calibrated(entry))
+
+    def _draw(self, sample: Sample, observer: Meter, policy: ChoosePolicy | None, steps: int | None = None) -> Tensor:
+        # The exact mode's fallbacks change no result, so none warns.
+        return self.working.draw(
+            sample, Context.begin("", self._options, None), steps, policy=policy, observer=observer
+        )
 
     def _count(self, rows: int) -> None:
         self.rows += rows

@@ -1,9 +1,8 @@
-"""Finds the best passes at a cost, or the lowest cost at a quality, and measures them beside their rivals."""
+"""Finds the best passes at a cost, or the lowest cost at a quality, and measures them beside their baselines."""
 
 import re
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,15 +15,15 @@ from cfgcache.budget.schedule import FULL
 from ...diffusers.batching import Arguments
 from ...diffusers.layers.budget.setting import SCALES
 from ..working_copy import Sample, borrowed, call_arguments, check_pipeline
-from .candidates import RECIPES, THINNED, Candidates, Recipe
-from .followers import CannotCalibrate, Trajectory
+from .baselines import beside_baselines
+from .candidates import RECIPES, Candidates, Recipe
 from .limits import MIN_SAMPLES, CalibrationWarning, check_count, check_goal
-from .rivals import beside_rivals
+from .observers import CannotCalibrate, Trajectory
 from .runner import Runner
 
 MAX_FITTED = 8
 RUNS_AT_BUDGET, RUNS_AT_PSNR = 6, 12  # the most stock runs a sample
-MEASUREMENTS = 4.5  # the profile, the rule and two rivals, whose steps are rounded
+MEASUREMENTS = 4.5  # the profile, the rule and two baselines, whose steps are rounded
 DB_PER_DECADE = 60  # of cost, as a first guess
 REPEATED = re.compile(f"num_inference_steps|height|width|num_frames|strength|{SCALES.pattern}")
 BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} so far, about {remaining} left"
@@ -42,7 +41,7 @@ def calibrate(
         working.show_progress(disable=True)
         first_steps = tqdm(samples, "encoding the samples", disable=working.is_quiet, leave=False)
         with first_steps, tqdm(disable=True) as unseen:
-            runner = Runner(working, samples, unseen)
+            runner = Runner(working, unseen)
             groups = _grouped({sample: runner.first_step(sample) for sample in first_steps})
         searches = [Search(runner, group, budget, psnr) for group in groups]
         total = runner.rows + sum(search.expected_rows for search in searches)
@@ -140,7 +139,7 @@ class Search:
         if not ranked:
             raise CannotCalibrate(f"a budget of {budget:g} does not pay for the steps that must run")
         self._announce("measuring", self._rows(0, 4 * budget))
-        return self._beside_rivals(self._scored(next(iter(ranked.values()))), budget)
+        return self._beside_baselines(self._scored(next(iter(ranked.values()))), budget)
 
     def _at_psnr(self, target: float) -> Entry:
         """Narrows the count of full steps between one that is known to miss the target and one that meets it."""
@@ -163,11 +162,11 @@ class Search:
                 count = (low + high + 1) // 2
         self._announce("measuring", self._rows(0, 3 * high / length))
         if high < length:
-            return self._beside_rivals(tried[high], high / length)
+            return self._beside_baselines(tried[high], high / length)
         if not tried:
             raise CannotCalibrate("every step must run")
         count = max(tried, key=lambda count: tried[count].score.psnr)
-        best = self._beside_rivals(tried[count], count / length)
+        best = self._beside_baselines(tried[count], count / length)
         if best.score.psnr >= target:  # by the default rule
             return best
         exact = self._scored(Entry(self._setting, FULL * length, self._candidates.restarts))
@@ -179,41 +178,26 @@ class Search:
         return replace(exact, scores=scores, advice=(advice,))
 
     def _rank(self, budget: float, recipes: list[Recipe], reserved_rows: float) -> dict[Recipe, Entry]:
-        """The different fits that these recipes give, best first. The first time, it tries per-branch ones too."""
+        """The different fits that these recipes give, best first."""
         fits: dict[Recipe, str] = {}
-
-        def fit(recipe: Recipe, reserve: float) -> None:
+        for recipe in recipes:
             passes = self._candidates.passes(recipe, budget)
-            is_paid_for = (
-                not fits or self._runner.rows + self._rows(self._fit_cost * budget, 0) + reserve <= self._limit
-            )
-            if passes and passes not in self._fits and is_paid_for:
-                entry = Entry(self._setting, passes, self._candidates.restarts)
-                before = self._runner.rows
+            is_paid_for = self._runner.rows + self._rows(self._fit_cost * budget, 0) + reserved_rows <= self._limit
+            if passes and passes not in self._fits and (is_paid_for or not fits):
+                entry, before = Entry(self._setting, passes, self._candidates.restarts), self._runner.rows
                 self._fits[passes] = self._runner.fit(entry, self._stock)
                 self._fit_cost = max(self._fit_cost, (self._runner.rows - before) / self._rows(budget, 0))
             if passes in self._fits and passes not in fits.values():
                 fits[recipe] = passes
-
-        def ranked() -> list[Recipe]:
-            return sorted(fits, key=lambda recipe: -self._fits[fits[recipe]][1])
-
-        is_per_branch = recipes is RECIPES and self._candidates.is_guided
-        for recipe in recipes:
-            fit(recipe, reserved_rows + self._rows(budget, 0) * is_per_branch)
-        for share in THINNED if is_per_branch and fits else ():
-            with suppress(CannotCalibrate):  # the conditional branch cannot be run alone
-                fit(recipe := ranked()[0]._replace(thinned=share), reserved_rows)
-            if ranked()[0] != recipe:
-                break
-        return {recipe: self._fits[fits[recipe]][0] for recipe in ranked()}
+        ranked = sorted(fits, key=lambda recipe: -self._fits[fits[recipe]][1])
+        return {recipe: self._fits[fits[recipe]][0] for recipe in ranked}
 
     def _scored(self, entry: Entry, method: str = "this profile") -> Entry:
         return replace(entry, scores=(self._runner.score(method, entry, self._held_out),))
 
-    def _beside_rivals(self, entry: Entry, budget: float) -> Entry:
+    def _beside_baselines(self, entry: Entry, budget: float) -> Entry:
         """The default rule takes the place of a fit that is not clearly better."""
-        if passes := self._candidates.passes(Recipe(None), budget):
+        if passes := self._candidates.passes(None, budget):
             rule = self._scored(Entry(self._setting, passes, self._candidates.restarts), "the default rule")
             misses_target = rule.score.psnr < min(self._target or 0, entry.score.psnr)
             if not (entry.score.is_clearly_above(rule.score) or misses_target):
@@ -221,7 +205,7 @@ class Search:
                 note = "No fit clearly beat the default rule at this cost, so this profile runs the rule."
                 entry = replace(rule, scores=scores, notes=(note,))
             entry = replace(entry, scores=(*entry.scores, rule.score))
-        return beside_rivals(self._runner, entry, self._held_out, self._rows(0, 1))
+        return beside_baselines(self._runner, entry, self._held_out)
 
     def _rows(self, fitted: float, held_out: float) -> float:
         """Of so many stock runs for each fitted sample, and for each held-out one."""

@@ -35,12 +35,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--rounds", type=flags.positive, default=2, help="runs of each; the fastest counts (default: 2)")
     add("--out", type=Path, metavar="FILE", help="the sheet (default: compare.png)")
     add("--json", action="store_true", help="print JSON in place of the table")
-    # Abbreviations that programs may use, and that newer flags would make ambiguous.
-    kept: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
-    add("--o", dest="out", type=Path, **kept)
-    add("--sc", dest="scale", type=float, **kept)
-    add("--se", "--see", dest="seed", type=int, **kept)
-    add("--p", "--pr", dest="predict", choices=PREDICTIONS, **kept)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -74,5 +68,5 @@ def run(options: argparse.Namespace) -> None:
     is_rounding = dtype.itemsize < 4 and exact.report.exact and exact.ours.max_difference > 0
     comparison.notes += notes + [DEMO_NOTE] * (options.model is None) + [HALF_NOTE] * is_rounding
     if options.json:
-        return print(json.dumps(comparison.to_dict() | {"sheet": files[0], "files": files}, indent=2))
+        return print(json.dumps(comparison.to_dict() | {"files": files}, indent=2))
     print(comparison, f"Saved {' and '.join(files)}", sep="\n")

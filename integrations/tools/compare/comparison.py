@@ -1,19 +1,20 @@
 """What `compare` measured, as a table and as JSON."""
 
-import dataclasses
 import os
-import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from cfgcache.budget.fitting import decibels
+from cfgcache.budget.psnr import decibels, mean_psnr
 from cfgcache.cli import table
 from cfgcache.context import Options
 from cfgcache.report import Report
 
+from .sheet import GAIN, Column, save_sheet
+
+SLACK = 0.02  # by which a run may pass its budget and keep its name
 HOW_TO_READ = "PSNR is closeness to stock: over 40 dB looks the same, at 30 fine details move, under 25 objects may."
 
 
@@ -36,8 +37,8 @@ class Take:
 
     @property
     def psnr(self) -> float | None:
-        """The mean in dB, without samples that equal stock's, as blanked ones do. None if all do."""
-        return statistics.fmean(decibels(error) for error in self.errors if error) if any(self.errors) else None
+        """None if every sample equals stock's."""
+        return mean_psnr(map(decibels, self.errors)) if any(self.errors) else None
 
     @property
     def worst_psnr(self) -> float | None:
@@ -77,9 +78,8 @@ class Comparison:
 
     def save(self, path: str | os.PathLike[str]) -> list[Path]:
         """Draws each row's worst sample, and returns the files. A video also gets an animation, as a .webp."""
-        from .sheet import save_sheet
-
-        return save_sheet(self, Path(path))
+        sections = [(_title(row), self._columns(row)) for row in self.rows]
+        return save_sheet(sections, any(row.is_video for row in self.rows), Path(path))
 
     def speedup(self, take: Take) -> float:
         return self.stock.seconds / take.seconds
@@ -93,16 +93,15 @@ class Comparison:
 
         def summary(row: Row) -> dict[str, Any]:
             worst = {"prompt": row.prompt, "seed": row.seed}
-            return scores(row.ours) | {"worst_sample": worst, "report": dataclasses.asdict(row.report)}
+            return scores(row.ours) | {"worst_sample": worst, "report": row.report.to_dict()}
 
-        exact = summary(self.rows[0])
         budgets = [
             {"budget": row.report.budget, "profile": row.report.profile, "spent": row.report.spent, **summary(row)}
             | {"fewer_steps": row.fewer and {"steps": row.fewer_steps, **scores(row.fewer)}}
             for row in self.rows[1:]
         ]
-        seconds = {"stock_seconds": self.stock.seconds, "cfgcache_seconds": exact.pop("seconds")}
-        return seconds | exact | {"samples": len(self.stock.errors), "budgets": budgets, "notes": self.notes}
+        head = {"samples": len(self.stock.errors), "stock": {"seconds": self.stock.seconds}}
+        return head | {"exact": summary(self.rows[0]), "budgets": budgets, "notes": self.notes}
 
     def __repr__(self) -> str:
         exact, count = self.rows[0].ours, len(self.stock.errors)
@@ -131,3 +130,32 @@ class Comparison:
         return "\n".join(
             [line(row.ours), *(" " * 18 + each for each in details), *map(line, filter(None, [row.fewer]))]
         )
+
+    def _columns(self, row: Row) -> list[Column]:
+        shape = row.frames[self.stock].shape
+        if row.is_latent or len(shape) < 3 or shape[-1] not in (1, 3, 4):
+            raise ValueError(
+                f"only images and videos can be drawn, not latents or sound: the output's shape is {shape}"
+            )
+        (_, stock), *others = ((take, frames.reshape(-1, *shape[-3:])) for take, frames in row.frames.items())
+        columns = [Column(f"stock, {self.stock.seconds / len(self.stock.errors):.2f} s", stock)]
+        for take, frames in others:
+            closeness = f"{decibels(row.errors[take]):.1f} dB" if row.errors[take] else "identical"
+            name = _what_ran(row) if take is row.ours else take.name
+            columns.append(Column(f"{name}: {closeness}, {self.speedup(take):.2f}x", frames))
+            columns.append(Column(f"its difference x{GAIN} (black: none)", frames, stock))
+        return columns
+
+
+def _title(row: Row) -> str:
+    count = len(row.ours.errors)
+    return f"The worst of {count}, seed {row.seed}: " * (count > 1) + " ".join((row.prompt or "").split())
+
+
+def _what_ran(row: Row) -> str:
+    report, name = row.report, row.ours.name
+    if report.spent > report.budget + SLACK:
+        return f"spent {report.spent:.2f}"
+    if report.profile and "steps predicted" in report.applied:
+        return "default rule"
+    return name if name.isascii() and len(name) < 17 else "profile"  # the label is narrow

@@ -1,7 +1,6 @@
 """`cfgcache compare` on a language model: guided greedy decoding, stock beside cfgcache."""
 
 import argparse
-import dataclasses
 import json
 import math
 import time
@@ -76,7 +75,7 @@ def run(options: argparse.Namespace, device: torch.device, dtype: torch.dtype, s
     if options.json:
         summary: dict[str, Any] = {f"{name}_seconds": taken for name, taken in seconds.items()}
         summary |= {"speedup": speedup, "tokens": count, "same_tokens": same, "max_difference": difference}
-        summary |= {f"{name}_text": text for name, text in texts.items()} | {"report": dataclasses.asdict(report)}
+        summary |= {f"{name}_text": text for name, text in texts.items()} | {"report": report.to_dict()}
         return print(json.dumps(summary, indent=2))
     rows = {name: f"{seconds[name]:.2f} s  {text!r}" for name, text in texts.items()}
     rows["speed-up"] = f"{speedup:.2f}x"

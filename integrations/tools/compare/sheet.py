@@ -10,16 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from cfgcache.budget.fitting import decibels
-
-from .comparison import Comparison, Row
-
 MIN_TILE = 256  # smaller images are enlarged by whole pixels
 MAX_MOVING_TILE = 512  # larger frames of an animation are reduced
 MAX_FRAMES = 4  # of a video or a batch, on the still sheet
 FRAME_MILLISECONDS = 62
 ANIMATED = (".webp", ".gif", ".apng")
-SLACK = 0.02  # by which a run may pass its budget and keep its name
 GAIN = 10  # of the difference images
 # Wide-ranging fonts of Linux, macOS and Windows, for prompts that Pillow's own Latin one cannot draw.
 FONTS = ("DejaVuSans.ttf", "NotoSansCJK-Regular.ttc", "Arial Unicode.ttf", "arial.ttf", "msyh.ttc", "malgun.ttf")
@@ -42,12 +37,11 @@ def check_name(path: Path) -> None:
         raise ValueError(f"the sheet's path must name an image file, such as sheet.png, got {path}")
 
 
-def save_sheet(comparison: Comparison, path: Path) -> list[Path]:
-    """A section for the exact mode, and one for each budget or profile."""
+def save_sheet(sections: list[tuple[str, list[Column]]], is_video: bool, path: Path) -> list[Path]:
+    """Each section has a title and its columns."""
     check_name(path)
-    sections = [(_title(row), _columns(comparison, row)) for row in comparison.rows]
     count = max(len(columns[0].frames) for _, columns in sections)
-    moves = count > 1 and any(row.is_video for row in comparison.rows)
+    moves = count > 1 and is_video
     files = [] if moves and path.suffix.lower() in ANIMATED else [path]
     if files:
         _draw(sections, np.linspace(0, 1, min(count, MAX_FRAMES)).tolist(), None).save(path)
@@ -99,31 +93,3 @@ def _lettering(text: str, size: int) -> tuple[Any, str]:
     font = min(fonts, key=lambda font: len(lacking(font)))
     missing = lacking(font)
     return font, "".join(ascii(letter)[1:-1] if letter in missing else letter for letter in text)
-
-
-def _title(row: Row) -> str:
-    count = len(row.ours.errors)
-    return f"The worst of {count}, seed {row.seed}: " * (count > 1) + " ".join((row.prompt or "").split())
-
-
-def _what_ran(row: Row) -> str:
-    report, name = row.report, row.ours.name
-    if report.spent > report.budget + SLACK:
-        return f"spent {report.spent:.2f}"
-    if report.profile and "steps predicted" in report.applied:
-        return "default rule"
-    return name if name.isascii() and len(name) < 17 else "profile"  # the label is narrow
-
-
-def _columns(comparison: Comparison, row: Row) -> list[Column]:
-    shape = row.frames[comparison.stock].shape
-    if row.is_latent or len(shape) < 3 or shape[-1] not in (1, 3, 4):
-        raise ValueError(f"only images and videos can be drawn, not latents or sound: the output's shape is {shape}")
-    (_, stock), *others = ((take, frames.reshape(-1, *shape[-3:])) for take, frames in row.frames.items())
-    columns = [Column(f"stock, {comparison.stock.seconds / len(comparison.stock.errors):.2f} s", stock)]
-    for take, frames in others:
-        closeness = f"{decibels(row.errors[take]):.1f} dB" if row.errors[take] else "identical"
-        name = _what_ran(row) if take is row.ours else take.name
-        columns.append(Column(f"{name}: {closeness}, {comparison.speedup(take):.2f}x", frames))
-        columns.append(Column(f"its difference x{GAIN} (black: none)", frames, stock))
-    return columns

@@ -67,14 +67,14 @@ def _fitted_arguments(profile: Profile, given: Arguments) -> Arguments:
 def _try(working: WorkingCopy, comparison: Comparison, sample: Sample, rounds: int, place: str) -> None:
     outputs: dict[Take, Any] = {}
     seconds: dict[Take, float] = {}
-    changes: dict[Take, Arguments] = {}
+    steps: dict[Take, int] = {}  # of the shorter runs
 
     def run(takes: list[Take], index: int) -> None:
         for take in takes:
             working.show_progress(desc=f"{take.name:<12} {index + 1}/{rounds}{place}")
             context = Context.begin(type(working.pipe).__name__, take.options, take.warned) if take.options else None
             start = time.perf_counter()
-            outputs[take] = working.draw(sample, context, **changes.get(take, {}))
+            outputs[take] = working.draw(sample, context, steps.get(take))
             taken = time.perf_counter() - start  # the images are on the host, so the device has finished
             seconds[take] = min(seconds.get(take, math.inf), taken)
             if not outputs[take].isfinite().all():
@@ -84,13 +84,12 @@ def _try(working: WorkingCopy, comparison: Comparison, sample: Sample, rounds: i
 
     # cfgcache goes first, so that with one round the warm-up counts against it and not for it.
     run([*(row.ours for row in reversed(comparison.rows)), comparison.stock], 0)
-    if steps := working.steps(sample):
-        for row in comparison.rows[1:]:
-            count = max(1, round(row.ours.reports[-1].spent * steps))
+    for row in comparison.rows[1:]:
+        if count := working.fewer_steps(sample, row.ours.reports[-1].spent):
             row.fewer = row.fewer or Take(f"{count} steps")
             row.fewer.name = row.fewer.name if row.fewer.name == f"{count} steps" else "fewer steps"
-            row.fewer_steps, changes[row.fewer] = count, {"num_inference_steps": count}
-    run(list(changes), 0)
+            row.fewer_steps = steps[row.fewer] = count
+    run(list(steps), 0)
     for index in range(1, rounds):
         run(list(outputs)[:: -1 if index % 2 else 1], index)
 

@@ -23,7 +23,7 @@ class ControlNets:
         self._report = report
         self._forms: WeakKeyDictionary[Branch, Any] = WeakKeyDictionary()
         self._direct: WeakSet[Branch] = WeakSet()
-        self._sent: dict[Branch, list[Tensor]] = {}  # real residuals on their way to the denoiser
+        self._sent: dict[Branch, list[Tensor]] = {}  # computed residuals on their way to the denoiser
         self._owed: list[tuple[Any, Callable[[], Any]]] = []
 
     def forward(self, branch: Branch, compute: Callable[[], Any], skip: bool) -> Any:
@@ -35,7 +35,7 @@ class ControlNets:
         return output
 
     def deliver(self, arguments: Arguments) -> None:
-        """Call before every real denoiser pass."""
+        """Call before every denoiser pass that is computed."""
         given = {id(tensor) for tensor in tensors(arguments)} if self._sent else set()
         self._direct |= {branch for branch, sent in self._sent.items() if given.issuperset(map(id, sent))}
         self._sent = {}

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cfgcache.budget import History, Step
+from cfgcache.budget import History, Policy, Step
 
 from ....common.fallback import Unsupported
 from ....common.trees import blank, fill, leaves, tensors
@@ -17,13 +17,14 @@ from .sampler import Sampler
 class BranchHistory(History):
     def __init__(self, call: DenoiserCall) -> None:
         super().__init__()
-        self.spec, self.rows, self.listed = call.spec, call.rows, call.listed
+        self.spec, self.survey, self.rows, self.listed = call.spec, call.survey, call.rows, call.listed
         self.form: Any = None  # the output, blank
-        self.values: list[Tensor] = []  # this step's output, if it is real
+        self.values: list[Tensor] = []  # this step's output, if it is computed
         self.latents: Tensor | None = None  # and its input, if that may be needed
+        self.state: bytes | None = None  # of the weights, where the user's code may change them
 
     def keep(self, output: Any, call: DenoiserCall, sampler: Sampler | None) -> None:
-        """Hold a copy of a real output until the scheduler steps, since pipelines edit theirs in place."""
+        """Hold a copy of a computed output until the scheduler steps, since pipelines edit theirs in place."""
         for leaf in leaves(output):
             if leaf is not None and not (isinstance(leaf, Tensor) and leaf.is_floating_point()):
                 what = f"a tensor of {leaf.dtype}" if isinstance(leaf, Tensor) else f"a {type(leaf).__name__}"
@@ -33,23 +34,21 @@ class BranchHistory(History):
         may_be_noisy = not sampler or sampler.noisy
         self.latents = call.latents.clone() if isinstance(call.latents, Tensor) and may_be_noisy else None
 
-    def settle(self, step: Step, sampler: Sampler, sample: Tensor) -> None:
-        """Move a real step's output into the history."""
+    def settle(self, step: Step, sampler: Sampler, sample: Tensor, memory: int) -> None:
+        """Move a computed step's output into the history."""
         values, latents, self.values, self.latents = self.values, self.latents, [], None
         if sampler.noisy:
             assert latents is not None
             self._shape = (self.rows, *sample.shape[1:])
             p, q = sampler.clean_weights(step)
             crop(values[0], self._shape).mul_(q).add_(crop(latents, self._shape), alpha=p)
-        self.record(step, values)
+        self.record(step, values, memory)
 
-    def estimate(self, step: Step, sampler: Sampler, latents: Any) -> list[Tensor]:
-        if not sampler.noisy:
-            return self.predict(step)
-        # Fresh noise cannot be extrapolated. Hold the estimate of the clean image, and call the rest noise.
-        values = [value.clone() for value in self.latest()]
-        p, q = sampler.clean_weights(step)
-        crop(values[0], self._shape).sub_(crop(latents, self._shape), alpha=p).div_(q)
+    def estimate(self, policy: Policy, step: Step, sampler: Sampler, latents: Any) -> list[Tensor]:
+        values = policy.predict(self, step)
+        if sampler.noisy:  # the history holds estimates of the clean image, and the rest is noise
+            p, q = sampler.clean_weights(step)
+            crop(values[0], self._shape).sub_(crop(latents, self._shape), alpha=p).div_(q)
         return values
 
     def output(self, values: list[Tensor]) -> Any:

@@ -1,53 +1,50 @@
-"""Follows a pipeline's denoising loops, and decides for each denoiser call whether it runs.
+"""Follows a pipeline's denoising loops, and has a policy answer the denoiser calls that are not to run.
 
-The scheduler's first `step` tells how long the loop is. The passes are then a profile's, or else the default rule's.
+The scheduler's first `step` tells how long the loop is. Until then, and for as long as it has no policy, all run.
 """
 
-import math
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from cfgcache.budget import MIN_REAL_STEPS, real_steps
-from cfgcache.budget.entry import Entry
-from cfgcache.budget.schedule import CONDITIONAL, FULL, SKIPPED, as_passes
+from cfgcache.budget import OffCourse, Policy
+from cfgcache.budget.schedule import CONDITIONAL, FULL, SKIPPED
 from cfgcache.context import Context
 
 from ....common.fallback import Unsupported, as_unsupported, attempt
-from ....common.trees import tensors
-from ...batching import Arguments
+from ....common.trees import fill, tensors
+from ... import obstacles
+from ...batching import Arguments, crop
 from ...branches import Branch, DenoiserCall, Forward
+from ...self_check import check_rows
 from ...spec import DenoiserSpec
-from ..layer import Layer, check_result
-from .callbacks import watch_callbacks
+from ..layer import Layer
 from .controlnets import ControlNets
-from .follower import Follower
+from .edits import LatentEdits, watch_callbacks
 from .history import BranchHistory
-from .mix import ConditionalBranch, check_plain, find_branches, find_conditional
+from .mix import ONE_BRANCH, ConditionalBranch, check_plain, find_conditional
+from .observer import Observer, SchedulerStep
+from .planner import Planner
 from .sampler import OFF_SCHEDULE, Sampler
-from .setting import read_setting
 
 QUIET_EXCESS = 0.15  # over the budget, which covers a restart or two
-# The share of full steps below which predict="guidance" loses to a multistep solver's shorter run.
-MULTISTEP_GUIDANCE = 0.45
 NO_STEPS = "the pipeline has no loop in which a scheduler steps after a model that takes a timestep"
-NOISE_WARNING = "the scheduler adds noise, so under a budget the result can differ much from stock's"
 
 
 class Budget(Layer):
     """For all the models of a loop. It spends more, and says so, where another layer would be dropped."""
 
-    def __init__(
-        self, pipe: Any, context: Context, args: tuple[Any, ...] | None, keywords: Arguments, follower: Follower | None
-    ) -> None:
+    def __init__(self, context: Context, planner: Planner, observer: Observer | None) -> None:
         super().__init__(context)
-        self._pipe, self._args, self._keywords, self._follower = pipe, args, keywords, follower
-        self._guidance_only = context.options.predict == "guidance"
+        self._planner, self._observer = planner, observer
         self._given_up: set[Any] = set()  # schedulers; None stands for the whole call
-        self._proven: set[DenoiserSpec] = set()  # whose conditional rows have run alone
+        self._checked: set[DenoiserSpec] = set()  # whose conditional rows have run alone
         self._rows_asked = self._rows_run = 0
         self._obstacle: str | None = NO_STEPS  # the reason to give if too little is saved
-        self.end_loop()
+        self._ended: tuple[int, str | None, Policy | None] | None = None  # the step that schedulers are taking
+        self._streams = 0  # that have taken it
+        self.close()
 
     def __call__(self, call: DenoiserCall, forward: Forward) -> Any:
         history = self._follow(call)
@@ -62,68 +59,102 @@ class Budget(Layer):
     def in_loop(self) -> bool:
         return bool(self._histories)
 
-    @property
-    def _entry(self) -> Entry | None:
-        return self._follower.entry if self._follower and self._sampler else None
-
-    @property
-    def _ahead(self) -> str:
-        """The passes that are planned from this step on."""
-        return (self._entry.passes if self._entry else self._rule)[self._index :]
-
     def watch(self, keywords: Arguments) -> Arguments:
         return watch_callbacks(keywords, lambda: self._restart("a callback edited the latents"))
 
     def end_step(self, scheduler: Any, arguments: Arguments) -> None:
         if scheduler is None or scheduler in self._given_up or not self._made:
-            return self.end_loop()
+            return self.close()
         if reason := attempt(lambda: self._advance(scheduler, arguments), None)[1]:
-            self.end_loop()
+            self.close()
             self._give_up(scheduler, reason)
 
-    def end_loop(self) -> None:
+    def after_step(self, arguments: Arguments, output: Any) -> Any:
+        """The output of any scheduler's `step`, with its latents where the policy wants them."""
+        if self._ended is None or not {"sample", "model_output"} <= arguments.keys():
+            return output
+        (index, restart, policy), stream, self._streams = self._ended, self._streams, self._streams + 1
+        result, *others = tensors(output)
+        given = arguments["sample"], crop(arguments["model_output"], arguments["sample"].shape), result
+        if self._observer:
+            self._observer.on_step(SchedulerStep(index, stream, restart, *given))
+        moved = self._on_course(partial(policy.move, index, stream, *given)) if policy else None
+        if not stream and self._edits:
+            self._edits.after_step(result if moved is None else moved)
+        return output if moved is None or moved is result else fill(output, [moved, *others])
+
+    def release(self) -> None:
+        if not self.in_loop:
+            self._ended = None  # a solver's latents, before the decoder needs the memory
+
+    def close(self) -> None:
+        """Forget the loop."""
         self._sampler: Sampler | None = None
-        self._rule = ""  # its passes, once they are planned
+        self._policy: Policy | None = None
         self._conditional: ConditionalBranch | None = None
         self._controlnets = ControlNets(self.report)
+        self._edits: LatentEdits | None = None
         self._histories: dict[Branch, BranchHistory] = {}  # of this step's branches and the last one's
         self._made: list[Branch] = []
         self._index, self._kind = 0, FULL  # of this step
+        self._restarted: str | None = None  # in this step, and why
+        self._ended = None
 
     def finish(self) -> None:
         allowed = min(self.context.options.budget + QUIET_EXCESS, 1)
         if self._obstacle and not self._given_up and self._rows_run >= allowed * self._rows_asked:
-            self.context.overspend(self._obstacle)
+            self._overspend(self._obstacle)
+
+    @property
+    def _ahead(self) -> str:
+        """The passes that are planned from this step on."""
+        return self._policy.passes[self._index :] if self._policy else ""
+
+    def _overspend(self, reason: str) -> None:
+        if self._observer:
+            self._observer.on_overspend(reason)
+        self.context.overspend(reason)
 
     def _give_up(self, scheduler: Any, reason: str) -> None:
         self._given_up.add(scheduler)
-        self._kind, self._made, self._histories = FULL, [], {}
-        if self._follower:
-            self._follower.stop()
-        self.context.overspend(reason)
+        self._kind, self._made, self._histories, self._policy = FULL, [], {}, None
+        self._planner.withdraw_psnr()
+        self._overspend(reason)
+
+    def _on_course(self, follow_policy: Any) -> Any:
+        try:
+            return follow_policy()
+        except OffCourse as error:
+            self._policy, self._kind = None, FULL
+            return self._planner.leave_profile(str(error))
 
     def _follow(self, call: DenoiserCall) -> BranchHistory | None:
-        if None not in self._given_up and (reason := call.spec.why_not(call.spec.check_skippable)):
+        if None not in self._given_up and (reason := obstacles.to_skipping(call.survey)):
             self._give_up(None, reason)
         if None in self._given_up:
             return None
         if self._sampler and self._sampler.scheduler.timesteps is not self._sampler.timesteps:
-            self.end_loop()
-        if call.branch not in self._histories:
+            self.close()
+        state = call.state_of(lambda: call.survey.everything, glance=True)
+        if (history := self._histories.get(call.branch)) is None:
             self._restart(call.change or "a branch was added")
-            self._histories[call.branch] = BranchHistory(call)
+            history = self._histories[call.branch] = BranchHistory(call)
+        elif history.state not in (None, state):
+            self._restart("the weights changed")
+        history.state = state
+        if call.user_code.between_steps and not call.spec.is_controlnet:
+            self._edits = self._edits or LatentEdits(call.user_code, self._restart)
+            self._edits.before_pass(call.latents, self._sampler, self._index)
         self._made.append(call.branch)
-        return self._histories[call.branch]
+        return history
 
     def _restart(self, reason: str) -> None:
-        """Forget every branch's past, since a mix of predicted and real branches would amplify the error."""
-        if self._sampler and self._index not in self.report.restarts:
-            self.report.restarts[self._index] = reason
-            self._obstacle = f"its history kept restarting: {reason}"
-        if self._follower and self._entry and self._follower.restart(self._index, reason):
-            self._obstacle = None
+        """Forget every branch's past, since a mix of predicted and computed branches would amplify the error."""
+        if self._sampler:
+            self._restarted = self._restarted or reason
+            self.report.restarts.setdefault(self._index, reason)
         for history in self._histories.values():
-            history.clear()
+            history.computed, history.predicted, history.state = [], [], None
         self._kind, self._conditional = FULL, None
 
     def _run(self, call: DenoiserCall, forward: Forward) -> Any:
@@ -134,9 +165,10 @@ class Budget(Layer):
         return output
 
     def _predicted(self, history: BranchHistory, call: DenoiserCall, forward: Forward) -> Any:
-        assert self._sampler
+        assert self._sampler and self._policy
+        self.context.note(self._policy.saving)
         self.report.exact = False
-        values = history.estimate(self._sampler.steps[self._index], self._sampler, call.latents)
+        values = history.estimate(self._policy, self._sampler.steps[self._index], self._sampler, call.latents)
         conditional = self._conditional if self._kind == CONDITIONAL else None
         if conditional and history is conditional.history:
             conditional.pin(values, tensors(self._run(call.for_rows(conditional.rows), forward)))
@@ -150,8 +182,8 @@ class Budget(Layer):
 
     def _computed(self, history: BranchHistory, call: DenoiserCall, forward: Forward) -> Any:
         conditional, sampler, alone = self._conditional, self._sampler, None
-        # The proof costs a pass, so it waits for a step that is followed by one that needs it.
-        is_due = not self._is_proven() and self._ahead[1:].lstrip(SKIPPED).startswith(CONDITIONAL)
+        # The check costs a pass, so it waits for a step that is followed by one that needs it.
+        is_due = not self._can_run_alone() and self._ahead[1:].lstrip(SKIPPED).startswith(CONDITIONAL)
         if conditional and history is conditional.history and is_due:
             alone = call.for_rows(conditional.rows)  # taken first, since the UNet empties a list that it is given
         output = self._run(call, forward)
@@ -161,108 +193,71 @@ class Budget(Layer):
             return output
         if conditional and alone:
             output = history.output(history.values)  # a CUDA graph writes the next output over the last
-            self._prove(alone, conditional.views(history.values), forward)
-        if sampler is None or (self._entry and self._entry.weights):  # a fitted solver makes up for the error itself
+            run, expected = partial(self._run, forward=forward), conditional.views(history.values)
+            if reason := attempt(partial(check_rows, alone, run, expected), None)[1]:
+                self._give_up(None, reason)
+            else:
+                self._checked.add(alone.spec)
+                self.report.passes_shrunk += 1
+        if sampler is None or self._policy is None:
             return output
-        values = history.correct(sampler.steps[self._index], history.values)
+        values = self._policy.correct(history, sampler.steps[self._index], history.values)
         if values is history.values:
             return output
-        if conditional and self._guidance_only:
+        if conditional:
             if history is conditional.history:  # it was never predicted, so it has nothing to make up
                 conditional.pin(values, conditional.views(history.values))
             conditional.move(history, values)
         return history.output(values)
 
-    def _prove(self, alone: DenoiserCall, expected: list[Tensor], forward: Forward) -> None:
-        """Batched arguments are known only by their length, so compare once with the whole batch's output."""
-        failure = "the conditional branch cannot be run without the others"
-        try:
-            check_result(alone.spec.model, lambda: self._run(alone, forward), expected, failure)
-        except Unsupported as error:
-            return self._give_up(None, str(error))
-        self._proven.add(alone.spec)
-        self.report.passes_shrunk += 1
-
-    def _is_proven(self) -> bool:
+    def _can_run_alone(self) -> bool:
         conditional = self._conditional
-        return conditional is not None and (not conditional.shares_call or conditional.history.spec in self._proven)
+        return conditional is not None and (not conditional.shares_call or conditional.history.spec in self._checked)
 
     def _advance(self, scheduler: Any, arguments: Arguments) -> None:
         with as_unsupported(f"{type(scheduler).__name__} is not a scheduler that cfgcache can read"):
-            end = self._keywords.get("denoising_end")
-            pipe = None if self._args is None else self._pipe  # by hand, its step count is an earlier call's
-            sampler = self._sampler = self._sampler or Sampler(pipe, scheduler, arguments, end)
+            sampler = self._sampler = self._sampler or self._planner.sampler(scheduler, arguments)
             timestep, mixed, sample = arguments["timestep"], arguments["model_output"], arguments["sample"]
         if scheduler is not sampler.scheduler or not sampler.is_at(self._index, timestep):
             raise Unsupported(OFF_SCHEDULE)
+        if self._edits:
+            self._edits.before_step(sample, sampler, self._index)
         if len(self._histories) > len(self._made):
             self._restart("a branch was dropped")
         self._histories, self._made = {branch: self._histories[branch] for branch in self._made}, []
         calls = [history for history in self._histories.values() if not history.spec.is_controlnet]
-        if self._follower and not self._index:
-            branches = sum(history.rows for history in calls) / len(sample)
-            setting = read_setting(self._pipe, self._args, self._keywords, sampler, branches, sample)
-            self._follower.begin(setting, sampler.steps)
-            self._obstacle = None if self._entry else self._obstacle
-        is_real = calls and all(history.values for history in calls)
-        if is_real:
+        index, restart, self._restarted = self._index, self._restarted, None
+        if self._policy:
+            self._on_course(partial(self._policy.check, index, restart))
+        if calls and all(history.values for history in calls):
             self._learn(sampler, calls, mixed, sample)
-        if self._follower:
-            self._follower.note_scale(self._index, getattr(self._pipe, "guidance_scale", None))
-            self._follower.end_step(self._index, self._conditional)
-        for history in calls if is_real else ():
-            history.settle(sampler.steps[self._index], sampler, sample)
+        if restart and not (self._policy and index in self._policy.restarts):
+            self._obstacle = f"its history kept restarting: {restart}"
+        self._planner.note_step(index)
+        self.report.steps += self._kind
 
         self._controlnets.end_step()
         if self._conditional:
             self._conditional.end_step()
-        self._index += 1
+        ended, self._index = (index, restart, self._policy), index + 1
         if self._index == len(sampler.steps):
-            return self.end_loop()
-        kind = self._ahead[:1] or FULL
-        is_ready = all(not history.empty if self._entry else history.ready for history in calls)
-        self._kind = kind if is_ready and (kind != CONDITIONAL or self._is_proven()) else FULL
+            self.close()
+        elif self._policy:
+            is_ready = all(len(history.computed) >= self._policy.needs for history in calls)
+            self._kind = (
+                self._ahead[0] if is_ready and (self._ahead[0] != CONDITIONAL or self._can_run_alone()) else FULL
+            )
+        self._ended, self._streams = ended, 0
 
     def _learn(self, sampler: Sampler, calls: list[BranchHistory], mixed: Tensor, sample: Tensor) -> None:
-        """Plan the loop from its first real step, and find the conditional branch again after a restart."""
-        if sampler.noisy and any(history.empty for history in calls):
+        """From a step that was computed in full: the policy, which branch is the conditional one, and the history."""
+        if sampler.noisy and not all(history.computed for history in calls):
             check_plain(calls, mixed, sample)
-        budget, length = self.context.options.budget, len(sampler.steps)
-        if self._follower and self._entry:
-            if self._follower.needs_conditional and not self._conditional:
-                self._conditional, reason = attempt(lambda: find_conditional(calls, mixed, sample), None)
-                self._obstacle = reason if CONDITIONAL in self._ahead else None
-            return
-        if not self._guidance_only:
-            return self._plan(sampler, budget * length, 0)
-        if self._conditional:
-            return
-        branches = find_branches(calls, sample)
-        try:
-            self._conditional = find_conditional(calls, mixed, sample)
-        except Unsupported as error:  # a later step may tell, and a guider may bring its other branches in later
-            self._obstacle = str(error)
-        else:
-            others = len(branches) - 1
-            proof = (not self._is_proven()) / others  # in full steps
-            self._plan(sampler, (budget * len(branches) - 1) * length / others - proof, proof)
-
-    def _plan(self, sampler: Sampler, affordable: float, overhead: float) -> None:
-        if self._rule:
-            return
-        count, length = math.floor(affordable + 1e-6), len(sampler.steps)
-        least, when = MIN_REAL_STEPS, f", since a budget never runs fewer than {MIN_REAL_STEPS}"
-        if self._guidance_only:
-            least = max(least, math.ceil(MULTISTEP_GUIDANCE * length * sampler.multistep))
-            when = ' with predict="guidance", which also runs the conditional branch in all others'
-        real = max(count, least)
-        full = real_steps(sampler.steps, real if real + overhead < length else length)
-        self._rule = as_passes(full, length, CONDITIONAL if self._guidance_only else SKIPPED)
-        self._obstacle = None
-        if count < least:
-            self.context.overspend(f"a run of {length} steps needs {len(full)} of them in full{when}")
-        if len(full) < length:
-            self.context.note("guidance predicted" if self._guidance_only else "steps predicted")
-            if sampler.noisy:
-                self.context.note("estimates held")
-                self.context.warn(NOISE_WARNING)
+        if self._policy is None:
+            self._policy = self._planner.choose(sampler, self._index, [each.rows for each in calls], sample)
+            self._obstacle = None if self._policy else ONE_BRANCH
+        if CONDITIONAL in self._ahead and not self._conditional:  # a later step may tell what this one cannot
+            self._conditional, reason = attempt(lambda: find_conditional(calls, mixed, sample), None)
+            self._obstacle = reason or self._obstacle
+        for history in calls:
+            history.settle(sampler.steps[self._index], sampler, sample, self._policy.memory if self._policy else 2)

@@ -11,11 +11,13 @@ from torch import Tensor
 
 from ....common.fallback import Unsupported
 from ....common.trees import fill, tensors
-from ...batching import crop, take_rows
+from ... import obstacles
+from ...batching import covers, crop, take_rows
 from .history import BranchHistory
 
 MAX_UNEXPLAINED = 0.3  # of the mix's norm. Rescaling and projected guidance are not linear, but come far closer.
 MAX_POINTS = 2**16  # of each sample, which is plenty for a handful of weights
+ONE_BRANCH = 'the call has no unconditional branch to predict; use predict="all"'
 
 
 @dataclass(eq=False)
@@ -42,7 +44,7 @@ class ConditionalBranch:
         self.history, self.rows, self.views = branches[place].history, branches[place].rows, branches[place].views
         self.shares_call = len(weights) < self.history.rows
         if self.shares_call:
-            self.history.spec.check_splittable()
+            obstacles.require(obstacles.to_splitting(self.history.survey))
         if len({len(branch.views(branch.history.values)) for branch in branches}) > 1:
             raise Unsupported("the branches have different outputs")
         # Branches that are answered before this one runs cannot move, so it makes up their share.
@@ -51,9 +53,9 @@ class ConditionalBranch:
         self._extra = extra.to(self.history.values[0].device) if earlier else None
         self._shift: list[Tensor] = []
 
-    def pin(self, values: list[Tensor], real: list[Tensor]) -> None:
-        """Learn this step's shift from its call's `values` and its own real output."""
-        self._shift = [truth - guess for truth, guess in zip(real, self.views(values), strict=True)]
+    def pin(self, values: list[Tensor], computed: list[Tensor]) -> None:
+        """Learn this step's shift from its call's `values` and its own computed output."""
+        self._shift = [truth - guess for truth, guess in zip(computed, self.views(values), strict=True)]
 
     def move(self, history: BranchHistory, values: list[Tensor]) -> None:
         """Shift this call's branches in place. Before `pin` it does nothing."""
@@ -67,13 +69,6 @@ class ConditionalBranch:
                     extra = self._extra.to(view.device)
                     extra = extra[index % len(extra)] if history.listed else extra.view(-1, *[1] * (view.ndim - 1))
                     view.add_(shift * extra)
-
-    def gap(self) -> Tensor:
-        """The first other branch's output less this one's, in a real step."""
-        other = next(branch for branch in self._branches if branch is not self._conditional)
-        own, view = (branch.views(branch.history.values)[0] for branch in (self._conditional, other))
-        shape = list(map(min, view.shape, own.shape))
-        return crop(view, shape, other.trailing) - crop(own, shape, self._conditional.trailing)
 
     def end_step(self) -> None:
         self._shift = []
@@ -89,7 +84,7 @@ def find_branches(calls: list[BranchHistory], sample: Tensor) -> list[BranchRows
 def find_conditional(calls: list[BranchHistory], mixed: Tensor, sample: Tensor) -> ConditionalBranch:
     branches = find_branches(calls, sample)
     if len(branches) == 1:
-        raise Unsupported('the call has no unconditional branch to predict; use predict="all"')
+        raise Unsupported(ONE_BRANCH)
     return ConditionalBranch(branches, branch_weights(branches, mixed, sample))
 
 
@@ -125,7 +120,7 @@ def check_plain(calls: list[BranchHistory], mixed: Tensor, sample: Tensor) -> No
     branches = find_branches(calls, sample)
     for branch in branches:
         latents, values = branch.history.latents, branch.history.values
-        if latents is None or len(values) != 1 or not (_covers(latents, sample) and _covers(values[0], sample)):
+        if latents is None or len(values) != 1 or not (covers(latents, sample) and covers(values[0], sample)):
             raise failure
         if not F.cosine_similarity(_points(crop(latents[branch.rows], sample.shape)), _points(sample)).min() > 0.999:
             raise failure
@@ -141,17 +136,13 @@ def _image(branch: BranchRows, target: Tensor, sample: Tensor) -> Tensor:
     output = torch.stack(views[: len(sample)]) if branch.history.listed else views[0]
     if output.numel() == sample.numel():
         return _points(output.reshape(sample.shape))
-    if not _covers(output, sample):
+    if not covers(output, sample):
         raise Unsupported("the denoiser's output is not laid out as the scheduler's latents are")
     first, last = (_points(crop(output, sample.shape, trailing)) for trailing in (False, True))
     branch.trailing = bool(
         F.cosine_similarity(last, target).abs().sum() > F.cosine_similarity(first, target).abs().sum()
     )
     return last if branch.trailing else first
-
-
-def _covers(tensor: Tensor, sample: Tensor) -> bool:
-    return tensor.ndim == sample.ndim and all(a >= b for a, b in zip(tensor.shape, sample.shape, strict=True))
 
 
 def _points(tensor: Tensor) -> Tensor:

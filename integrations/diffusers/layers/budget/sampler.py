@@ -67,7 +67,7 @@ class Sampler:
 
     def clean_weights(self, step: Step) -> tuple[float, float]:
         """(p, q) such that the denoiser's estimate of the clean image is `p * its input + q * its output`."""
-        noise = min(max(step.level, 1e-4), 1 - 1e-4)
+        noise = min(max(step.noise_level, 1e-4), 1 - 1e-4)
         if self.prediction == "flow_prediction":
             return 1, -noise
         alpha, sigma = (part / math.hypot(noise, 1 - noise) for part in (1 - noise, noise))

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from cfgcache.budget.entry import Setting
 
-from ....common.modules import library_class, unwrapped
+from ....common.modules import library_class
 from ...batching import Arguments
-from ...spec import DenoiserSpec
+from ...families import specs_of
 from .sampler import Sampler
 
 SCALES = re.compile(r"eta|\w*(guidance|cfg)\w*|\w*(pag|stg|modality)\w*_scale")
@@ -45,14 +45,13 @@ def read_setting(
     if (guider := getattr(pipe, "guider", None)) is not None:
         call["the guider"], parts["guider"] = _class_name(guider), guider
     configs = {name: _config(part) for name, part in parts.items()}
-    levels = tuple(round(step.level, 6) for step in sampler.steps)
+    levels = tuple(round(step.noise_level, 6) for step in sampler.steps)
     adapters = max((len(getattr(model, "peft_config", ())) for model in models.values()), default=0)
     return Setting(denoisers(pipe), call, configs, sampler.noisy, levels, tuple(sample.shape[1:]), adapters)
 
 
 def _models(pipe: Any) -> dict[str, nn.Module]:
-    specs = {name: DenoiserSpec(name, x, False, False) for name, x in vars(pipe).items() if isinstance(x, nn.Module)}
-    return {name: unwrapped(spec.module) for name, spec in specs.items() if spec.time and not spec.is_controlnet}
+    return {spec.name: spec.model for spec in specs_of(pipe) if spec.time and not spec.is_controlnet}
 
 
 def _class_name(part: Any) -> str:

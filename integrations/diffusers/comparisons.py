@@ -2,7 +2,7 @@
 
 User code can do anything between two passes, even write through `.data`, so beside it all is compared by value. A
 loop of library code does the same at every step. There a comparison that came out alike in two steps is trusted in
-the later ones, while the device keeps a check of it that is read once, when the loop is over.
+the later ones, while the device keeps a check of it that is read once, when the call is over.
 """
 
 import weakref
@@ -15,7 +15,8 @@ from torch import Tensor
 from ..common.modules import edit_count
 from ..common.trees import copied, flatten, nbytes, tensors
 
-PROOFS = 2  # comparisons by value before a claim is trusted
+CONFIRMATIONS = 2  # comparisons by value before a claim is trusted
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 Pairs = list[tuple[Tensor, Tensor]]
 
@@ -53,7 +54,7 @@ class Snapshot:
         return doubtful
 
 
-class Evidence:
+class Comparisons:
     """What one pipeline call has shown so far. A claim is any key that names the same comparison in each step."""
 
     def __init__(self, trusting: bool) -> None:
@@ -69,7 +70,7 @@ class Evidence:
         if not pairs:
             return pairs is not None
         before, streak = self._verdicts.get(claim, (False, 0))
-        if self.trusting and streak >= PROOFS and claim is not None:
+        if self.trusting and streak >= CONFIRMATIONS and claim is not None:
             if before:
                 self._gaps += [_differs(a, b) for a, b in pairs if a is not b and a.numel()]
             return before
@@ -88,7 +89,7 @@ class Evidence:
 
 def same(a: Any, b: Any) -> bool:
     """By value."""
-    return Evidence(trusting=False).same(None, a, b)
+    return Comparisons(trusting=False).same(None, a, b)
 
 
 def _plain(value: Any) -> Any:
@@ -111,4 +112,6 @@ def _pairs(a: tuple[list[Any], Any], b: tuple[list[Any], Any]) -> Pairs | None:
 
 
 def _differs(a: Tensor, b: Tensor) -> Tensor:
-    return ((a - b).abs() > 0 if a.is_floating_point() else a != b).any()  # NaN in both is no difference
+    """By their bits, so that a NaN equals only itself."""
+    bits = _INTEGERS.get(a.itemsize, a.dtype)
+    return (a.view(bits) != b.view(bits)).any()

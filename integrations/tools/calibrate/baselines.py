@@ -12,25 +12,24 @@ from ..working_copy import Sample
 from .runner import Runner
 
 
-def beside_rivals(runner: Runner, entry: Entry, samples: list[Sample], stock_rows: float) -> Entry:
+def beside_baselines(runner: Runner, entry: Entry, samples: list[Sample]) -> Entry:
     """With their scores, and with advice if one wins. Call it after a run of stock's length."""
-    ours, steps, own = entry.score, runner.working.steps(samples[0]), runner.working.pipe.scheduler
-    if steps is None:
+    ours, own = entry.score, runner.working.pipe.scheduler
+    if not (fewer := runner.working.fewer_steps(samples[0], ours.budget)):
         note = "Fewer steps were not measured, since num_inference_steps does not set this call's steps."
         return replace(entry, notes=(*entry.notes, note))
-    # Heun and PNDM have more passes than steps.
-    fewer, passes = (max(1, round(ours.budget * count)) for count in (steps, len(own.timesteps)))
-    rivals: dict[str, Score] = {}  # by how to run it
+    passes = max(1, round(ours.budget * len(own.timesteps)))  # Heun and PNDM have more passes than steps
+    baselines: dict[str, Score] = {}  # by how to run it
     notes, advice = list(entry.notes), list[str]()
 
     def measure(method: str, count: int, scheduler: Any, how: str) -> bool:
         try:
-            rivals[how] = runner.score_shorter(method, count, scheduler, samples, stock_rows)
+            baselines[how] = runner.score_shorter(method, count, scheduler, samples)
         except torch.OutOfMemoryError:
             raise
         except Exception:  # a pipeline that cannot take it fails in a way of its own
             runner.working.offload()
-        return how in rivals
+        return how in baselines
 
     if not measure(f"{fewer} steps", fewer, own, f"num_inference_steps={fewer}"):
         notes.append(f"The pipeline cannot run {fewer} steps.")
@@ -44,10 +43,10 @@ def beside_rivals(runner: Runner, entry: Entry, samples: list[Sample], stock_row
             break
     else:
         notes.append("No better solver was measured, since the pipeline runs with neither UniPC nor DPM++.")
-    how, best = max([("", ours), *rivals.items()], key=lambda rival: rival[1].psnr)
+    how, best = max([("", ours), *baselines.items()], key=lambda baseline: baseline[1].psnr)
     if how:
         advice.append(
             f"A shorter run beats this profile: {best.psnr:.1f} dB at a cost of {best.budget:.3g}, against "
             f"{ours.psnr:.1f} dB at {ours.budget:.3g}. Call the pipeline with {how}, and with no profile."
         )
-    return replace(entry, scores=(*entry.scores, *rivals.values()), notes=tuple(notes), advice=tuple(advice))
+    return replace(entry, scores=(*entry.scores, *baselines.values()), notes=tuple(notes), advice=tuple(advice))

@@ -5,35 +5,41 @@ those rows: each layer keeps them all, and hands on the rows of this pass. Later
 fetch their weights.
 """
 
-import functools
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from cfgcache.attention.memory import upload
 from cfgcache.context import Context
-from cfgcache.patching import PerThread, Slot, patched
+from cfgcache.patching import Slot, patched
 
+from ...common import modules
+from ...common.changes import Parts
 from ...common.fallback import Unsupported, as_unsupported
 from ...common.trees import copied, map_tensors, nbytes, tensors, tree_map
-from .. import internals
+from .. import current, internals, obstacles
 from ..branches import MAX_BRANCHES, DenoiserCall, Forward
 from ..family import Modulation
 from ..plans import compiled
 from ..prompt_cache import PromptCacheScope
-from ..spec import DenoiserSpec
-from .layer import Layer, check_result
-from .proof import prove_once
+from ..self_check import self_check
+from ..survey import Survey
+from .layer import Layer
 
 MAX_MISSES = 8  # passes in a row
 MAX_TIMESTEPS = 256  # in one table
 WHAT = "the modulation table"
 
-_current = PerThread[Any](None)  # what stands in for the modulation layers in this pass
-_rows_now = PerThread[Tensor | None](None)  # in a first pass
+
+class _StandIn(NamedTuple):
+    """For the modulation layers, during a pass."""
+
+    answer: Callable[..., Any]  # (layer, stock, *args)
+    rows: Tensor | None = None  # in a first pass, those that are this pass's own
 
 
 @dataclass
@@ -49,7 +55,7 @@ class Table:
         return [self.places[time] * self.samples + row % self.samples for row, time in enumerate(times)]
 
 
-class Tables(Layer):
+class PrecomputedModulation(Layer):
     """For one denoiser. It lies beneath the others, so they see stock's arguments."""
 
     out_of_memory = "it does not fit in memory"
@@ -63,15 +69,15 @@ class Tables(Layer):
         self._tables: dict[tuple[Any, ...], Table] = {}
 
     def __call__(self, call: DenoiserCall, forward: Forward) -> Any:
-        spec = call.spec
+        survey = call.survey
         if self._pays is None:
-            self._pays = spec.is_group_offloaded or any(internals.has_slow_weights(each) for each in spec.modulation)
+            self._pays = survey.is_group_offloaded or internals.has_slow_weights(modules.walk(survey.modulation))
         is_led_by_stock = bool(call.turn) and not self._is_serving
-        if not self._pays or is_led_by_stock or (call.is_packed and spec.why_not(spec.check_tabled)):
+        if not self._pays or is_led_by_stock:
             return forward(call)
-        spec.check_tabled()
+        obstacles.require(obstacles.to_skipping(survey) or obstacles.to_planning(survey))
         given, call = call, self._with_a_time_for_each_row(call)
-        times = call.arguments[spec.time].tolist()  # the one wait for the device
+        times = call.arguments[call.spec.time].tolist()  # the one wait for the device
         times = times[: len(times) // len(call.parts or [call])]
         found = [self._find(part, times) for part in call.parts or [call]]
         if not call.is_packed and found == [None] and (table := self._plan(call, times)):
@@ -116,7 +122,8 @@ class Tables(Layer):
         return [name for name in call.branch.condition if name in self._modulation.inputs or name.endswith("kwargs")]
 
     def _key(self, call: DenoiserCall) -> tuple[Any, ...]:
-        return call.spec.revision, *(call.branch.condition[name] for name in self._inputs(call))
+        state = call.survey.revision, call.state_of(lambda: _sources(call.survey))
+        return state, *(call.branch.condition[name] for name in self._inputs(call))
 
     def _find(self, call: DenoiserCall, times: list[float]) -> Table | None:
         table = self._tables.get(key := self._key(call))
@@ -138,37 +145,33 @@ class Tables(Layer):
         return Table({value: place for place, value in enumerate(to_come)}, samples)
 
     def _fill(self, call: DenoiserCall, forward: Forward, table: Table, times: list[float]) -> Any:
-        spec, prompts, rows = call.spec, self._prompts, table.rows(times)
-        time, stale = call.arguments[spec.time], self._key(call)
-        current = [(key, each) for key, each in self._tables.items() if key[0] == spec.revision and key != stale]
-        self._tables = dict(current[1 - MAX_BRANCHES :])
+        survey, prompts, rows = call.survey, self._prompts, table.rows(times)
+        time, stale = call.arguments[call.spec.time], self._key(call)
+        others = [(key, each) for key, each in self._tables.items() if key[0] == stale[0] and key != stale]
+        self._tables = dict(others[1 - MAX_BRANCHES :])
         values = [list(table.places), table.samples, time.dtype, [x.dtype for x in tensors(call.latents)]]
         values += [{name: call.arguments[name] for name in self._inputs(call)}, time.device]
-        keys = prompts.keys(WHAT, spec.time_path, None, [values], spec.model) if prompts.cache else []
+        keys = prompts.keys(WHAT, _sources(survey), survey.model, None, [values]) if prompts.keeps_kv else []
         prompts.count(kept := prompts.get(keys))
         if any(kept):
             table, output = kept[0], self._serve(call, forward, [(kept[0], rows)])
         else:
-            with as_unsupported(f"{type(spec.model).__name__} does not use its timestep as cfgcache knows it"):
+            with as_unsupported(f"{type(survey.model).__name__} does not use its timestep as cfgcache knows it"):
                 output = self._first_pass(call, forward, table, rows)
-            if not spec.is_tested:
+            if not survey.is_tested:
                 output = copied(output)
-                prove_once(call, WHAT, functools.partial(self._compare, call, forward, (table, rows), output))
+                self_check(call, forward, WHAT, lambda: [output, self._serve(call, forward, [(table, rows)])])
             if keys:
                 size = nbytes(table.outputs)
-                prompts.put(WHAT, spec.time_path, size, lambda: {keys[0]: (table, size)})
+                prompts.put(WHAT, _sources(survey), survey.model, size, lambda: {keys[0]: (table, size)})
         self._tables[self._key(call)] = table
         return output
 
-    def _compare(self, call: DenoiserCall, forward: Forward, found: Any, first: Any, failure: str) -> None:
-        stock = copied(forward(call))
-        check_result(call.spec.model, lambda: (first, self._serve(call, forward, [found])), (stock, stock), failure)
-
     def _first_pass(self, call: DenoiserCall, forward: Forward, table: Table, rows: Any) -> Any:
-        spec, time = call.spec, call.arguments[call.spec.time]
+        survey, time = call.survey, call.arguments[call.spec.time]
         count, now = len(table.places) * table.samples, upload(rows, time.device)
         schedule = torch.tensor(list(table.places), dtype=time.dtype, device=time.device)
-        changes = {spec.time: schedule.repeat_interleave(table.samples)}
+        changes = {call.spec.time: schedule.repeat_interleave(table.samples)}
         for name in self._modulation.inputs:
             if (x := call.arguments.get(name)) is not None:
                 changes[name] = torch.cat([x[: table.samples].expand(table.samples, *x.shape[1:])] * len(table.places))
@@ -176,22 +179,20 @@ class Tables(Layer):
         def keep(layer: int, stock: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
             if layer in table.outputs or len(x) % count:
                 raise Unsupported("a modulation layer is called twice in a pass, or on other rows than the timesteps")
-            output, is_embedder = stock(x, *args, **kwargs), layer >= len(spec.modulation)
+            output, is_embedder = stock(x, *args, **kwargs), layer >= len(survey.modulation)
             table.outputs[layer] = map_tensors(lambda y: y.unflatten(0, (len(x) // count, count, -1)).clone(), output)
             return output if is_embedder else _select([(table.outputs[layer], now)])
 
-        slots = [
-            *_slots(spec, None),
-            *(spec.patch(each, _narrow) for each in spec.matching(self._modulation.also_read_by)),
-        ]
-        with compiled.eagerly(spec.compiled), patched(slots), _current.set(keep), _rows_now.set(now):
+        slots = _slots(survey, None)
+        slots += [survey.patch(each, _narrow) for each in survey.matching(self._modulation.also_read_by)]
+        with compiled.eagerly(survey.compiled), patched(slots), current.modulation.set(_StandIn(keep, now)):
             return forward(replace(call, arguments=call.arguments | changes))
 
     def _serve(self, call: DenoiserCall, forward: Forward, found: list[tuple[Table, Any]]) -> Any:
-        spec, device = call.spec, call.arguments[call.spec.time].device
+        survey, device = call.survey, call.arguments[call.spec.time].device
         indexed = [(table.outputs, upload(rows, device)) for table, rows in found]
 
-        layers = dict(enumerate(spec.modulation))
+        layers = dict(enumerate(survey.modulation))
         due = layers.keys() & indexed[0][0].keys()
 
         def look_up(layer: int, *_: Any, **__: Any) -> Any:
@@ -199,11 +200,11 @@ class Tables(Layer):
             return _select([(outputs[layer], rows) for outputs, rows in indexed])
 
         with ExitStack() as stack:
-            if not self._is_serving:  # in turns, the first branch's pass holds the others'
-                stack.enter_context(spec.offloading.without([layers[layer] for layer in due]))
+            if not self._is_serving:  # block by block, the first branch's pass holds the others'
+                stack.enter_context(survey.offloading.without([layers[layer] for layer in due]))
                 stack.callback(setattr, self, "_is_serving", False)
                 self._is_serving = True
-            with patched(_slots(spec, found[0][0])), _current.set(look_up), compiled.tabled(look_up):
+            with patched(_slots(survey, found[0][0])), current.modulation.set(_StandIn(look_up)):
                 output = forward(call)
         if due:
             raise Unsupported("the denoiser does not call the modulation layers that it did")
@@ -224,24 +225,28 @@ def _select(found: list[tuple[Any, Tensor]]) -> Any:
     return gather(*trees) if isinstance(trees[0], Tensor) else tree_map(gather, *trees)
 
 
-def _slots(spec: DenoiserSpec, table: Table | None) -> list[Slot]:
+def _slots(survey: Survey, table: Table | None) -> list[Slot]:
     slots = []
-    for layer, module in enumerate(spec.time_path):
+    for layer, module in enumerate(survey.time_path):
         if table is None or layer in table.outputs:
-            is_traced = table and spec.compiled and layer < len(spec.modulation)
+            is_traced = table and survey.compiled and layer < len(survey.modulation)
             like = map_tensors(lambda y: y[0, 0], table.outputs[layer]) if table and is_traced else None  # one row's
-            slots.append(spec.patch(module, functools.partial(_modulate, compiled.token(layer), like)))
+            slots.append(survey.patch(module, _modulate, compiled.token(layer), like))
     return slots
 
 
+def _sources(survey: Survey) -> Parts:
+    return tuple(modules.walk(survey.time_path))
+
+
 def _modulate(token: Tensor, like: Any, stock: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    if (stand_in := current.modulation.value) is None:
+        return stock(x, *args, **kwargs)
     if torch.compiler.is_compiling():
-        if compiled.is_tabled.value and like is not None:
-            return compiled.modulation(token, x, like)
-    elif _current.value:
-        return _current.value(int(token), stock, x, *args, **kwargs)
-    return stock(x, *args, **kwargs)
+        return stock(x, *args, **kwargs) if like is None else compiled.modulation(token, x, like)
+    return stand_in.answer(int(token), stock, x, *args, **kwargs)
 
 
 def _narrow(stock: Any, x: Any, time: Tensor, /, *args: Any) -> Any:
-    return stock(x, time if _rows_now.value is None else time[_rows_now.value.to(time.device)], *args)
+    rows = current.modulation.value and current.modulation.value.rows
+    return stock(x, time if rows is None else time[rows.to(time.device)], *args)

@@ -1,0 +1,59 @@
+"""Where the user's own code can run in a pipeline's call. Only there can weights, arguments or latents be edited."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from ..common.modules import is_patched, library_class
+from . import internals
+
+PLUMBING = "cfgcache.", "torch.", "accelerate.", "peft.", "functools", "diffusers.hooks."
+
+
+class UserCode:
+    """Each flag implies those above it. A flag is raised as soon as the call shows it, and stays."""
+
+    between_steps = False  # a callback, or a scheduler or pipeline that is not diffusers' own
+    between_passes = False  # a hook, or a guider of the user's
+    owns_loop = False  # so it may also edit the latents
+
+    def __init__(self, pipe: Any, stock: type, arguments: Iterable[Any] | None) -> None:
+        """A loop written by hand has no `arguments`."""
+        scheduler, guider = getattr(pipe, "scheduler", None), getattr(pipe, "guider", None)
+        blocks = internals.modular_blocks(pipe)
+        self.is_modular = guider is not None or bool(blocks)  # diffusers' guiders hook the model between its passes
+        self.may_have_run = (  # by now; a callback first does when a step ends
+            arguments is None
+            or is_patched(stock, "__call__", "diffusers")
+            or _is_custom(pipe, stock)
+            or any(map(_is_custom, blocks))
+        )
+        is_stock_scheduler = not (_is_custom(scheduler) or is_patched(type(scheduler), "step", "diffusers"))
+        self.between_steps = self.may_have_run or not is_stock_scheduler or any(map(callable, arguments or ()))
+        if _is_custom(guider):
+            self.note_hook()
+        if any(map(_is_custom, internals.blocks_in_loops(blocks))):
+            self.between_passes = self.owns_loop = True
+
+    def note_hook(self) -> None:
+        self.may_have_run = self.between_steps = self.between_passes = True
+
+    def note_caller(self) -> None:
+        """Call it as the denoiser or the scheduler is called. A subclass may well leave the loop to diffusers."""
+        if self.between_steps and not self.owns_loop and caller() != "diffusers":
+            self.between_passes = self.owns_loop = True
+
+
+def caller() -> str:
+    """The package whose code has called into the model."""
+    frame: Any = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(PLUMBING):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "").partition(".")[0]
+
+
+def _is_custom(part: Any, kind: type | None = None) -> bool:
+    if part is None:
+        return False
+    is_shadowed = any(callable(getattr(type(part), name, None)) for name in vars(part))
+    return is_shadowed or library_class(kind or type(part), "diffusers") is None
