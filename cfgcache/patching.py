@@ -5,6 +5,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
+from operator import attrgetter
 from types import MethodType
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -33,25 +34,35 @@ class Patch:
     A wrapper that several threads add runs once, so it must pass straight through for a thread that has no run.
     """
 
+    signature: inspect.Signature | None = None
+
     def __init__(self, stock: Any, shadows_class: bool) -> None:
         self.__wrapped__ = self.call = stock
         self.shadows_class = shadows_class
-        self.wrappers: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []  # once for each user
+        self.wrappers: dict[Callable[..., Any], list[tuple[Any, ...]]] = {}  # with what each of its users bound
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.call(*args, **kwargs)
 
     def add(self, around: Callable[..., Any], bound: tuple[Any, ...] = ()) -> None:
-        if around not in dict(self.wrappers):
-            self.call = functools.partial(around, *bound, self.call)
-        self.wrappers.append((around, bound))
+        if around not in self.wrappers:
+            self.call = self._wrap(self.call, around, bound)
+        self.wrappers.setdefault(around, []).append(bound)
 
     def remove(self, around: Callable[..., Any]) -> None:
-        del self.wrappers[max(place for place, (each, _) in enumerate(self.wrappers) if each == around)]
-        call = self.__wrapped__
-        for each, bound in dict(self.wrappers).items():
-            call = functools.partial(each, *bound, call)
-        self.call = call
+        self.wrappers[around].pop()
+        if not self.wrappers[around]:
+            del self.wrappers[around]
+            call = self.__wrapped__
+            for each, (bound, *_) in self.wrappers.items():
+                call = self._wrap(call, each, bound)
+            self.call = call
+
+    def _wrap(self, inner: Any, around: Callable[..., Any], bound: tuple[Any, ...]) -> Any:
+        call: Any = functools.partial(around, *bound, inner)
+        if self.signature is not None:
+            call.__signature__ = self.signature
+        return call
 
     def __reduce__(self) -> Any:
         """A model copied in mid-call gets the stock object."""
@@ -83,14 +94,14 @@ class _ClassTable:
 @functools.lru_cache
 def _signed(kind: Any, is_traced: bool) -> type[Patch]:
     """For objects of that kind. diffusers picks a processor's arguments by `signature(processor.__call__)`."""
+    if not is_traced:  # it reads one in every layer and pass, which a finished signature makes ten times faster
+        signature = inspect.signature(MethodType(kind.__call__, kind))
+        return type("Patch", (Patch,), {"__call__": property(attrgetter("call")), "signature": signature})
 
     def call(self: Patch, /, *args: Any, **kwargs: Any) -> Any:
         return self.call(*args, **kwargs)
 
-    # A finished signature is much faster, but `torch.compile` cannot always read one.
-    vars(call).update(
-        {"__wrapped__": kind.__call__} if is_traced else {"__signature__": inspect.signature(kind.__call__)}
-    )
+    vars(call)["__wrapped__"] = kind.__call__
     return type("Patch", (Patch,), {"__call__": call})
 
 

@@ -3,6 +3,8 @@
 import functools
 import inspect
 from collections.abc import Callable, Collection, Hashable, Iterable
+from itertools import chain, filterfalse
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -26,6 +28,7 @@ _WATCHING_MODULES = {"torch.utils.module_tracker", "transformers.utils.output_ca
 # The private attributes that change a result: peft's switches, and diffusers' config and chunking.
 _ADAPTER_SWITCHES = "_active_adapter", "_disable_adapters"
 _SETTINGS = {*_ADAPTER_SWITCHES, "_internal_dict", "_chunk_size"}
+_children = attrgetter("_modules")
 LEFT_BY_CACHE_DIT = (
     "has a forward that cache-dit leaves behind even when it is disabled; load the model again, or before any "
     "offloading run: for module in pipe.transformer.modules(): vars(module).pop('forward', None)"
@@ -82,16 +85,19 @@ def diffusers_hooks(module: nn.Module) -> dict[str, Any]:
     return getattr(vars(module).get("_diffusers_hook"), "hooks", {})
 
 
-def walk(roots: Iterable[nn.Module], without: Callable[[str, nn.Module], bool] | None = None) -> list[nn.Module]:
+def walk(roots: Iterable[nn.Module], without: Callable[[str, Any], bool] | None = None) -> list[nn.Module]:
     """Each module once, breadth first. torch's own iterators are too slow to run in every call."""
-    found = list(dict.fromkeys(roots))
-    seen: set[nn.Module | None] = {None, *found}
-    for module in found:
-        for name, child in module._modules.items():
-            if child not in seen and not (without and without(name, child)):  # type: ignore[arg-type]
-                seen.add(child)
-                found.append(child)  # type: ignore[arg-type]
-    return found
+    found = level = dict.fromkeys(roots)
+    while level:
+        children: Iterable[Any] = chain.from_iterable(map(dict.values, map(_children, level)))
+        if without:
+            children = (
+                child for module in level for name, child in module._modules.items() if not without(name, child)
+            )
+        level = dict.fromkeys(filterfalse(found.__contains__, children))
+        level.pop(None, None)  # type: ignore[call-overload]
+        found = found | level
+    return list(found)
 
 
 def child_names(module: nn.Module) -> tuple[str, ...]:
@@ -100,7 +106,8 @@ def child_names(module: nn.Module) -> tuple[str, ...]:
 
 def tree_of(found: list[nn.Module]) -> Hashable:
     """Equal for two walks over the same names and classes."""
-    return *map(type, found), *[tuple(module._modules) for module in found]
+    children = list(map(_children, found))
+    return *map(type, found), *map(len, children), *chain.from_iterable(children)
 
 
 def customised(modules: Iterable[nn.Module]) -> list[nn.Module]:
@@ -188,10 +195,11 @@ def may_quantise(kind: type) -> bool:
 
 def quantises_its_input(module: nn.Module) -> bool:
     """Such a layer may take one scale, or one set of outliers, from all the tokens that it is given together."""
-    kind = type(module)
+    kind, weight = type(module), module._parameters.get("weight")
+    if kind is nn.Linear and type(weight) is nn.Parameter:
+        return False
     if kind.__module__.startswith("torch.ao.") or kind.__name__ in ("Linear8bitLt", "NVFP4Linear"):
         return True
-    weight = vars(module)["_parameters"].get("weight")
     return type(weight).__module__.startswith("torchao.") and any(
         getattr(weight, mark, None) is not None for mark in ("act_quant_kwargs", "input_quant_func")
     )

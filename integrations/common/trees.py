@@ -7,10 +7,12 @@ from torch import Size, Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils._pytree import tree_map as tree_map
 
+BARE = dict, list, tuple  # walked here, since pytree takes longer over them than a small kernel takes to launch
+
 
 def flatten(tree: Any) -> tuple[list[Any], Any]:
-    """The leaves and the structure. Most arguments are bare, and pytree is slow for those."""
-    return tree_flatten(tree) if isinstance(tree, (dict, list, tuple)) else ([tree], None)
+    """The leaves and the structure."""
+    return tree_flatten(tree) if isinstance(tree, BARE) else ([tree], None)
 
 
 def unflatten(parts: list[Any], structure: Any) -> Any:
@@ -18,6 +20,8 @@ def unflatten(parts: list[Any], structure: Any) -> Any:
 
 
 def leaves(tree: Any) -> list[Any]:
+    if type(tree) in BARE:
+        return [leaf for item in (tree.values() if type(tree) is dict else tree) for leaf in leaves(item)]
     return flatten(tree)[0]
 
 
@@ -35,9 +39,17 @@ def nbytes(tree: Any) -> int:
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
-    if isinstance(tree, Tensor):
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, tree)
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:
+    if not isinstance(tree, BARE) or (is_leaf and is_leaf(tree)):
         return function(tree)
-    return tree_map(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, tree)
+    if type(tree) is dict:
+        return {key: map_leaves(function, item, is_leaf) for key, item in tree.items()}
+    if type(tree) in BARE:
+        return type(tree)([map_leaves(function, item, is_leaf) for item in tree])
+    return tree_map(function, tree, is_leaf=is_leaf)
 
 
 def copied(tree: Any) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..common.fallback import Unsupported
-from ..common.trees import map_tensors, tree_map
+from ..common.trees import map_leaves, map_tensors, tree_map
 from .comparisons import same
 
 Arguments = dict[str, Any]  # a denoiser call's arguments, by name
@@ -20,10 +20,10 @@ def take_rows(tree: Any, rows: int, chosen: slice, listed: bool = False) -> Any:
 
     def is_batch(value: Any) -> bool:
         if isinstance(value, Tensor):
-            return value.ndim > 0 and len(value) == rows
+            return value.shape[:1] == (rows,)
         return isinstance(value, list) and len(value) == rows and (listed or not isinstance(value[0], Tensor))
 
-    return tree_map(lambda leaf: leaf[chosen] if is_batch(leaf) else leaf, tree, is_leaf=is_batch)
+    return map_leaves(lambda leaf: leaf[chosen] if is_batch(leaf) else leaf, tree, is_batch)
 
 
 def join_rows(outputs: Sequence[Any], listed: bool) -> Any:

@@ -32,6 +32,7 @@ class Branch:
     condition: dict[str, Snapshot]  # branches share the snapshot of an equal argument
     outline: dict[str, Any]  # of the arguments that move
     settled: bool  # false while it is new in a loop under way, when it may well change again
+    needs_own_pass: bool = False  # for a layer to compute again what it keeps for this branch
     slices: dict[tuple[int, int], "Branch"] = field(default_factory=dict)  # some of its rows, as branches
 
     @property
@@ -193,9 +194,9 @@ class Tracker:
         place = sum(made.spec is spec for made in self._made)
         is_last = change is None and all(due.spec is not spec for due in self._due)
         self._made.append(branch)
-        shared = self._context, self._comparisons, self._user_code, self._states
+        shared = spec, survey, self._context, self._comparisons, self._user_code, self._states
         where = self.step, place, is_last, change, self._batch
-        return DenoiserCall(spec, survey, *shared, branch, branch.key, arguments, *where)
+        return DenoiserCall(*shared, branch, branch.key, arguments, *where)
 
     def end_step(self, scheduler: Any, arguments: Arguments) -> None:
         """`arguments` are those of the scheduler's `step`."""
@@ -285,7 +286,10 @@ class Lookahead:
                 return [call]
         last, self._group, self._step, self.results = self._group, [call.branch], call.step, {}
         self._inputs = None if call.is_last else Snapshot(call.moving)
-        if last[:1] != [call.branch] or call.is_last or len(last) > MAX_BRANCHES or not all(b.settled for b in last):
+        is_steady = all(branch.settled and not branch.needs_own_pass for branch in last)
+        for branch in last:
+            branch.needs_own_pass = False
+        if last[:1] != [call.branch] or call.is_last or len(last) > MAX_BRANCHES or not is_steady:
             return [call]
         self._state = call.state_within_step()
         return [call, *map(call.for_branch, last[1:])]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..common.modules import edit_count
-from ..common.trees import copied, flatten, nbytes, tensors
+from ..common.trees import BARE, copied, nbytes, tensors
 
 CONFIRMATIONS = 2  # comparisons by value before a claim is trusted
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -28,7 +28,6 @@ class Snapshot:
         value = _plain(value)
         self.value = value if by_reference else copied(value)
         self.nbytes = 0 if by_reference else nbytes(value)
-        self._flat = flatten(self.value)
         self._edits = [edit_count(tensor) for tensor in tensors(self.value)]
         self._originals: dict[tuple[int, int], tuple[weakref.ref[Tensor], int]] = {}  # by place and identity
         self.add_original(value)
@@ -41,7 +40,7 @@ class Snapshot:
 
     def to_compare(self, value: Any, trusting: bool) -> Pairs | None:
         """The tensors that only their values can tell from this snapshot's. None if the host sees a difference."""
-        pairs = _pairs(self._flat, flatten(_plain(value)))
+        pairs = _pairs(self.value, _plain(value))
         if not pairs:
             return pairs
         doubtful = []
@@ -61,9 +60,10 @@ class Comparisons:
         self.trusting = trusting
         self._verdicts: dict[Hashable, tuple[bool, int]] = {}  # with the times in a row that each was reached
         self._gaps: list[Tensor] = []  # true where a trusted claim was wrong
+        self._held = True
 
     def same(self, claim: Hashable, a: Any, b: Any) -> bool:
-        return self.equal(claim, _pairs(flatten(a), flatten(b)))
+        return self.equal(claim, _pairs(a, b))
 
     def equal(self, claim: Hashable, pairs: Pairs | None) -> bool:
         """A claim of None is never trusted."""
@@ -78,13 +78,18 @@ class Comparisons:
         self._verdicts[claim] = verdict, streak + 1 if verdict == before else 1
         return verdict
 
+    def settle(self) -> None:
+        """Read the device's checks, and so free them. This waits for it."""
+        gaps, self._gaps = self._gaps, []
+        self._held &= not gaps or not torch.stack([gap.to(gaps[0].device) for gap in gaps]).any()
+
     def forget(self) -> None:
         self._verdicts.clear()
 
     def held(self) -> bool:
-        """Whether all that was trusted was so. This waits for the device."""
-        gaps, self._gaps = self._gaps, []
-        return not gaps or not torch.stack([gap.to(gaps[0].device) for gap in gaps]).any()
+        """Whether all that was trusted was so."""
+        self.settle()
+        return self._held
 
 
 def same(a: Any, b: Any) -> bool:
@@ -96,19 +101,16 @@ def _plain(value: Any) -> Any:
     return dict(value) if isinstance(value, dict) else value  # pytree does not look inside a subclass
 
 
-def _pairs(a: tuple[list[Any], Any], b: tuple[list[Any], Any]) -> Pairs | None:
-    """The tensors of two flattened trees, or None if anything but their values differs."""
-    if a[1] != b[1]:
+def _pairs(a: Any, b: Any) -> Pairs | None:
+    """The tensors of two trees, or None if anything but their values differs."""
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return [(a, b)] if (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device) else None
+    if type(a) is not type(b) or not isinstance(a, BARE):
+        return [] if a is b or (isinstance(a, (int, float, str)) and type(a) is type(b) and a == b) else None
+    if len(a) != len(b) or (isinstance(a, dict) and list(a) != list(b)):
         return None
-    pairs = []
-    for x, y in zip(a[0], b[0], strict=True):
-        if isinstance(x, Tensor) and isinstance(y, Tensor):
-            if (x.shape, x.dtype, x.device) != (y.shape, y.dtype, y.device):
-                return None
-            pairs.append((x, y))
-        elif x is not y and not (isinstance(x, (int, float, str, torch.Size)) and type(x) is type(y) and x == y):
-            return None
-    return pairs
+    found = list(map(_pairs, a.values(), b.values()) if isinstance(a, dict) else map(_pairs, a, b))
+    return None if None in found else [pair for pairs in found for pair in pairs or ()]
 
 
 def _differs(a: Tensor, b: Tensor) -> Tensor:

@@ -78,7 +78,7 @@ class PromptCacheScope:
         if self._glances.get(parts, glance) != glance:
             self.states.forget()
         self._glances[parts] = glance
-        if not self.keeps_kv:
+        if not self.keeps_kv:  # the models are fixed
             return id(parts[0]), glance
         state = self.states.get(parts, model)
         if state.doubt:

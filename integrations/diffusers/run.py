@@ -138,6 +138,7 @@ class Run:
         if self._user_code.between_steps and self._tracker.in_loop:
             return retrying(without_prompts, self._release)
         self._release()
+        self._comparisons.settle()
         return without_prompts()
 
     def _note_families(self, denoisers: list[DenoiserSpec]) -> None:

@@ -165,6 +165,6 @@ class Survey:
     def _change_from(self, earlier: "Survey") -> str | None:
         if self.modules != earlier.modules:
             return "the weights changed"
-        if (self.processors, self.backends) != (earlier.processors, earlier.backends):
+        if ([*map(type, self.processors)], self.backends) != ([*map(type, earlier.processors)], earlier.backends):
             return "an attention processor changed"
         return "a hook was added or removed" if self.inner_hooks != earlier.inner_hooks else None

@@ -113,7 +113,7 @@ def test_a_hook_that_edits_inside_the_denoiser(kind):
         attn.register_forward_pre_hook(edit_kwargs, with_kwargs=True)
     else:
         attn.to_v.register_forward_hook(edit_in_place if kind == "in place" else lambda _, args, out: weigh(out))
-    assert assert_falls_back(case, "edits its tensors").applied == []
+    assert assert_falls_back(case, "a hook on transformer_blocks.1.attn2").applied == []
 
 
 def test_a_global_hook_that_edits():
@@ -130,13 +130,26 @@ def test_a_hook_in_inference_mode():
     case = build("sana")
     case.denoiser.caption_norm.register_forward_hook(stress_a_word)
     with torch.inference_mode():
-        assert_falls_back(case, "inference mode would hide")
+        assert_falls_back(case, "a hook on caption_norm")
 
 
-def test_a_hook_away_from_the_text_may_edit():
+@pytest.mark.parametrize("path", ["caption_norm", "transformer_blocks.0.attn2.to_v", "transformer_blocks.1.attn2"])
+def test_a_hook_that_counts_its_calls_and_edits_only_late(path):
+    case, calls = build("sana"), []
+
+    def edit_the_third(module, args, out):
+        calls.append(None)
+        return out * 3 if len(calls) % 4 == 3 else None
+
+    case.denoiser.get_submodule(path).register_forward_hook(edit_the_third)
+    assert_falls_back(case, f"a hook on {path}", num_inference_steps=4)
+
+
+def test_a_hook_away_from_the_text_that_writes_to_a_weight_in_mid_pass():
     case = build("sana")
-    case.denoiser.transformer_blocks[0].ff.register_forward_hook(lambda _, args, out: 2 * out)
-    assert assert_exact(case).passes_from_cache == 2
+    weight = case.denoiser.transformer_blocks[1].attn2.to_v.weight
+    case.denoiser.transformer_blocks[0].ff.register_forward_hook(lambda *_: (weight.data.neg_(), None)[1])
+    assert_falls_back(case, "a hook on transformer_blocks.0.ff", num_inference_steps=4)
 
 
 def test_a_projection_of_the_users_own():

@@ -162,7 +162,7 @@ def test_instruct_pix2pix_rows_differ_by_their_image():
 def test_an_editing_hook_in_a_shared_unet_layer_sees_every_row():
     case = build("sd")
     case.denoiser.down_blocks[0].resnets[0].conv1.register_forward_hook(lambda _, args, out: out.cumsum(0))
-    assert assert_exact(case).applied == ["text K/V computed once"]
+    assert assert_falls_back(case, "a hook on down_blocks.0.resnets.0.conv1").applied == []
 
 
 @pytest.mark.parametrize("name", ["krea2", "lumina2", "z-image"])

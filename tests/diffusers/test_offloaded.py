@@ -160,12 +160,13 @@ def test_a_lora_on_the_modulation_that_a_callback_reweights(scale):
     case.denoiser.add_adapter(LoraConfig(r=4, target_modules=["norm1.linear", "to_v"], init_lora_weights=False))
 
     def reweight(pipe, step, *_):
-        pipe.transformer.set_adapters("default", 0.2 if step in (2, 3, 4) else 1.0)
+        pipe.transformer.set_adapters("default", 0.2 if 2 <= step < 7 else 1.0)
         return {}
 
-    call = {"callback_on_step_end": reweight, "joint_attention_kwargs": {"scale": scale}, "num_inference_steps": 6}
+    call = {"callback_on_step_end": reweight, "joint_attention_kwargs": {"scale": scale}, "num_inference_steps": 8}
     report, _, ours = compared(offload(case, "block"), **call)
-    assert set(modulation(ours)) == {4} and report.passes_packed == 4
+    # Each branch fills a table twice, and the one packed step that follows the change has none.
+    assert set(modulation(ours)) == {5} and report.passes_packed == 6
 
 
 @pytest.mark.parametrize("path", ["transformer_blocks.0.img_mod.1", "time_text_embed", "transformer_blocks.1"])
@@ -173,9 +174,9 @@ def test_a_hook_where_the_timestep_goes_sees_stocks_calls(path):
     case, seen = offload(build("qwen-image"), "leaf"), []
     case.denoiser.get_submodule(path).register_forward_hook(lambda module, args, output: seen.append(len(output)))
     expected = predictions(case)
-    with cfgcache.enable(case.pipe, pack=False) as handle:
+    with cfgcache.enable(case.pipe) as handle, pytest.warns(cfgcache.FallbackWarning):
         assert worst_error(predictions(case), expected) < 1e-4
-    assert seen[:6] == seen[6:] and f"{path} has a hook" in str(handle.report())
+    assert seen[:6] == seen[6:] and f"a hook on {path}" in str(handle.report())
 
 
 def test_a_layer_that_is_called_twice_is_left_to_stock():

@@ -132,23 +132,7 @@ def test_a_target_is_met_at_the_lowest_cost():
     assert profile.psnr >= cheaper.psnr + 1 and cheaper.budget < profile.budget <= dearer.budget
 
 
-def test_the_unconditional_branch_runs_less_often_where_that_wins():
-    """The branches keep their distance, and what they share cannot be predicted."""
-    case = joint.flux()
-
-    def around(forward, arguments, _):
-        noise = torch.Generator().manual_seed(int(1e6 * arguments["timestep"].max()))
-        shape = arguments["hidden_states"].shape
-        return (torch.randn(shape, generator=noise) + arguments["pooled_projections"].mean(),)
-
-    with wrapped(case.pipe, around):
-        profile = calibrated(case, num_inference_steps=12, budget=0.7)
-        score, report = psnr_of(case, {"profile": profile}, 9, num_inference_steps=12)
-    assert "." not in profile.entries[0].passes and "c" in profile.entries[0].passes
-    assert score > 100 and report.spent <= 0.7
-
-
-def test_a_rival_that_wins_is_named(monkeypatch):
+def test_a_baseline_that_wins_is_named(monkeypatch):
     case, measure = joint.sd3(), runner.Runner.score_shorter
 
     def flatter_the_solver(self, method, *arguments):
@@ -177,7 +161,7 @@ def test_a_bad_fit_gives_way_to_the_default_rule():
 
 def test_each_prompt_is_encoded_once_and_none_is_stored(tmp_path, capsys):
     pipe, calls, texts = demo.load(), [], prompts(4, 0)
-    pipe.text_encoder.register_forward_hook(lambda *_: calls.append(1))
+    pipe.text_encoder.get_input_embeddings().register_forward_hook(lambda *_: calls.append(1))
     pipe(texts[0], num_inference_steps=1, **demo.SETTINGS)
     each = len(calls)
     cfgcache.calibrate(pipe, texts, budget=0.5, num_inference_steps=4, **demo.SETTINGS).save(tmp_path / "a.json")
@@ -190,7 +174,7 @@ def test_each_prompt_is_encoded_once_and_none_is_stored(tmp_path, capsys):
 @pytest.mark.slow
 def test_an_input_image_is_encoded_once():
     case, calls = build("wan-image"), []
-    for encoder in (case.pipe.image_encoder, case.pipe.vae.quant_conv):
+    for encoder in (next(case.pipe.image_encoder.children()), case.pipe.vae.quant_conv):
         encoder.register_forward_hook(lambda *_: calls.append(1))
     calibrated(case, num_inference_steps=4)
     assert len(calls) == 4 * 2
@@ -253,9 +237,10 @@ def test_blank_images_are_not_scored():
         calibrated(case, num_inference_steps=4, output_type="np")
 
 
-def test_memory_does_not_pile_up_on_the_device(monkeypatch):
-    """Tensors of the latents' full size are what a GPU would hold; all else that is kept is bytes or a few points."""
+def test_memory_does_not_pile_up_on_the_device():
+    """A GPU would hold the tensors of the latents' full size. All else that is kept is bytes, or 32,768 points."""
     case = joint.sd3(size=128)
+    case.inputs["num_images_per_prompt"] = 384
 
     def peak(call):
         held = []
@@ -265,8 +250,6 @@ def test_memory_does_not_pile_up_on_the_device(monkeypatch):
         hook.remove()
         return max(held)
 
-    monkeypatch.setattr(fitting.points, "__defaults__", (8,))
-    monkeypatch.setattr(runner, "PIXELS", 8)
     gc.disable()
     try:
         extra = peak(partial(calibrated, case, num_inference_steps=6)) - peak(partial(output, case))

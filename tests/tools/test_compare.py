@@ -19,7 +19,7 @@ import cfgcache
 from cfgcache.cli import main
 from cfgcache.integrations.diffusers import demo
 from cfgcache.integrations.tools import flags
-from cfgcache.integrations.tools.compare import command, sheet, trial
+from cfgcache.integrations.tools.compare import sheet, trial
 from tests.fixtures import language
 from tests.fixtures.harness import build
 from tests.fixtures.profiles import calibrated, psnr_of
@@ -49,16 +49,17 @@ def test_the_first_run():
 
 def test_json_and_the_flags(capsys):
     flags = ["--negative-prompt", "red", "--steps", "3", "--scale", "3", "--seed", "7", "--out", "my sheet.jpg"]
-    result = compare(capsys, "a star", *flags)
-    assert result["max_difference"] < 0.05 and result["speedup"] > 0 and result["sheet"] == "my sheet.jpg"
-    assert (result["report"]["passes"], result["report"]["condition_tokens"]) == (3, 3 + 2)
+    exact = (result := compare(capsys, "a star", *flags))["exact"]
+    assert exact["max_difference"] < 0.05 and result["files"] == ["my sheet.jpg"]
+    assert exact["speedup"] == result["stock"]["seconds"] / exact["seconds"]
+    assert (exact["report"]["passes"], exact["report"]["condition_tokens"]) == (3, 3 + 2)
     assert Image.open("my sheet.jpg").format == "JPEG"
 
 
 def test_budgets_stand_beside_fewer_steps(capsys):
     result = compare(capsys, "a red star", "--budget", "0.75", "0.1", "--steps", "20")
     assert [(each["spent"], each["fewer_steps"]["steps"]) for each in result["budgets"]] == [(0.75, 15), (0.5, 10)]
-    assert all(result["psnr"] > each["psnr"] > each["fewer_steps"]["psnr"] for each in result["budgets"])
+    assert all(result["exact"]["psnr"] > each["psnr"] > each["fewer_steps"]["psnr"] for each in result["budgets"])
     assert Image.open("compare.png").height > 3 * 256
 
 
@@ -66,7 +67,8 @@ def test_a_video_model_from_a_folder(capsys):
     build("cosmos3").pipe.save_pretrained("my model")
     flags = ["--model", "my model", "--size", "64x32", "--frames", "5", "--steps", "2"]
     result = compare(capsys, "w1 {w2} $HOME 灯台\n" * 30, *flags)
-    assert result["report"]["families"] == ["Cosmos3"] and result["max_difference"] < 0.05 and not result["notes"]
+    exact = result["exact"]
+    assert exact["report"]["families"] == ["Cosmos3"] and exact["max_difference"] < 0.05 and not result["notes"]
     assert Image.open("compare.png").height > 4 * 128
     assert result["files"] == ["compare.png", "compare.webp"] and Image.open("compare.webp").n_frames == 5
 
@@ -75,7 +77,7 @@ def test_an_input_image(capsys):
     build("omnigen").pipe.save_pretrained("model")
     Image.new("LA", (51, 37)).save("in put.png")
     flags = ["--model", "model", "--image", "in put.png", "--size", "32", "--steps", "2"]
-    assert compare(capsys, "<img><|image_1|></img> дом 家 بيت", *flags)["report"]["passes_from_cache"] == 1
+    assert compare(capsys, "<img><|image_1|></img> дом 家 بيت", *flags)["exact"]["report"]["passes_from_cache"] == 1
 
 
 def test_images_as_people_have_them():
@@ -179,7 +181,7 @@ def test_the_function_shows_the_worst_of_several_prompts_and_seeds():
     prompts = [{"guidance_scale": 2.0}, {"guidance_scale": 9.0}]
     call = case.inputs | {"num_inference_steps": 12}
     comparison = cfgcache.compare(case.pipe, prompts, budget=0.9, seed=[3, 4], rounds=1, **call)
-    assert not handle.report().passes and comparison.to_dict()["report"]["exact"]
+    assert not handle.report().passes and comparison.to_dict()["exact"]["report"]["exact"]
     handle.disable()
     changes = {"num_inference_steps": 12, "output_type": "np"}
     scores = [psnr_of(case, {"budget": 0.9}, seed, **changes, **each)[0] for each in prompts for seed in (3, 4)]
@@ -192,7 +194,7 @@ def test_the_function_shows_the_worst_of_several_prompts_and_seeds():
 def test_latents_are_compared_but_not_drawn():
     case = build("sana")
     comparison = cfgcache.compare(case.pipe, case.inputs, num_inference_steps=2, output_type="latent", rounds=1)
-    assert comparison.to_dict()["max_difference"] < 0.05
+    assert comparison.to_dict()["exact"]["max_difference"] < 0.05
     with pytest.raises(ValueError, match="only images and videos"):
         comparison.save("a.png")
 
@@ -219,13 +221,6 @@ def test_a_profile_that_was_guided_by_a_negative_prompt_brings_a_blank_one():
     assert "negative_prompt" not in trial._fitted_arguments(profile, {"negative_prompt_embeds": None})
 
 
-def test_abbreviations_keep_their_meaning():
-    command.configure(parser := argparse.ArgumentParser())
-    options = parser.parse_args(["--see", "4", "--sc", "2", "--o", "a.png", "--pr", "guidance", "a star"])
-    assert (options.seed, options.scale, options.out, options.predict) == (4, 2, Path("a.png"), "guidance")
-    assert parser.parse_args([]).seed == 0 and options.prompts == ["a star"]
-
-
 @pytest.mark.filterwarnings("ignore::cfgcache.FallbackWarning")
 @pytest.mark.parametrize(("steps", "label"), [(4, "profile: "), (5, "spent 1.00: "), (16, "default rule: ")])
 def test_the_sheet_names_what_ran(steps, label):
@@ -233,4 +228,4 @@ def test_the_sheet_names_what_ran(steps, label):
     profile = calibrated(case, num_inference_steps=4, budget=0.75)
     call = case.inputs | {"num_inference_steps": steps}
     comparison = cfgcache.compare(case.pipe, {}, profile=profile, rounds=1, **call)
-    assert sheet._columns(comparison, comparison.rows[1])[1].label.startswith(label)
+    assert comparison._columns(comparison.rows[1])[1].label.startswith(label)

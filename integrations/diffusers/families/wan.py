@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...common.fallback import Unsupported
@@ -59,12 +58,9 @@ class WanImagePlan(WanPlan):
             k, v = attn.to_added_kv(x).chunk(2, dim=-1) if is_fused else (attn.add_k_proj(x), attn.add_v_proj(x))
             return attn.norm_added_k(k), v
 
-        keys, values = self.project(1, layer, attn.heads, list(image), to_kv)
-        self.image_cache.key_values_lens = [image.shape[1]] * len(image)
-        self.image_cache.key_cache[layer], self.image_cache.value_cache[layer] = (
-            torch.cat([*keys]),
-            torch.cat([*values]),
-        )
+        self.image_cache.key_values_lens = lengths = [image.shape[1]] * len(image)
+        keys, values = self.project(1, layer, attn.heads, image, lengths, to_kv)
+        self.image_cache.key_cache[layer], self.image_cache.value_cache[layer] = keys, values
 
     def look_up(self, layer: int, attn: Any, q: Tensor) -> Tensor:
         out = super().look_up(layer, attn, q)

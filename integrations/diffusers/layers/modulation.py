@@ -80,6 +80,8 @@ class PrecomputedModulation(Layer):
         times = call.arguments[call.spec.time].tolist()  # the one wait for the device
         times = times[: len(times) // len(call.parts or [call])]
         found = [self._find(part, times) for part in call.parts or [call]]
+        for part, table in zip(call.parts or [call], found, strict=True):
+            part.branch.needs_own_pass = call.is_packed and table is None
         if not call.is_packed and found == [None] and (table := self._plan(call, times)):
             return self._fill(call, forward, table, times)
         if None in found:

@@ -6,7 +6,7 @@ from typing import Any
 from cfgcache.context import Context
 
 from ...common.fallback import Unsupported, as_unsupported, attempt
-from ...common.trees import copied, nbytes
+from ...common.trees import copied, nbytes, tensors
 from .. import internals, obstacles
 from ..batching import Arguments, repeat_rows, take_rows
 from ..branches import Branch, DenoiserCall, Forward, Lookahead
@@ -80,7 +80,8 @@ class Packing(Layer):
             return False
         if self.context.options.pack is True:
             return True
-        if call.user_code.between_passes and not call.survey.offloading:
+        # On a GPU, a checksum of every weight launches about as many kernels as the pass that packing saves.
+        if call.user_code.between_passes and not (call.survey.offloading or tensors(call.latents)[0].is_cpu):
             if call.place:
                 self.context.explain(UNWATCHED)
             return False

@@ -1,12 +1,12 @@
 """Cross-attention whose keys depend on the prompt alone."""
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
+from collections.abc import Callable
+from itertools import accumulate, groupby, zip_longest
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from cfgcache.attention import KVSource, Layout, bias_is_cheap, compute_dtype, sdpa
 from cfgcache.cache import NaiveCache
@@ -44,7 +44,8 @@ class CrossPlan(AttentionPlan):
             self.text = F.pad(self.text, (0, 0, 0, text.shape[1] - self.text.shape[1]))
         self.attends = [length > 1 or not (self.answers_by_constant and own_kernel) for length in keys.lengths]
         self.cache.key_values_lens = [n * attends for n, attends in zip(keys.lengths, self.attends, strict=True)]
-        self.bias = None if keys.bias is None else self._rows(keys.bias.split_with_sizes(keys.lengths), True)
+        self._places: dict[tuple[Any, ...], Tensor] = {}
+        self.bias = None if keys.bias is None else self._rows(keys.bias)
         self._spans = [(attends, len(list(rows))) for attends, rows in groupby(self.attends)]
         self._sizes = [size for _, size in self._spans]
         self._asking = [place for place, (attends, _) in enumerate(self._spans) if attends]
@@ -111,33 +112,30 @@ class CrossPlan(AttentionPlan):
             k, v = attn.to_kv(text).chunk(2, dim=-1) if is_fused else (attn.to_k(text), attn.to_v(text))
             return k if attn.norm_k is None else attn.norm_k(k), v
 
-        texts = [row[:length] for row, length in zip(context, self.lengths, strict=True)]
-        keys, values = self.project(0, layer, attn.heads, texts, to_kv)
+        keys, values = self.project(0, layer, attn.heads, context, self.lengths, to_kv)
         if any(self.attends):
-            self.cache.key_cache[layer], self.cache.value_cache[layer] = (
-                self._rows(keys, True),
-                self._rows(values, True),
-            )
+            self.cache.key_cache[layer], self.cache.value_cache[layer] = self._rows(keys), self._rows(values)
         if not all(self.attends):
             sizes = [size * (not attends) for attends, size in self._spans]
             outputs = _project_out(attn, self._rows(values, False).flatten(1)[:, None]).split_with_sizes(sizes)
             self.constants[layer] = [output if size else None for output, size in zip(outputs, sizes, strict=True)]
 
-    def project(self, part: int, layer: int, heads: int, rows: list[Tensor], to_kv: Any) -> Iterator[Sequence[Tensor]]:
-        """The rows' keys, and their values. Only those that the prompt cache did not have are computed."""
+    def project(
+        self, part: int, layer: int, heads: int, context: Tensor, lengths: list[int], to_kv: Any
+    ) -> list[Tensor]:
+        """The rows' keys and their values, end to end. Only those that the prompt cache lacked are computed."""
         caches = [branch[part] for branch in self._branches]
-        pairs: list[Any] = [cache.read(layer) for cache in caches] or [None] * len(rows)
-        if missing := [place for place, pair in enumerate(pairs) if pair is None]:
-            sizes, fresh = (
-                [len(rows[place]) for place in missing],
-                to_kv(_cat([rows[place] for place in missing])[None]),
-            )
-            keys, values = (x[0].unflatten(1, (heads, -1)).split_with_sizes(sizes) for x in fresh)
-            for place, k, v in zip(missing, keys, values, strict=True):
-                pairs[place] = k, v
-                if caches:
-                    caches[place].key_cache[layer], caches[place].value_cache[layer] = k, v
-        return zip(*pairs, strict=True)
+        pairs: list[Any] = [cache.read(layer) for cache in caches]
+        wanted = [0 if pair else length for pair, length in zip_longest(pairs, lengths)]
+        if any(wanted):
+            tokens = self._select(context.flatten(0, 1), wanted, [context.shape[1]] * len(wanted))
+            fresh = [x.reshape(tokens.shape[0], heads, -1) for x in to_kv(tokens[None])]
+            if not caches:
+                return fresh
+            for place, (k, v) in enumerate(zip(*(x.split_with_sizes(wanted) for x in fresh), strict=True)):
+                if wanted[place]:
+                    caches[place].key_cache[layer], caches[place].value_cache[layer] = pairs[place] = k, v
+        return [torch.cat(rows) for rows in zip(*pairs, strict=True)]
 
     def uses_fused_weights(self, stock: Any, attn: Any) -> bool:
         return type(stock).__name__ == "FusedAttnProcessor2_0"
@@ -172,19 +170,28 @@ class CrossPlan(AttentionPlan):
         """Rows of one length are the usual case, where the host's time in `attend` would outweigh the saving."""
         if not self.is_on_sdpa(layer) or cache.kv_bits or len(set(cache.key_values_lens or ()) - {0}) > 1:
             return None
-        k, v = (x.unflatten(0, (len(q), -1)).transpose(1, 2) for x in cache.read(layer) or ())
+        k, v = (x.view(q.shape[0], -1, *x.shape[1:]).transpose(1, 2) for x in cache.read(layer) or ())
         if {q.dtype, k.dtype, v.dtype, q.dtype if bias is None else bias.dtype} != {compute_dtype(q)}:
             return None
         mask = None if bias is None else bias.to(q.device, copy=True).view(len(q), 1, 1, -1)
         return lambda queries: sdpa.kernel(queries, k, v, mask, False, None)
 
-    def _rows(self, by_row: Any, attends: bool) -> Tensor:
-        return _cat([row for row, flag in zip(by_row, self.attends, strict=True) if flag == attends])
+    def _rows(self, tokens: Tensor, attends: bool = True) -> Tensor:
+        """Of all rows' tokens, end to end, those of the rows that attend, or those of the others."""
+        wanted = [length * (flag == attends) for length, flag in zip(self.lengths, self.attends, strict=True)]
+        return self._select(tokens, wanted, self.lengths)
+
+    def _select(self, tokens: Tensor, wanted: list[int], sizes: list[int]) -> Tensor:
+        """So many tokens from the start of each row, in one operation. The rows lie end to end."""
+        if wanted == sizes:
+            return tokens
+        if (key := (*wanted, *sizes, tokens.device)) not in self._places:
+            starts = accumulate(sizes, initial=0)
+            places = [start + n for count, start in zip(wanted, starts, strict=False) for n in range(count)]
+            self._places[key] = torch.tensor(places, dtype=torch.long, device=tokens.device)
+        return tokens.index_select(0, self._places[key])
 
 
 def _project_out(attn: Any, mixed: Tensor) -> Tensor:
-    return attn.to_out[1](attn.to_out[0](mixed))
-
-
-def _cat(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+    linear, dropout = attn.to_out
+    return linear(mixed) if type(dropout) is nn.Dropout else dropout(linear(mixed))  # no plan runs beside a live one

@@ -83,7 +83,10 @@ class Stages:
         return found
 
     def _share(self, call: DenoiserCall, chains: list[Chain], names: str) -> Patches:
-        spec, source = call.spec, (call.spec, call.survey.revision)
+        spec = call.spec
+        # Where the user's code runs between passes, sharing across them takes a checksum of the whole model.
+        is_worth_it = not call.user_code.between_passes or (chains and spec.family and "" in spec.family.sources)
+        source = spec, call.survey.revision, call.state_within_step() if is_worth_it else None
         given = {name: x for name, x in sorted(call.arguments.items()) if x is not None and re.fullmatch(names, name)}
         now, last = _Inputs(given, call.rows, call.listed, (call.branch, call.key)), self._last.get(source)
         if chains and last and (rows := _find(call, now, last)):
@@ -97,8 +100,7 @@ class Stages:
         if chains and (period := _period(call, now)):
             self.sharing = "in a batch"
             found = {module: partial(_repeat, spec.is_users, now.rows, period) for chain in chains for module in chain}
-        # Beside the user's code, seeing that the weights have stayed would cost more than the stages do.
-        if call.is_last or call.user_code.between_passes or call.survey.compiled_whole or call.turn is not None:
+        if call.is_last or not is_worth_it or call.survey.compiled_whole or call.turn is not None:
             return found
         now.values, self._last = copied(given), {source: now}
         return found | {c[-1]: partial(_keep, spec.is_users, now.kept, c, found.get(c[-1])) for c in self._wanted}
