@@ -13,7 +13,7 @@ from torch import Tensor
 
 import cfgcache
 from cfgcache.budget import Profile
-from cfgcache.integrations.diffusers.layers.budget import loop
+from cfgcache.integrations.diffusers.layers.budget import planner
 from cfgcache.integrations.tools.calibrate import search
 from cfgcache.integrations.tools.schedulers import lenient, scheduler_like
 from tests.fixtures.trained import MODELS, Trained, each_psnr, psnr
@@ -23,7 +23,15 @@ from .tables import header, row
 
 STEPS = 40
 PRETRAINED = "google/ddpm-cifar10-32"
-COLUMNS = "Real steps", "Profile", "Its worst", "`profile.psnr`", "Default rule", "Fewer steps", "Fewer, better solver"
+COLUMNS = (
+    "Computed steps",
+    "Profile",
+    "Its worst",
+    "`profile.psnr`",
+    "Default rule",
+    "Fewer steps",
+    "Fewer, better solver",
+)
 
 
 class Cifar:
@@ -43,28 +51,28 @@ class Cifar:
 
 def drawn(model: Any, steps: int, **options: Any) -> Tensor:
     """The default rule's floor of computed steps is lifted, so that the costs are equal."""
-    with mock.patch.object(loop, "MIN_COMPUTED_STEPS", 3), cfgcache.enable(model.pipe, **options) as handle:
+    with mock.patch.object(planner, "MIN_COMPUTED_STEPS", 3), cfgcache.enable(model.pipe, **options) as handle:
         images = model.draw(steps)
     assert handle.report().spent <= handle.report().budget + 1e-6
     assert "profile" not in options or handle.report().expected_psnr
     return images
 
 
-def measure(labels: list[str], model: Any, stock: Tensor, steps: int, real: int, samples: int) -> dict[str, Tensor]:
-    profile, own = model.calibrate(samples, steps, budget=real / steps), model.pipe.scheduler
+def measure(labels: list[str], model: Any, stock: Tensor, steps: int, computed: int, samples: int) -> dict[str, Tensor]:
+    profile, own = model.calibrate(samples, steps, budget=computed / steps), model.pipe.scheduler
     images = {
         "profile": drawn(model, steps, profile=profile),
-        "default rule": drawn(model, steps, budget=real / steps),
-        "fewer steps": model.draw(real),
+        "default rule": drawn(model, steps, budget=computed / steps),
+        "fewer steps": model.draw(computed),
     }
     name = "DPMSolverMultistep" if isinstance(own, diffusers.UniPCMultistepScheduler) else "UniPC"
     with mock.patch.dict(vars(model.pipe), scheduler=lenient(scheduler_like(own, name))):
-        images[name] = model.draw(real)
+        images[name] = model.draw(computed)
     ours, *baselines = (each_psnr(each, stock) for each in images.values())
     figures = [
         f"{value:.1f}" for value in (ours.mean(), ours.min(), profile.psnr, *(each.mean() for each in baselines))
     ]
-    row(*labels, f"{real} of {steps}" + " (the rule)" * (not profile.entries[0].weights), *figures)
+    row(*labels, f"{computed} of {steps}" + " (the rule)" * (not profile.entries[0].weights), *figures)
     return images
 
 
@@ -72,11 +80,11 @@ def pretrained(options: argparse.Namespace) -> None:
     header(*COLUMNS)
     model = Cifar(options.images)
     stock = model.draw(STEPS)
-    for real in (13, 8):
-        images = measure([], model, stock, STEPS, real, options.samples)
+    for computed in (13, 8):
+        images = measure([], model, stock, STEPS, computed, options.samples)
     if options.plot:
         rows = {f"stock, {STEPS} steps": stock}
-        rows |= {f"{name}, {real} steps: {psnr(each, stock):.1f} dB": each for name, each in images.items()}
+        rows |= {f"{name}, {computed} steps: {psnr(each, stock):.1f} dB": each for name, each in images.items()}
         plot(rows, options.plot)
 
 
@@ -101,8 +109,8 @@ def targets(options: argparse.Namespace) -> None:
         model = Trained(name, options.images)
         for steps, counts in {STEPS: (20, 13, 10, 8), 8: (6,) * (name == "flow")}.items():
             stock = model.draw(steps)
-            for real in counts:
-                measure([MODELS[name]], model, stock, steps, real, options.samples)
+            for computed in counts:
+                measure([MODELS[name]], model, stock, steps, computed, options.samples)
 
 
 def samplers(options: argparse.Namespace) -> None:
@@ -119,37 +127,24 @@ def best_fit(model: Trained, samples: int, budget: float) -> Profile:
         return model.calibrate(samples, STEPS, budget=budget)
 
 
-def branches(options: argparse.Namespace) -> None:
-    """Profiles at one cost that are made to run the conditional branch alone in more and more steps."""
-    header("Model", "Passes", "Cost", "PSNR")
-    for name in options.models:
-        model = Trained(name, options.images)
-        stock = model.draw(STEPS)
-        for share in (0, *search.THINNED[:2]):
-            with mock.patch.multiple(search, RECIPES=[search.RECIPES[0]._replace(thinned=share)], THINNED=()):
-                profile = best_fit(model, 16, 0.5)
-            score = psnr(drawn(model, STEPS, profile=profile), stock)
-            row(MODELS[name], f"`{profile.entries[0].passes}`", f"{profile.budget:.3g}", f"{score:.1f}")
-
-
 def levels(options: argparse.Namespace) -> None:
     """The demo's profile for one shift of the noise levels, made to serve others."""
-    header("Real steps", "Shift", "Distance", "Profile", "Default rule")
+    header("Computed steps", "Shift", "Distance", "Profile", "Default rule")
     model = Trained("flow", options.images)
-    for real in (20, 10):
+    for computed in (20, 10):
         model.pipe.scheduler.set_shift(2.0)
-        (entry,) = best_fit(model, 16, real / STEPS).entries
+        (entry,) = best_fit(model, 16, computed / STEPS).entries
         profile, fitted = Profile((replace(entry, tolerance=1),)), entry.fitted_for
         for shift in (2.0, 1.99, 2.01, 1.97, 2.03, 1.92, 2.08):
             model.pipe.scheduler.set_shift(shift)
             stock = model.draw(STEPS)
             distance = fitted.distance(replace(fitted, levels=tuple(model.pipe.scheduler.sigmas[:STEPS].tolist())))
-            ours, rule = drawn(model, STEPS, profile=profile), drawn(model, STEPS, budget=real / STEPS)
-            row(real, shift, f"{distance:.4f}", f"{psnr(ours, stock):.1f}", f"{psnr(rule, stock):.1f}")
+            ours, rule = drawn(model, STEPS, profile=profile), drawn(model, STEPS, budget=computed / STEPS)
+            row(computed, shift, f"{distance:.4f}", f"{psnr(ours, stock):.1f}", f"{psnr(rule, stock):.1f}")
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (pretrained, targets, samplers, branches, levels)}
+    tables = {table.__name__: table for table in (pretrained, targets, samplers, levels)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=tables)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))

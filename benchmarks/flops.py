@@ -68,21 +68,23 @@ class RealMasks(TorchFunctionMode):
 
 def main() -> None:
     print(f"{STEPS} steps\n")
-    header("Workload", "Family", "Stock TFLOP", "FLOP ratio", "Cache MB in fp32")
+    header("Workload", "Family", "Stock TFLOP", "FLOP ratio", "Its share", "`report.work`", "Cache MB in fp32")
     for name in matching(REAL, sys.argv[1:]):
         case = weightless(REAL[name])
-        call = partial(case, output_type="latent")
+        call, reports = partial(case, output_type="latent"), []
         with RealMasks():
             stock = flops_of_a_full_call(call)
             # Plan as for half precision on a GPU, where cross-attention leaves runs of identical keys unfolded.
             with (
                 mock.patch.object(sdpa, "takes_fp32_bias", return_value=False),
                 mock.patch.object(joint, "_hides_a_token", return_value=torch.tensor(False)),  # it reads values
-                cfgcache.enable(case.pipe, strict=True) as handle,
+                cfgcache.enable(case.pipe, strict=True, on_report=reports.append),
             ):
                 ours = flops_of_a_full_call(call)
-        report = handle.report()
-        row(name, *report.families, f"{stock / 1e12:,.0f}", f"{stock / ours:.2f}x", f"{report.cache_bytes / 1e6:,.0f}")
+        two, three = (report.work for report in reports)  # extended to the whole call, as the counts are
+        report, work = reports[-1], (2 * two + (STEPS - 2) * (3 * three - 2 * two)) / STEPS
+        counts = f"{stock / 1e12:,.0f}", f"{stock / ours:.2f}x"
+        row(name, *report.families, *counts, f"{ours / stock:.0%}", f"{work:.0%}", f"{report.cache_bytes / 1e6:,.0f}")
 
 
 if __name__ == "__main__":

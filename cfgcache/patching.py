@@ -139,8 +139,9 @@ def patched(slots: Iterable[Slot]) -> Iterator[None]:
         with _lock:
             for table, key, around, bound, inherited, is_traced in slots:
                 current = table.get(key, inherited)
-                kind = _MethodPatch if isinstance(table, _ClassTable) else _signed(current.__class__, is_traced)
-                patch = _as_patch(current) or kind(current, key not in table)
+                if (patch := _as_patch(current)) is None:
+                    kind = _MethodPatch if isinstance(table, _ClassTable) else _signed(current.__class__, is_traced)
+                    patch = kind(current, key not in table)
                 patch.add(around, bound)
                 held.append((table, key, patch, around))
                 # A graph is guarded on a method's code, but on any other `forward`'s identity.

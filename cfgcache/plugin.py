@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 import sys
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -164,12 +165,14 @@ class Handle:
             if scope.changes is not None:
                 scope.report = context.report
         self._keep(context.report)
+        start = time.perf_counter()
         try:
             yield context
         except BaseException as error:
             context.report.error = f"{type(error).__name__}: {first_line(error)}"
             raise
         finally:
+            context.report.seconds = time.perf_counter() - start
             self._end(context)
 
     def _end(self, context: Context) -> None:

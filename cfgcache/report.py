@@ -47,20 +47,23 @@ class Report:
     prompt_cache_bytes: int = 0
     error: str | None = None
     steps: str = ""
+    seconds: float = 0.0
+    work: float = 1.0
+    next_step: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """A copy, as it would come back from JSON."""
         return asdict(self) | {"restarts": {str(step): reason for step, reason in self.restarts.items()}}
 
     def __str__(self) -> str:
+        families = f" ({', '.join(self.families)})" * bool(self.families)
         rows = {
-            "target": [self.target],
-            "failed": [self.error] if self.error else [],
-            "family": self.families,
+            "cfgcache": [self._headline()],
+            "try next": [self.next_step] if self.next_step else [],
+            "target": [self.target + families],
             "applied": self.applied or ["nothing"],
             "left on stock": self.fallbacks,
             "note": self.notes,
-            "result": [] if self.exact else ["not exact"],
         }
         is_budgeted = self.budget < 1 or self.profile is not None
         if is_budgeted:
@@ -85,8 +88,6 @@ class Report:
         for step, reason in self.restarts.items():
             steps.setdefault(reason, []).append(str(step))
         rows["restarts"] = [f"at step {', '.join(numbers)}: {reason}" for reason, numbers in steps.items()]
-        if self.stock_condition_tokens:
-            rows["condition tokens"] = [f"{self.condition_tokens:,} computed (stock: {self.stock_condition_tokens:,})"]
         if self.caches_built:
             rows |= {
                 "attention calls": [f"{count:,} {name}" for name, count in self.attention_calls.items()],
@@ -103,6 +104,15 @@ class Report:
         return "\n".join(
             f"{'' if index else label:<18}{line}" for label, lines in rows.items() for index, line in enumerate(lines)
         )
+
+    def _headline(self) -> str:
+        if self.error or not self.seconds:
+            return f"failed after {self.seconds:.3g} s with {self.error}" if self.error else "no call has ended yet"
+        if self.forwards:
+            share = f"{self.work:.0%} of stock's forwards"
+        else:
+            share = "about " * (self.work != self.spent) + f"{self.work:.0%} of stock's work"
+        return f"{self.seconds:.2f} s, {'exact' if self.exact else 'not exact'}, {share}"
 
 
 def first_line(error: BaseException) -> str:

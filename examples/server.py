@@ -3,7 +3,8 @@
     pip install ".[server]" && uvicorn examples.server:app
     curl localhost:8000/images -H 'content-type: application/json' -d '{"prompt": "a red boat", "budget": 0.5}'
 
-The answer has the PNG, in base64, and cfgcache's report.
+The answer has the PNG, in base64, and cfgcache's report. A hit in the prompt cache shows in the time and the report,
+so a request uses the cache only if it brings a secret `cache_salt`, and shares it only with those that bring the same.
 """
 
 import asyncio
@@ -37,6 +38,7 @@ class Job(BaseModel, extra="forbid", strict=True):
     seed: int = Field(0, ge=0, lt=2**63)
     steps: int = Field(20, ge=1, le=100)
     budget: float = Field(1.0, gt=0, le=1)
+    cache_salt: str | None = Field(None, min_length=16, max_length=200)  # too long to guess
 
 
 class Abandoned(Exception):
@@ -69,7 +71,8 @@ def draw(job: Job, gone: threading.Event) -> str:
 async def images(job: Job, request: Request) -> Any:
     gone = threading.Event()
     async with workers:
-        with handle.options(budget=job.budget):
+        cache = {"cache_salt": job.cache_salt} if job.cache_salt else {"prompt_cache": None}
+        with handle.options(budget=job.budget, **cache):
             drawing = asyncio.create_task(asyncio.to_thread(draw, job, gone))
             while not drawing.done():
                 if await request.is_disconnected():

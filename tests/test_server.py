@@ -23,6 +23,7 @@ httpx, uvicorn = pytest.importorskip("httpx"), pytest.importorskip("uvicorn")
 pytestmark = pytest.mark.slow
 
 PROMPTS = "a red boat", "a lighthouse at dusk", "a green tree in the snow"
+SALT = "one client's secret"
 
 
 @pytest.fixture(scope="module")
@@ -49,14 +50,14 @@ def test_200_mixed_requests(service, monkeypatch):
     stock = copy.copy(example["pipe"])
 
     @functools.cache
-    def twin(prompt, seed, steps):
+    def twin(prompt, seed, steps, cache_salt):
         generator = torch.Generator().manual_seed(seed)
         return np.array(stock(prompt, "", num_inference_steps=steps, generator=generator, **demo.SETTINGS)[0][0], int)
 
     def job(index):
         kinds = {0: {"steps": 100}, 1: {"steps": 20, "budget": 0.5}, 2: {"steps": 0}}
         usual = {"prompt": rng.choice(PROMPTS), "seed": rng.randrange(2), "steps": rng.choice([2, 3])}
-        return usual | kinds.get(index % 20, {})
+        return usual | {"cache_salt": SALT} | kinds.get(index % 20, {})
 
     async def send(client, slots, job):
         async with slots:
@@ -87,6 +88,17 @@ def test_200_mixed_requests(service, monkeypatch):
     assert sum(report.prompt_cache_misses for report in reports) <= 2 * 2 * (len(PROMPTS) + 1)
 
 
+def test_a_client_learns_nothing_of_what_others_asked(service):
+    def cache_use(prompt, **salt):
+        report = httpx.post(service[1], json={"prompt": prompt, "steps": 2} | salt, trust_env=False).json()["report"]
+        return [report[f"prompt_cache_{name}"] for name in ("hits", "misses", "bytes")], report["condition_tokens"]
+
+    first = cache_use("a blue car", cache_salt="alice" * 4)
+    assert cache_use("a blue car", cache_salt="bob" * 6) == first and first[0][0] == 0 < first[0][1]
+    assert cache_use("a blue car") == cache_use("a blue car") == ([0, 0, 0], first[1])
+    assert cache_use("a blue car", cache_salt="alice" * 4)[0] == [first[0][1], 0, first[0][2]]
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
@@ -98,6 +110,7 @@ def test_200_mixed_requests(service, monkeypatch):
         ('{"prompt": "a boat", "seed": 1e30}', "seed"),
         ('{"prompt": "\\ud800"}', "prompt"),
         ('{"prompt": "a boat", "sede": 1}', "sede"),
+        ('{"prompt": "a boat", "cache_salt": "1"}', "cache_salt"),
     ],
 )
 def test_a_bad_request_is_told_the_cause(service, body, cause):

@@ -1,6 +1,7 @@
 """Places a run's computed steps where prediction is hardest, from its noise levels alone."""
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import pairwise
@@ -33,6 +34,11 @@ def segments(passes: str) -> list[range]:
 
 def as_passes(computed: Collection[int], length: int, others: str = SKIPPED) -> str:
     return "".join(FULL if step in computed else others for step in range(length))
+
+
+def computed_count(affordable: float, length: int, least: int = MIN_COMPUTED_STEPS) -> int:
+    """The steps that the rule computes in full, where a budget pays for so many."""
+    return min(max(math.floor(affordable + 1e-6), least), length)
 
 
 def _progress(start: float, level: float) -> float:

@@ -52,7 +52,7 @@ def checksum(weights: Sequence[Tensor]) -> bytes:
 def keyed_sums(weight: Tensor) -> list[Tensor]:
     """Each row's 32-bit words times random 64-bit keys. Two rows that differ have one sum with a chance of 2**-32."""
     flat = _bytes(weight)
-    words = flat if len(flat) % 4 or flat.storage_offset() % 4 else flat.view(torch.int32)
+    words = flat if len(flat) % 4 else (flat.clone() if flat.storage_offset() % 4 else flat).view(torch.int32)
     keys, rest = _keys(words.device), len(words) % ROW
     sums = [(rows * keys).sum(1) for rows in words[rest:].view(-1, ROW).split(ROWS) if len(rows)]
     return [*sums, (words[:rest] * keys[:rest]).sum(0, keepdim=True)] if rest else sums

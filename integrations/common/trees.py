@@ -20,9 +20,12 @@ def unflatten(parts: list[Any], structure: Any) -> Any:
 
 
 def leaves(tree: Any) -> list[Any]:
-    if type(tree) in BARE:
-        return [leaf for item in (tree.values() if type(tree) is dict else tree) for leaf in leaves(item)]
-    return flatten(tree)[0]
+    if type(tree) not in BARE:
+        return flatten(tree)[0]
+    found = []
+    for item in tree.values() if type(tree) is dict else tree:
+        found += leaves(item) if isinstance(item, BARE) else [item]
+    return found
 
 
 def tensors(tree: Any) -> list[Tensor]:

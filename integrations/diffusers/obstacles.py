@@ -91,9 +91,9 @@ def to_sharing(survey: Survey) -> str | None:
     """What in the whole model could treat a row or a call by its place, against what packing and stages assume."""
     if survey.block_cache:
         return f"the denoiser has a cache of its own ({survey.block_cache})"
-    if _foreign(survey):
+    if survey.foreign:
         return "a module is not one that cfgcache knows"
-    if _quantising(survey):
+    if survey.quantising:
         return "a layer quantises its input"
     is_unknown = _unknown_processor(survey, survey.processors)
     return "an attention processor is not one that cfgcache knows" if is_unknown else None
@@ -110,9 +110,9 @@ def _other_code(survey: Survey, matters: Callable[[str], bool]) -> str | None:
     # A hook may count its calls, edit only in some steps, or write to a weight in the middle of a pass.
     for module in survey.inner_hooks:
         return f"a hook on {survey.name_of(module)} must see stock's calls; remove it, or move it outside the denoiser"
-    for name in filter(matters, map(survey.name_of, _foreign(survey))):
+    for name in filter(matters, map(survey.name_of, survey.foreign)):
         return f"{name} has a forward from outside diffusers"
-    for name in filter(matters, map(survey.name_of, _quantising(survey))):
+    for name in filter(matters, map(survey.name_of, survey.quantising)):
         return f"{name} quantises its input, by a scale that other tokens may share"
     for module in survey.customised:
         is_cached = survey.block_cache and _returns_image_tokens(survey, survey.name_of(module))
@@ -120,17 +120,6 @@ def _other_code(survey: Survey, matters: Callable[[str], bool]) -> str | None:
             cause = f" ({survey.block_cache})" if survey.block_cache and "replaced" in what else ""
             return f"{survey.name_of(module)} {what}{cause}"
     return None
-
-
-def _foreign(survey: Survey) -> list[nn.Module]:
-    def is_foreign(kind: Any) -> bool:
-        return not modules.is_library_code(kind.forward, "diffusers")
-
-    return [] if survey.spec.is_users else survey.of_kind(is_foreign)
-
-
-def _quantising(survey: Survey) -> list[nn.Module]:
-    return list(filter(modules.quantises_its_input, survey.of_kind(modules.may_quantise)))
 
 
 def _unknown_processor(survey: Survey, processors: list[Any]) -> type | None:

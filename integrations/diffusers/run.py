@@ -18,6 +18,7 @@ from ..common import modules
 from ..common.changes import States
 from ..common.fallback import as_unsupported, attempt, is_out_of_memory, retrying
 from . import current
+from .advice import next_step
 from .batching import Arguments
 from .branches import DenoiserCall, Tracker
 from .comparisons import Comparisons
@@ -75,6 +76,7 @@ class Run:
         self._surveys: dict[DenoiserSpec, Survey] = {}
         self._interception = Interception(self)
         self._inside = False  # a model's forward
+        self._rows = 0  # that the pipeline has asked its denoisers for
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -82,6 +84,8 @@ class Run:
         try:
             with self._interception.installed(list(self._specs), self._prompts.cache):
                 yield
+            report.work = max(report.spent - self._stack.kv_cache.rows_saved / max(self._rows, 1), 0)
+            report.next_step = self._next_step()
             if self.by_hand and self._specs and not report.passes:
                 report.notes.append(NO_PASS)
             elif self._budget:
@@ -152,6 +156,11 @@ class Run:
                 unknown(f"{type(spec.model).__name__} is not of a supported family")
         context.report.families = list(dict.fromkeys(spec.family.name for spec in denoisers if spec.family))
 
+    def _next_step(self) -> str | None:
+        if not self._tracker.step or any(each.block_cache for each in self._surveys.values()):
+            return None
+        return next_step(self._context.report, self._tracker.step)
+
     def _survey(self, spec: DenoiserSpec) -> Survey:
         """Whatever the user's code may have changed since the last pass is looked at again."""
         user_code, survey = self._user_code, self._surveys.get(spec)
@@ -169,7 +178,9 @@ class Run:
     def _answer(self, survey: Survey, arguments: Arguments, stock: Callable[[DenoiserCall], Any]) -> Any:
         report = self._context.report
         built = report.caches_built
-        output = self._stack(self._tracker.recognise(survey, arguments), stock)
+        call = self._tracker.recognise(survey, arguments)
+        self._rows += call.rows * (not survey.spec.is_controlnet)
+        output = self._stack(call, stock)
         if self._tracker.steady_steps < 3 or report.caches_built > built:
             held = self._tracker.nbytes + sum(layer.nbytes for layer in self._stack.all)
             if held > report.cache_bytes and survey.spec.family:

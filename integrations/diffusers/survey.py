@@ -58,6 +58,7 @@ class Survey:
         self.backends = [internals.chosen_backend(unpatched(attn.processor)) for attn in self.layers]
         self.is_stale = False  # once the user's code has run
         self.verdicts: dict[Any, str | None] = {}  # of `obstacles`
+        self._shares: dict[tuple[Chain, ...], float] = {}
         self._chains: dict[tuple[Stage, ...], list[Chain]] = {}
 
         self.customised = custom = modules.customised(found)
@@ -83,7 +84,7 @@ class Survey:
     def name_of(self, module: nn.Module | None) -> str:
         return "every module" if module is None else self._names[module] or ROOT
 
-    def of_kind(self, wanted: Callable[[type], bool]) -> list[Any]:
+    def of_kind(self, wanted: Callable[[Any], bool]) -> list[Any]:
         return [self.modules[place] for kind, places in self._outline.kinds.items() if wanted(kind) for place in places]
 
     def matching(self, pattern: str) -> Chain:
@@ -93,6 +94,12 @@ class Survey:
         if stages not in self._chains:
             self._chains[stages] = [chain for stage in stages for chain in self._resolve(stage) if chain]
         return self._chains[stages]
+
+    def share_of(self, chains: tuple[Chain, ...]) -> float:
+        """Of the model, by the count of modules."""
+        if chains not in self._shares:
+            self._shares[chains] = len(modules.walk(each for chain in chains for each in chain)) / len(self.modules)
+        return self._shares[chains]
 
     def shapes_cache(self, name: str) -> bool:
         """Whether a plan may read this argument. In code that we have not tested, any may matter."""
@@ -115,6 +122,16 @@ class Survey:
     @functools.cached_property
     def is_tested(self) -> bool:
         return self.spec.is_users or all(map(sources.is_tested, self.kinds))
+
+    @functools.cached_property
+    def foreign(self) -> list[nn.Module]:
+        """The modules whose class has a forward from outside the libraries."""
+        is_trusted = self.spec.is_users
+        return [] if is_trusted else self.of_kind(lambda kind: not modules.is_library_code(kind.forward, "diffusers"))
+
+    @functools.cached_property
+    def quantising(self) -> list[nn.Module]:
+        return list(filter(modules.quantises_its_input, self.of_kind(modules.may_quantise)))
 
     @functools.cached_property
     def offloading(self) -> Offloading:

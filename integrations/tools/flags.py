@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -113,7 +114,7 @@ def load_pipeline(options: argparse.Namespace, device: torch.device, dtype: torc
     model = options.model
     for library in (diffusers, transformers):
         library.utils.logging.set_verbosity_error()
-        if model is None:
+        if model is None or not sys.stderr.isatty():
             library.utils.logging.disable_progress_bar()
     name = f"{model or 'the demo model'}{' for input images' * bool(options.image)}"
     with _attempt(f"load {name}"):

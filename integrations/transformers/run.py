@@ -83,7 +83,9 @@ class Run:
             output = type(self._model).generate(self._view, *args, **kwargs)
         finally:
             self._view = None  # a cycle would keep the model alive
-        if not self._context.report.passes and not self._context.report.fallbacks:
+        if (report := self._context.report).passes:
+            report.work = report.forwards / report.passes
+        elif not report.fallbacks:
             self._context.fall_back(_OWN_LOOP)
         return output
 

@@ -284,7 +284,7 @@ def test_unguided_flux_has_nothing_to_save_and_is_pointed_to_the_budget(compile_
     if compile_it:
         compiled(case, "blocks")
     with cfgcache.enable(case.pipe, strict=True) as handle:
-        case()
+        case(num_inference_steps=20)
     assert not handle.report().fallbacks and "budget=0.5" in str(handle.report())
 
 

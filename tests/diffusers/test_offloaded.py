@@ -95,7 +95,7 @@ def test_weight_bytes_of_28_steps_at_real_proportions(name, changes, real, targe
 
 def test_what_has_nothing_to_save_says_so():
     report, stock, ours = compared(offload(build("ernie-image"), "block"))
-    assert ours == stock and "nothing exact to save" in str(report) and "budget=" in str(report)
+    assert ours == stock and "nothing exact to save" in str(report) and "try next" in str(report)
 
 
 def test_tables_are_on_by_default_only_where_they_pay():

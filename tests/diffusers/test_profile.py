@@ -40,6 +40,16 @@ def test_the_released_file_still_gives_its_quality():
     assert "version1.json, expected PSNR 47.4 dB" in str(report)
 
 
+def test_a_released_profile_with_steps_on_the_conditional_branch_alone_still_runs():
+    pipe, call = demo.load(), demo.SETTINGS | {"prompt": "a red boat at dusk", "num_inference_steps": 12}
+    path = Path(__file__).parents[1] / "fixtures" / "version1_per_branch.json"
+    stock = pipe(**call, generator=torch.Generator().manual_seed(77), output_type="pt")[0]
+    with cfgcache.enable(pipe, profile=path, strict=True) as handle:
+        ours = pipe(**call, generator=torch.Generator().manual_seed(77), output_type="pt")[0]
+    assert handle.report().steps == cfgcache.Profile.load(path).entries[0].passes and handle.report().passes_shrunk
+    assert -10 * math.log10((ours - stock).square().mean()) == pytest.approx(42.42, abs=0.1)
+
+
 def other_shift(case):
     case.pipe.scheduler.register_to_config(flow_shift=5.0)
 

@@ -20,6 +20,7 @@ from tests.fixtures.pipelines import Case, noise_image, words
 from tests.fixtures.prompted import stock_twin
 from tests.fixtures.setups import CPU
 
+VALUES = "v_proj.weight", "attn2.to_v.weight"
 WITH_ENCODERS = {
     "sd": prompted.stable_diffusion,
     "sdxl": prompted.sdxl,
@@ -366,6 +367,32 @@ def test_a_block_of_options_can_go_without_the_cache():
             assert uses(handle) == (4, 0)
         case()
         assert uses(handle) == (0, 4)
+
+
+def test_calls_share_the_cache_only_within_a_salt():
+    case, seen = prompted.stable_diffusion(), []
+    with cfgcache.enable(case.pipe, prompt_cache="10MB") as handle:
+        for salt in ("a", "b", None, "a"):
+            with handle.options(cache_salt=salt):
+                assert_stocks(case)
+                seen.append((*uses(handle), handle.report().prompt_cache_bytes))
+        for bad in ("", 7):
+            with pytest.raises(ValueError, match="cache_salt must be"), handle.options(cache_salt=bad):
+                pass
+    assert seen == [(0, 4, held := seen[0][2])] * 3 + [(4, 0, held)]
+
+
+@pytest.mark.parametrize("part", ["text_encoder", "unet"])
+@pytest.mark.parametrize("edit", ["two signs", "rolled"])
+def test_an_edit_that_keeps_a_rows_sum_is_a_miss(part, edit):
+    case = prompted.stable_diffusion()
+    weight = [x for name, x in getattr(case.pipe, part).named_parameters() if name.endswith(VALUES)][-1]
+    with cfgcache.enable(case.pipe, prompt_cache="10MB") as handle:
+        case()
+        weight.data[2] = weight.data[2].roll(2) if edit == "rolled" else weight.data[2]
+        weight.data[2, [1, 3]] *= -1 if edit == "two signs" else 1
+        assert_stocks(case)
+    assert uses(handle) == ((0, 4) if part == "text_encoder" else (2, 2))
 
 
 @pytest.mark.parametrize("size", ["lots", "1", "-1GB", "infGB", "nanMB", "", -1, True, 1e9])

@@ -81,16 +81,15 @@ def test_beside_a_callback_every_step_is_compared_by_value():
     assert handle.report().passes_packed > 3
 
 
-def test_after_misplaced_trust_the_call_is_made_again(monkeypatch):
+def part_late(scheduler):
     """As a later diffusers might: late in the loop, the branches of one batch get different latents."""
-    case = build("sd")
-    scheduler = type(case.pipe.scheduler)
     scale = scheduler.scale_model_input
+    return lambda self, x, time: scale(self, x, time) + (time < 300) * torch.arange(len(x)).view(-1, 1, 1, 1)
 
-    def part_late(self, sample, timestep):
-        return scale(self, sample, timestep) + (timestep < 300) * torch.arange(len(sample)).view(-1, 1, 1, 1)
 
-    monkeypatch.setattr(scheduler, "scale_model_input", part_late)
+def test_after_misplaced_trust_the_call_is_made_again(monkeypatch):
+    case = build("sd")
+    monkeypatch.setattr(type(case.pipe.scheduler), "scale_model_input", part_late(type(case.pipe.scheduler)))
     expected = predictions(case, num_inference_steps=10)
     with cfgcache.enable(case.pipe, strict=True) as handle:
         assert worst_error(predictions(case, num_inference_steps=10)[10:], expected) < 1e-4
@@ -99,10 +98,31 @@ def test_after_misplaced_trust_the_call_is_made_again(monkeypatch):
     assert "image stages shared" in handle.report().applied
 
 
-def test_infinities_do_not_hide_misplaced_trust():
+@pytest.mark.parametrize("given", ["a generator", "the global seed", "latents"])
+def test_the_call_that_is_made_again_draws_the_same_noise(given, monkeypatch):
+    case = build("sd")
+    case.pipe.scheduler = diffusers.EulerAncestralDiscreteScheduler()
+    monkeypatch.setattr(type(case.pipe.scheduler), "scale_model_input", part_late(type(case.pipe.scheduler)))
+
+    def draw():
+        torch.manual_seed(5)
+        own = {
+            "a generator": {"generator": torch.Generator().manual_seed(3)},
+            "latents": {"latents": torch.ones(1, 4, 8, 8)},
+        }
+        return case.pipe(**case.inputs | own.get(given, {}) | {"num_inference_steps": 10, "output_type": "latent"})[0]
+
+    expected, state = draw(), torch.get_rng_state()
+    with cfgcache.enable(case.pipe, strict=True) as handle:
+        assert worst_error([draw()], [expected]) < 1e-4 and torch.equal(torch.get_rng_state(), state)
+    assert "ran twice" in str(handle.report())
+
+
+@pytest.mark.parametrize("other", [1, torch.nan])
+def test_neither_infinity_nor_nan_hides_misplaced_trust(other):
     comparisons, mask = Comparisons(trusting=True), torch.tensor([0, -torch.inf])
     assert all(comparisons.same("claim", mask, mask.clone()) for _ in range(3)) and comparisons.held()
-    assert comparisons.same("claim", mask, mask + 1) and not comparisons.held()
+    assert comparisons.same("claim", mask, mask + other) and not comparisons.held()
 
 
 @pytest.mark.parametrize("place", ["__call__", "step", "a hook on another model"])

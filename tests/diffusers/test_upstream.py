@@ -1,7 +1,9 @@
 """diffusers changes every few weeks. No change may give a wrong result that is reported as exact."""
 
+import importlib.util
 import subprocess
 import sys
+from pathlib import Path
 
 import diffusers
 import pytest
@@ -9,6 +11,7 @@ import torch
 from diffusers.models.transformers import transformer_ltx, transformer_lumina2, transformer_qwenimage
 
 import cfgcache
+from cfgcache.integrations.diffusers import sources
 from tests.fixtures.counting import count_flops
 from tests.fixtures.harness import (
     CASES,
@@ -21,6 +24,7 @@ from tests.fixtures.harness import (
     rewritten,
     worst_error,
 )
+from tests.fixtures.sources import installed_keys
 
 QUICK = [*ONE_PER_FAMILY, "flux", "krea2"]
 
@@ -157,3 +161,21 @@ def test_the_rest_works_without(missing, program):
     first = "import diffusers.models.transformers; " * (missing != "diffusers")
     lines = f"import sys, torch; {first}sys.modules[{missing!r}] = None; import cfgcache", program
     subprocess.run([sys.executable, "-c", "\n".join([*lines, "assert handle.report().applied"])], check=True)
+
+
+def test_the_listed_sources_are_those_that_the_suite_runs_against():
+    if diffusers.__version__ != "0.43.0":
+        pytest.skip("once the suite passes on this release, add it with python -m tests.fixtures.sources")
+    assert installed_keys() <= set(sources.TESTED.read_text().split())
+
+
+@pytest.mark.parametrize(("edited", "is_tested"), [("# a new comment", True), ("attn.to_v(", False)])
+def test_a_release_is_judged_by_the_source_that_runs(edited, is_tested, tmp_path, monkeypatch):
+    text = Path(transformer_ltx.__file__).read_text()
+    (file := tmp_path / "ltx.py").write_text(
+        f"{edited}\n{text}" if is_tested else text.replace(edited, f"2 * {edited}")
+    )
+    spec = importlib.util.spec_from_file_location(transformer_ltx.__name__, file)
+    monkeypatch.setitem(sys.modules, spec.name, module := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module)
+    assert sources.is_tested(module.LTXVideoAttnProcessor) == is_tested and sources.is_tested(module.LTXAttention)

@@ -61,7 +61,7 @@ def test_pipeline_gives_stocks_predictions(name):
     assert all(outcome.reason in reason for reason in report.fallbacks)
     warned = any(warning.category is cfgcache.FallbackWarning for warning in caught)
     assert warned == bool(outcome.reason and not outcome.applied)
-    assert any("budget=" in note for note in report.notes) != bool(outcome.applied)
+    assert any("nothing exact" in note for note in report.notes) == (not (outcome.applied or report.fallbacks))
     if outcome.applied:
         assert not unheeded_inputs(case, expected[0]), "an error in these would go unseen"
 

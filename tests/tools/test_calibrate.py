@@ -165,10 +165,24 @@ def test_each_prompt_is_encoded_once_and_none_is_stored(tmp_path, capsys):
     pipe(texts[0], num_inference_steps=1, **demo.SETTINGS)
     each = len(calls)
     cfgcache.calibrate(pipe, texts, budget=0.5, num_inference_steps=4, **demo.SETTINGS).save(tmp_path / "a.json")
-    assert len(calls) == 5 * each
+    assert len(calls) == each + 4 + 1  # they share one negative prompt
     saved = (tmp_path / "a.json").read_text()
     assert not any(text in saved for text in [*texts, str(demo.FOLDER)])
-    assert "calibrated: 100%" in (progress := capsys.readouterr().err) and "left" in progress
+    assert "calibrated: 100%" in (progress := capsys.readouterr().err) and "left" in progress and len(progress) < 1500
+
+
+def test_a_prompt_rewriter_samples_once_and_leaves_the_random_state_as_it_would():
+    case, calls, draws = build("sana"), [], {}
+    vars(case.pipe)["rewriter"] = rewriter = language.build()
+    rewriter.model.register_forward_hook(lambda *_: calls.append(1))
+
+    def rewrite(*_, **__):
+        tokens = rewriter.generate(torch.tensor([[5]]), do_sample=True, min_new_tokens=3, max_new_tokens=3)
+        draws.setdefault(torch.initial_seed(), set()).add((*tokens[0].tolist(), torch.rand(1).item()))
+
+    case.pipe.check_inputs = rewrite
+    calibrated(case, num_inference_steps=4)
+    assert len(calls) == 4 * 3 and [len(each) for each in draws.values()] == [1] * 4
 
 
 @pytest.mark.slow
@@ -239,8 +253,7 @@ def test_blank_images_are_not_scored():
 
 def test_memory_does_not_pile_up_on_the_device():
     """A GPU would hold the tensors of the latents' full size. All else that is kept is bytes, or 32,768 points."""
-    case = joint.sd3(size=128)
-    case.inputs["num_images_per_prompt"] = 384
+    case = joint.sd3(size=128, prompt=(3,) * 256, negative=(3,) * 256)
 
     def peak(call):
         held = []

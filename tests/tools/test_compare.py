@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -20,7 +21,9 @@ from cfgcache.cli import main
 from cfgcache.integrations.diffusers import demo
 from cfgcache.integrations.tools import flags
 from cfgcache.integrations.tools.compare import sheet, trial
+from cfgcache.integrations.tools.working_copy import Sample, WorkingCopy
 from tests.fixtures import language
+from tests.fixtures.counting import probe
 from tests.fixtures.harness import build
 from tests.fixtures.profiles import calibrated, psnr_of
 from training import demo as train
@@ -43,7 +46,7 @@ def test_the_first_run():
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)
     for expected in ("speed-up", "difference", "masked keys dropped", "not a real model's"):
         assert expected in done.stdout
-    assert "4/4" in done.stderr
+    assert "it/s" not in done.stderr and len(done.stderr) < 2000  # it is a log, not a terminal
     assert Image.open("compare.png").width > 3 * 256
 
 
@@ -61,6 +64,37 @@ def test_budgets_stand_beside_fewer_steps(capsys):
     assert [(each["spent"], each["fewer_steps"]["steps"]) for each in result["budgets"]] == [(0.75, 15), (0.5, 10)]
     assert all(result["exact"]["psnr"] > each["psnr"] > each["fewer_steps"]["psnr"] for each in result["budgets"])
     assert Image.open("compare.png").height > 3 * 256
+
+
+@pytest.mark.filterwarnings("ignore::cfgcache.FallbackWarning")
+@pytest.mark.parametrize(("predict", "kept"), [("all", [0.33, 0.5]), ("guidance", [0.33])])
+def test_budgets_that_run_the_same_steps_run_once(predict, kept):
+    case, passes = build("sana", num_layers=1), []
+    case.denoiser.proj_out.register_forward_hook(probe(lambda *_: passes.append(1)))
+    call = case.inputs | {"num_inference_steps": 28, "predict": predict}
+    result = cfgcache.compare(case.pipe, {}, budget=[0.33, 0.2, 0.5, 0.52], rounds=1, **call).to_dict()
+    assert [each["budget"] for each in result["budgets"]] == kept
+    assert "Budget 0.2 is left out: it runs the same steps as budget 0.33." in result["notes"]
+    assert predict == "guidance" or len(passes) == 2 * (28 + 10 + 14)
+
+
+@pytest.mark.parametrize("free_noise", [False, True])
+def test_the_generator_is_on_the_device_where_the_pipeline_draws(free_noise, monkeypatch):
+    """Helios, LTX and EasyAnimate hand it to `torch.randn` on their device, and FreeNoise to `randperm` on the host."""
+    case, devices, generator = build("sana"), [], torch.Generator
+    case.pipe.free_noise_enabled = free_noise
+    with mock.patch.object(type(case.pipe), "_execution_device", torch.device("cuda:1")):
+        working = WorkingCopy(case.pipe)
+    monkeypatch.setattr(torch, "Generator", lambda device: devices.append(str(device)) or generator())
+    working.draw(Sample(case.inputs, 0), None, steps=1)
+    assert devices == ["cpu" if free_noise else "cuda:1"]
+
+
+@pytest.mark.gpu
+def test_a_pipeline_that_draws_on_the_gpu():
+    case = build("ltx-image").to("cuda", torch.float32)
+    call = case.inputs | {"num_inference_steps": 2, "decode_timestep": 0.05}
+    assert cfgcache.compare(case.pipe, {}, rounds=1, **call).to_dict()["exact"]["max_difference"] < 0.05
 
 
 def test_a_video_model_from_a_folder(capsys):

@@ -4,6 +4,7 @@ import copy
 import functools
 import gc
 import inspect
+import itertools
 import pickle
 import threading
 import weakref
@@ -232,8 +233,9 @@ def edit(change):
         lambda _, __, output: output + 1 if output.shape[1] == 1 else None,
         edit(lambda output: output.data[:, -1].add_(1)),
         edit(lambda output: output[1, -1].add_(1)),
+        functools.partial(lambda calls, _, __, output: output * 2 if next(calls) % 2 else None, itertools.count()),
     ],
-    ids=["returned", "decoding only", "through data", "one row"],
+    ids=["returned", "decoding only", "through data", "one row", "counting"],
 )
 def test_a_hook_that_edits_gets_a_forward_for_each_branch(hook):
     model, given = build(), arguments([7, 4], [3, 3])

@@ -40,6 +40,7 @@ class KVCache(Layer):
         self._prompts = prompts
         self._plans: dict[Hashable, _Kept] = {}
         self._stages = Stages(context)
+        self.rows_saved = 0.0  # an estimate of the arithmetic, in rows of stock's passes
 
     def __call__(self, call: DenoiserCall, forward: Forward) -> Any:
         plan, is_new = self._plan_for(call, forward)
@@ -57,6 +58,7 @@ class KVCache(Layer):
             output = copied(output)
             self_check(call, forward, self._stages.sharing, lambda: [output], plan.comparable)
         plan.record(first)
+        self.rows_saved += call.rows * (1 - plan.work(first) * (1 - self._stages.saved))
         if keys and first:
             self._keep(call, plan, keys)
         return output

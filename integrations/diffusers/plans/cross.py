@@ -51,6 +51,8 @@ class CrossPlan(AttentionPlan):
         self._asking = [place for place, (attends, _) in enumerate(self._spans) if attends]
         self.constants: dict[int, list[Tensor | None]] = {}  # [rows, 1, width] for each span of one-key rows
         self._branches: list[BranchKV] = []  # by row, until the prompt cache has taken them
+        self._sizes_seen: list[tuple[int, ...]] = []  # each layer's image tokens, width and text width
+        self._works: dict[bool, float] = {}
         self._dense: dict[tuple[int, int], Kernel | None] = {}
         self._biases: dict[torch.device, Tensor] = {}
         self._layouts: dict[tuple[Any, ...], Layout] = {}
@@ -83,6 +85,18 @@ class CrossPlan(AttentionPlan):
         branches, self._branches = self._branches, []
         return branches if len(self.served) == len(self.survey.layers) else []  # a block cache may skip some
 
+    def work(self, first: bool) -> float:
+        """In multiplications, for the usual block: self-attention, cross-attention and an MLP four times as wide."""
+        if first not in self._works:
+            rows, asking, keys = len(self.lengths), sum(self.attends), sum(self.cache.key_values_lens or ())
+            ours = stock = 1
+            for n, d, text in self._sizes_seen:
+                rest = rows * n * d * (6 * d + n)
+                stock += rest + rows * n * d * d + self.stock_tokens * d * (n + text)
+                ours += rest + asking * n * d * d + keys * d * n + first * self.tokens * d * text
+            self._works[first] = ours / stock
+        return self._works[first]
+
     def prepare(self, arguments: Arguments) -> Arguments:
         return {TEXT: self.text, MASK: None} if MASK in arguments else {TEXT: self.text}
 
@@ -95,6 +109,7 @@ class CrossPlan(AttentionPlan):
             raise Unsupported(f"the denoiser got {batch} latents but {len(self.lengths)} prompts")
         if self.cache.key_cache[layer] is None and layer not in self.constants:
             self.fill(layer, stock, attn, encoder_hidden_states)
+            self._sizes_seen.append((*hidden_states.shape[1:], encoder_hidden_states.shape[2]))
         if not self.constants:
             return _project_out(attn, self.mix(layer, attn, hidden_states))
 

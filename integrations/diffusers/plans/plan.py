@@ -121,6 +121,10 @@ class Plan:
     def forward(self, call: DenoiserCall, forward: Forward) -> Any:
         return forward(call)
 
+    def work(self, first: bool) -> float:
+        """An estimate of a pass's arithmetic over stock's."""
+        return 1.0
+
     def record(self, first: bool) -> None:
         """Put a pass in the report."""
         if self.stages or self.caches:
@@ -137,7 +141,7 @@ class AttentionPlan(Plan):
     def __init__(self, call: DenoiserCall, stock_tokens: int, tokens: int) -> None:
         """Of the condition: the tokens that stock computes in every pass, and those that the first computes here."""
         super().__init__(call)
-        self.stock_tokens, self.tokens = stock_tokens, tokens
+        self.stock_tokens, self.tokens, self._image = stock_tokens, tokens, call.image_tokens
         self.cache, self.served = self.new_cache(), set[int]()  # the layers that this pass has reached
 
     def attention(self, stock: Any, attn: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -173,10 +177,17 @@ class AttentionPlan(Plan):
         attn = list(self.survey.layers)[layer]
         return attn.processor(attn, *args, **kwargs)
 
+    def work(self, first: bool) -> float:
+        """Where the condition passes the same layers as the image, by the count of tokens."""
+        return (self._image + self._computed(first)) / (self._image + self.stock_tokens)
+
+    def _computed(self, first: bool) -> int:
+        return self.tokens * (first or not self.replaces_processor)
+
     def record(self, first: bool) -> None:
         super().record(first)
         self.context.report.stock_condition_tokens += self.stock_tokens
-        self.context.report.condition_tokens += self.tokens * (first or not self.replaces_processor)
+        self.context.report.condition_tokens += self._computed(first)
         for saving in self.applied:
             self.context.note(saving)
 

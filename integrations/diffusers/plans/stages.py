@@ -48,6 +48,7 @@ class Stages:
     def __init__(self, context: Context) -> None:
         self._context = context
         self.sharing = ""  # how the last pass shared image stages, if it did
+        self.saved = 0.0  # an estimate of the share of that pass that it spared
         self._wanted: set[Chain] = set()  # those that a later call has been seen to need
         self._last: dict[Hashable, _Inputs] = {}  # of the last pass in this step that computed its image stages
 
@@ -59,7 +60,7 @@ class Stages:
         self._last = {}
 
     def patches(self, plan: Plan, call: DenoiserCall) -> Patches:
-        survey, self.sharing = call.survey, ""
+        survey, self.sharing, self.saved = call.survey, "", 0.0
         offload = "under group offload a module's call moves its neighbours' weights"
         if reason := obstacles.to_sharing(survey) or (survey.is_group_offloaded and offload):
             if plan.saves and not plan.applied:
@@ -91,14 +92,14 @@ class Stages:
         now, last = _Inputs(given, call.rows, call.listed, (call.branch, call.key)), self._last.get(source)
         if chains and last and (rows := _find(call, now, last)):
             if all(chain in last.kept for chain in chains):
-                self.sharing = "between calls"
+                self.sharing, self.saved = "between calls", call.survey.share_of(tuple(chains))
                 kept = {chain: take_rows(last.kept[chain], last.rows, rows) for chain in chains}
                 return {module: partial(_reuse, kept[chain], chain, module) for chain in chains for module in chain}
             self._wanted.update(chains)
 
         found: Patches = {}
         if chains and (period := _period(call, now)):
-            self.sharing = "in a batch"
+            self.sharing, self.saved = "in a batch", call.survey.share_of(tuple(chains)) * (1 - period / now.rows)
             found = {module: partial(_repeat, spec.is_users, now.rows, period) for chain in chains for module in chain}
         if call.is_last or not is_worth_it or call.survey.compiled_whole or call.turn is not None:
             return found

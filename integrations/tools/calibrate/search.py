@@ -1,6 +1,7 @@
 """Finds the best passes at a cost, or the lowest cost at a quality, and measures them beside their baselines."""
 
 import re
+import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -39,13 +40,15 @@ def calibrate(
     samples = [Sample(arguments, Sample({}, seed).seed + index) for index, arguments in enumerate(calls)]
     with borrowed(pipe) as working:
         working.show_progress(disable=True)
-        first_steps = tqdm(samples, "encoding the samples", disable=working.is_quiet, leave=False)
+        first_steps = tqdm(samples, "encoding the samples", disable=working.is_quiet or None, leave=False)
         with first_steps, tqdm(disable=True) as unseen:
             runner = Runner(working, unseen)
             groups = _grouped({sample: runner.first_step(sample) for sample in first_steps})
         searches = [Search(runner, group, budget, psnr) for group in groups]
         total = runner.rows + sum(search.expected_rows for search in searches)
-        with tqdm(total=total, bar_format=BAR, disable=working.is_quiet, smoothing=0) as runner.progress:
+        pause = 0.1 if sys.stderr.isatty() else 30  # a log keeps every redrawing
+        runner.progress = tqdm(total=total, bar_format=BAR, disable=working.is_quiet, smoothing=0, mininterval=pause)
+        with runner.progress:
             entries = [searches.pop(0).run(sum(later.expected_rows for later in searches)) for _ in groups]
     for advice in dict.fromkeys(line for entry in entries for line in entry.advice):
         warnings.warn(advice, CalibrationWarning, stacklevel=3)

@@ -1,7 +1,7 @@
 """What `compare` measured, as a table and as JSON."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -107,11 +107,12 @@ class Comparison:
         exact, count = self.rows[0].ours, len(self.stock.errors)
         head = {
             "stock": f"{self.stock.seconds:.2f} s" + f" for {count} samples" * (count > 1),
-            "cfgcache": f"{exact.seconds:.2f} s",
+            "exact mode": f"{exact.seconds:.2f} s",
             "speed-up": f"{self.speedup(exact):.2f}x",
             "difference": f"at most {exact.max_difference:.2g} of 255 (PSNR: {exact.closeness})",
         }
-        blocks = [table(head), str(self.rows[0].report), *map(self._block, self.rows[1:])]
+        report = replace(self.rows[0].report, next_step=None) if self.rows[1:] else self.rows[0].report
+        blocks = [table(head), str(report), *map(self._block, self.rows[1:])]
         return "\n\n".join([*blocks, "\n".join([HOW_TO_READ, *self.notes])])
 
     def _block(self, row: Row) -> str:

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from cfgcache.budget import Profile
+from cfgcache.budget.schedule import FULL, computed_count
 from cfgcache.context import Context, Options
 from cfgcache.plugin import check_profile
 
 from ...diffusers.batching import Arguments
+from ...diffusers.comparisons import same
 from ..working_copy import Sample, WorkingCopy, borrowed, call_arguments, check_pipeline, peak_of
 from .comparison import Comparison, Row, Take
 
@@ -42,10 +44,12 @@ def compare(
 
     rows = [Row(Take(name, options)) for name, options in {"cfgcache": exact, **lossy}.items()]
     comparison = Comparison(Take("stock"), rows, notes)
+    # The first sample speaks for all, if they differ only in their prompts.
+    is_uniform = all(same(calls[0] | {"prompt": None}, each | {"prompt": None}) for each in calls)
     with borrowed(pipe) as working:
         for index, sample in enumerate(samples):
             place = f", sample {index + 1}/{len(samples)}" * (len(samples) > 1)
-            _try(working, comparison, sample, rounds, place)
+            _try(working, comparison, sample, rounds, place, may_merge=is_uniform and not index)
     return comparison
 
 
@@ -64,14 +68,27 @@ def _fitted_arguments(profile: Profile, given: Arguments) -> Arguments:
     return {name: value for name, value in arguments.items() if name not in given}
 
 
-def _try(working: WorkingCopy, comparison: Comparison, sample: Sample, rounds: int, place: str) -> None:
+def _runs_the_same(done: Take, other: Take) -> bool:
+    """Whether another budget would compute the steps that this one has, as two below the floor of 10 steps do."""
+    assert done.options and other.options
+    report, budget = done.reports[-1], other.options.budget
+    if done.options.profile or other.options.profile or not report.steps or report.restarts:
+        return False
+    if done.options.predict == "all":
+        return report.steps.count(FULL) == computed_count(budget * len(report.steps), len(report.steps))
+    return max(report.budget, budget) <= report.spent + 1e-6 and report.budget < report.spent
+
+
+def _try(
+    working: WorkingCopy, comparison: Comparison, sample: Sample, rounds: int, place: str, may_merge: bool
+) -> None:
     outputs: dict[Take, Any] = {}
     seconds: dict[Take, float] = {}
     steps: dict[Take, int] = {}  # of the shorter runs
 
     def run(takes: list[Take], index: int) -> None:
         for take in takes:
-            working.show_progress(desc=f"{take.name:<12} {index + 1}/{rounds}{place}")
+            working.show_progress(desc=f"{take.name:<12} {index + 1}/{rounds}{place}", disable=None)  # not in a log
             context = Context.begin(type(working.pipe).__name__, take.options, take.warned) if take.options else None
             start = time.perf_counter()
             outputs[take] = working.draw(sample, context, steps.get(take))
@@ -81,9 +98,18 @@ def _try(working: WorkingCopy, comparison: Comparison, sample: Sample, rounds: i
                 raise ValueError(f"the {take.name} image holds NaN; try a wider dtype")
             if context and not index:
                 take.reports.append(context.report)
+            if context:
+                take.reports[-1].seconds = seconds[take]
 
     # cfgcache goes first, so that with one round the warm-up counts against it and not for it.
-    run([*(row.ours for row in reversed(comparison.rows)), comparison.stock], 0)
+    for row in comparison.rows[1:]:
+        twin = next((take for take in outputs if may_merge and _runs_the_same(take, row.ours)), None)
+        if twin:
+            comparison.rows.remove(row)
+            comparison.notes.append(f"{row.ours.name.capitalize()} is left out: it runs the same steps as {twin.name}.")
+        else:
+            run([row.ours], 0)
+    run([comparison.rows[0].ours, comparison.stock], 0)
     for row in comparison.rows[1:]:
         if count := working.fewer_steps(sample, row.ours.reports[-1].spent):
             row.fewer = row.fewer or Take(f"{count} steps")

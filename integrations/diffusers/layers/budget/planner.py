@@ -10,7 +10,7 @@ from torch import Tensor
 from cfgcache.budget import MIN_COMPUTED_STEPS, Calibrated, Policy, Rule, Step, computed_steps
 from cfgcache.budget.entry import Entry, Setting
 from cfgcache.budget.profile import find_entry
-from cfgcache.budget.schedule import CONDITIONAL, SKIPPED, as_passes
+from cfgcache.budget.schedule import CONDITIONAL, SKIPPED, as_passes, computed_count
 from cfgcache.context import Context
 
 from ...batching import Arguments
@@ -96,13 +96,13 @@ class Planner:
 
     def _rule(self, sampler: Sampler, affordable: float, overhead: float) -> Policy:
         context, length, is_guidance = self._context, len(sampler.steps), self._context.options.predict == "guidance"
-        count = math.floor(affordable + 1e-6)
         least, when = MIN_COMPUTED_STEPS, f", since a budget never runs fewer than {MIN_COMPUTED_STEPS}"
         if is_guidance:
             least = max(least, math.ceil(MULTISTEP_GUIDANCE * length * sampler.multistep))
             when = ' with predict="guidance", which also runs the conditional branch in all others'
-        full = computed_steps(sampler.steps, max(count, least) if max(count, least) + overhead < length else length)
-        if count < least:
+        count = computed_count(affordable, length, least)
+        full = computed_steps(sampler.steps, count if count + overhead < length else length)
+        if affordable + 1e-6 < least:
             context.overspend(f"a run of {length} steps needs {len(full)} of them in full{when}")
         if len(full) < length and sampler.noisy:
             context.note("estimates held")
