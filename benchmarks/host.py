@@ -6,6 +6,7 @@ kernels, which is all the time that a call takes whenever a GPU keeps up with it
 
 import argparse
 import gc
+import inspect
 import os
 import statistics
 import threading
@@ -105,11 +106,16 @@ def copies(original: Case, options: Mapping[str, dict[str, Any] | None]) -> dict
     return cases
 
 
-def calls(cases: Mapping[str, Case], steps: int) -> dict[str, Call]:
-    return {label: partial(case, num_inference_steps=steps, output_type="latent") for label, case in cases.items()}
+def calls(cases: Mapping[str, Case], steps: int, callback: bool = False) -> dict[str, Call]:
+    def arguments(case: Case) -> dict[str, Any]:
+        is_newer = "callback_on_step_end" in inspect.signature(case.pipe.__call__).parameters
+        idle = {"callback_on_step_end" if is_newer else "callback": lambda *_: {}} if callback else {}
+        return {"num_inference_steps": steps, "output_type": "latent", **idle}
+
+    return {label: partial(case, **arguments(case)) for label, case in cases.items()}
 
 
-def measure(name: str, rounds: int, control: bool) -> Iterator[dict[str, Any]]:
+def measure(name: str, rounds: int, control: bool, callback: bool) -> Iterator[dict[str, Any]]:
     torch.manual_seed(0)
     original = DEEP[name]()
     with cfgcache.enable(original.pipe, strict=True) as handle:
@@ -124,9 +130,9 @@ def measure(name: str, rounds: int, control: bool) -> Iterator[dict[str, Any]]:
     for index in range(rounds):
         # Where a copy lies in memory, and whose turn it follows, can each bias its time. So both change.
         cases = copies(original, dict(list(options.items())[:: -1 if index % 2 else 1]))
-        for label, times in step_seconds(calls(cases, LONG_CALL)).items():
+        for label, times in step_seconds(calls(cases, LONG_CALL, callback)).items():
             steps[label] += times[STEADY]
-    short = interleaved(calls(cases, SHORT_CALL), 2 * rounds, clock=time.thread_time)
+    short = interleaved(calls(cases, SHORT_CALL, callback), 6 * rounds, clock=time.thread_time)
     counts = {label: steady_step(case, (4, 5)) for label, case in cases.items()}
     for label in list(options)[1:]:
         yield {
@@ -143,8 +149,9 @@ def measure(name: str, rounds: int, control: bool) -> Iterator[dict[str, Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="run the models whose names hold one of these")
-    parser.add_argument("--rounds", type=int, default=6, help=f"of one {LONG_CALL}-step call and two short ones")
+    parser.add_argument("--rounds", type=int, default=6, help=f"of one {LONG_CALL}-step call and six short ones")
     parser.add_argument("--control", action="store_true", help="time a second stock too, to show the noise")
+    parser.add_argument("--callback", action="store_true", help="give each timed call a callback that does nothing")
     options = parser.parse_args()
     if not (names := matching(DEEP, options.names)):
         parser.error(f"no such model; there are: {'; '.join(DEEP)}")
@@ -154,7 +161,7 @@ def main() -> None:
     if hasattr(os, "sched_setaffinity"):  # or each call's thread may keep to a core of another speed
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     print(f"cfgcache over stock in CPU time, torch {torch.__version__}: the median, and its 95% interval")
-    show(row for name in names for row in measure(name, options.rounds, options.control))
+    show(row for name in names for row in measure(name, options.rounds, options.control, options.callback))
 
 
 if __name__ == "__main__":

@@ -92,9 +92,9 @@ class _ClassTable:
 
 
 @functools.lru_cache
-def _signed(kind: Any, is_traced: bool) -> type[Patch]:
+def _signed(kind: Any, is_eager_processor: bool) -> type[Patch]:
     """For objects of that kind. diffusers picks a processor's arguments by `signature(processor.__call__)`."""
-    if not is_traced:  # it reads one in every layer and pass, which a finished signature makes ten times faster
+    if is_eager_processor:  # a finished signature is far faster to read, but `torch.compile` cannot trace this form
         signature = inspect.signature(MethodType(kind.__call__, kind))
         return type("Patch", (Patch,), {"__call__": property(attrgetter("call")), "signature": signature})
 
@@ -140,8 +140,8 @@ def patched(slots: Iterable[Slot]) -> Iterator[None]:
             for table, key, around, bound, inherited, is_traced in slots:
                 current = table.get(key, inherited)
                 if (patch := _as_patch(current)) is None:
-                    kind = _MethodPatch if isinstance(table, _ClassTable) else _signed(current.__class__, is_traced)
-                    patch = kind(current, key not in table)
+                    kind = _signed(current.__class__, key == "processor" and not is_traced)
+                    patch = (_MethodPatch if isinstance(table, _ClassTable) else kind)(current, key not in table)
                 patch.add(around, bound)
                 held.append((table, key, patch, around))
                 # A graph is guarded on a method's code, but on any other `forward`'s identity.

@@ -47,7 +47,7 @@ class Report:
     prompt_cache_bytes: int = 0
     error: str | None = None
     steps: str = ""
-    seconds: float = 0.0
+    seconds: float = field(default=0.0, compare=False)
     work: float = 1.0
     next_step: str | None = None
 

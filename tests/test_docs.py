@@ -23,7 +23,7 @@ def test_the_support_table_is_the_registry():
     rows = {family: saves.split(", ") for family, saves, *_ in support_table() if family}
     assert set(rows) == {family.name for family in built_in().values()}
     for family in built_in().values():
-        declared = {"packing": family.pack or family.in_turns, "modulation": family.modulation}
+        declared = {"packing": family.pack or family.blockwise, "modulation": family.modulation}
         declared |= {"text stages": family.text_stages, "image stages": family.image_inputs}
         assert {saving for saving in declared if declared[saving]} == set(rows[family.name]) & set(declared), (
             family.name

@@ -53,9 +53,11 @@ def read(path: Path) -> tuple[Entry, ...]:
             raise ValueError(f"its format version is {version}, and this cfgcache reads {VERSION}{advice}")
         if document.get("checksum") != checksum(document.get("entries")):
             raise ValueError("it was edited or damaged, so its checksum and its PSNR no longer hold; calibrate again")
+        return msgspec.convert(document.get("entries"), tuple[Entry, ...])
+    except msgspec.ValidationError as error:
+        raise ValueError(f"a field is missing or of the wrong type ({error})") from None
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ValueError(f"it is truncated, or is not JSON ({error})") from None
-    return msgspec.convert(document.get("entries"), tuple[Entry, ...])  # its errors are ValueErrors
 
 
 def checksum(content: Any) -> str:

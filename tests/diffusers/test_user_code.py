@@ -29,7 +29,7 @@ WRITES = {
 
 def edited_in_mid_call(name, write, enabled=True):
     case = build(name)
-    callback = at_step(5, lambda *_: [*map(write, case.denoiser.parameters())] and {})
+    callback = at_step(5 if name == "ltx" else 2, lambda *_: [*map(write, case.denoiser.parameters())] and {})
     call = {"num_inference_steps": 8, "callback_on_step_end": callback}
     with cfgcache.enable(case.pipe, strict=True, tables=True) if enabled else nullcontext() as handle:
         return predictions(case, **call, output_type="latent"), handle and handle.report()

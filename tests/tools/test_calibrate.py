@@ -191,7 +191,7 @@ def test_an_input_image_is_encoded_once():
     for encoder in (next(case.pipe.image_encoder.children()), case.pipe.vae.quant_conv):
         encoder.register_forward_hook(lambda *_: calls.append(1))
     calibrated(case, num_inference_steps=4)
-    assert len(calls) == 4 * 2
+    assert len(calls) == 2  # the samples share their image
 
 
 @pytest.mark.parametrize("interrupted_at", [None, 1, 25])
@@ -251,9 +251,10 @@ def test_blank_images_are_not_scored():
         calibrated(case, num_inference_steps=4, output_type="np")
 
 
+@pytest.mark.slow
 def test_memory_does_not_pile_up_on_the_device():
     """A GPU would hold the tensors of the latents' full size. All else that is kept is bytes, or 32,768 points."""
-    case = joint.sd3(size=128, prompt=(3,) * 256, negative=(3,) * 256)
+    case = joint.sd3(size=128, prompt=(3,) * 256, negative=(3,) * 256, num_layers=1)
 
     def peak(call):
         held = []

@@ -258,5 +258,5 @@ def _attention(token: Tensor, stock: Any, attn: Any, /, *args: Any, **kwargs: An
 
 
 def _stage(module: nn.Module, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-    patch = current.plan.value and current.plan.value.patches.get(module)
-    return patch(stock, *args, **kwargs) if patch else stock(*args, **kwargs)
+    patch = None if current.plan.value is None else current.plan.value.patches.get(module)
+    return stock(*args, **kwargs) if patch is None else patch(stock, *args, **kwargs)
