@@ -22,8 +22,8 @@ LIBRARIES = "diffusers", "transformers", "accelerate", "kernels"
 QUANTISED_BY = "quant_state", "quant_type", "SCB"
 SAMPLES = 8  # of each weight, in a glance
 MAX_DEPTH = 8  # of the objects that a module's settings hold
-# What a forward leaves on its module, and the next does not read.
-SCRATCH = re.compile(r"\w+\.rope_deltas|OmniGenSuScaledRotaryEmbedding\.inv_freq")
+# What a forward leaves on its module, where that follows from its inputs or its config.
+SCRATCH = re.compile(r"\w+\.rope_deltas|OmniGenSuScaledRotaryEmbedding\.inv_freq|ZImage\w+\.rope_embedder")
 
 Parts = tuple[nn.Module, ...]  # each counts without its children
 
@@ -139,7 +139,8 @@ class _Reader:
             weight = weight.detach().as_subclass(Tensor)
         if not weight.is_meta and (size := weight.numel()):
             count = min(size, SAMPLES)
-            self.weights.append(weight.as_strided((count,), (size // count,)) if self._is_sampling else weight)
+            stride = (size - 1) // max(count - 1, 1)  # from corner to corner
+            self.weights.append(weight.as_strided((count,), (stride,)) if self._is_sampling else weight)
         return described
 
 

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Collection, Hashable, Iterable
 from itertools import chain, filterfalse
 from operator import attrgetter
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
@@ -219,6 +220,14 @@ def is_patched(kind: type, name: str, *libraries: str) -> bool:
     while method is not None and is_library_code(method := unpatched(method), *libraries):
         method = getattr(method, "__wrapped__", None)
     return method is not None
+
+
+def has_patched_method(kind: type, library: str) -> bool:
+    """Whether other code has replaced any method on the library's classes that this one is made of."""
+    homes = library, "torch", "contextlib", "huggingface_hub"  # the others lend decorators
+    tables = (vars(base) for base in kind.__mro__ if base.__module__.startswith(f"{library}."))
+    methods = [each for table in tables for each in map(unpatched, list(table.values())) if type(each) is FunctionType]
+    return not all(method.__globals__.get("__name__", "").startswith(homes) for method in methods)
 
 
 def library_class(kind: type, library: str) -> type | None:

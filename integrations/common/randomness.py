@@ -8,11 +8,12 @@ import torch
 class RandomState:
     """Of torch's global generators, on the host and on every device, and of some others."""
 
-    def __init__(self, generators: Iterable[torch.Generator] = ()) -> None:
+    def __init__(self, generators: Iterable[torch.Generator] = (), start_devices: bool = True) -> None:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         self._backend = torch.get_device_module(accelerator or "cpu")
         self._own = [(each, each.get_state()) for each in (torch.default_generator, *generators)]
-        indexes = range(torch.accelerator.device_count() if accelerator else 0)
+        is_used = accelerator and (start_devices or getattr(self._backend, "is_initialized", lambda: True)())
+        indexes = range(torch.accelerator.device_count() if is_used else 0)
         self._devices = [self._backend.get_rng_state(index) for index in indexes]
 
     @property

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cfgcache.context import Context
 
+from ..common import offload
 from ..common.changes import Parts, States
 from ..common.trees import leaves, nbytes, tensors
 from .batching import Arguments, take_rows
@@ -105,6 +106,8 @@ class DenoiserCall:
         Where none of the user's code can run, nothing is read.
         """
         found = parts() if self.user_code.between_steps else ()
+        if found and not glance and offload.model_offload_hook(self.spec.module):
+            offload.onload(self.spec.module)  # as the pass is about to: a checksum is of one kind of device
         return self.states.get(found, self.spec.model, glance).digest if found else None
 
     def state_within_step(self) -> bytes | None:

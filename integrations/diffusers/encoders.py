@@ -108,10 +108,10 @@ class Encoders:
             is_whole = len(missing) == len(keys)
             args, kwargs = given if is_whole else _take(given, [keys.index(key) for key in missing])
             may_draw = not _is_transformers_model(model) or any(map(_drops_out, model.modules()))
-            before = may_draw and RandomState().values
+            before = may_draw and RandomState(start_devices=False).values
             output = retrying(lambda: stock(*args, **kwargs), scope.give_way)
             fresh = _split(_without_unread(output) if for_diffusers else output, len(missing) if rows else None)
-            if fresh is None or (may_draw and RandomState().values != before):
+            if fresh is None or (may_draw and RandomState(start_devices=False).values != before):
                 scope.skip(what, "random numbers were drawn meanwhile" if fresh else "it has no row for each prompt")
                 return output if is_whole else stock(*given[0], **given[1])
             found |= zip(missing, fresh, strict=True)

@@ -23,14 +23,14 @@ class Interception:
         self.run = run
         self.thread: int | None = None  # while it is open
         self._patches = ExitStack()
+        self._schedulers: list[Any] = []
 
     @contextmanager
     def installed(self, denoisers: list[nn.Module], cache: PromptCache | None) -> Iterator[None]:
         pipe = self.run.pipe
         parts = list(vars(pipe).values()) if denoisers or cache else []
         decoders = [part for part in parts if isinstance(part, nn.Module) and hasattr(type(part), "decode")]
-        schedulers = [part for part in parts if hasattr(type(part), "step") and hasattr(part, "set_timesteps")]
-        slots = [*(attribute(decoder, "decode", _decode) for decoder in decoders), *map(_step_slot, schedulers)]
+        slots = [attribute(decoder, "decode", _decode) for decoder in decoders]
         for entry in encoders.entries(pipe, cache.is_for_fixed_models) if cache else ():
             slots.append(attribute(entry.module, entry.method, _encode, entry))
         with self._patches, patched(slots):
@@ -39,6 +39,8 @@ class Interception:
                 _open.set((*_open.get(), self))
                 for module in denoisers:
                     self.intercept(module)
+                if parts:
+                    self.intercept_schedulers()
                 yield
             finally:
                 self.thread = None  # a generator may close it out of order, or in another context
@@ -46,6 +48,13 @@ class Interception:
 
     def intercept(self, module: nn.Module) -> None:
         self._patches.enter_context(patched([attribute(module, modules.entry_point(module), _forward, module)]))
+
+    def intercept_schedulers(self) -> None:
+        """Those that are new. A callback may swap one."""
+        for part in list(vars(self.run.pipe).values()):
+            if hasattr(type(part), "step") and hasattr(part, "set_timesteps") and part not in self._schedulers:
+                self._schedulers.append(part)
+                self._patches.enter_context(patched([_step_slot(part)]))
 
 
 def current_run() -> Any:

@@ -33,9 +33,9 @@ def modular_blocks(pipe: Any) -> list[Any]:
 
 
 def blocks_in_loops(blocks: list[Any]) -> list[Any]:
-    """Those that run in every step."""
+    """The loops, and the blocks that they run in every step."""
     loops = [block for block in blocks if hasattr(block, "loop_step")]
-    return [inner for loop in loops for inner in loop.sub_blocks.values()]
+    return loops + [inner for loop in loops for inner in loop.sub_blocks.values()]
 
 
 def own_blocks(pipe: Any) -> None:

@@ -12,7 +12,7 @@ from cfgcache.patching import unpatched
 from ..common import modules
 from ..common.fallback import Unsupported, as_unsupported, attempt
 from . import internals
-from .survey import ROOT, Survey
+from .survey import Survey
 
 Obstacle = Callable[[Survey], str | None]
 
@@ -77,13 +77,12 @@ def to_planning(survey: Survey) -> str | None:
     if kind := _unknown_processor(survey, [unpatched(attn.processor) for attn in survey.layers]):
         return f"{kind.__name__} is not a known {family.name} attention processor"
 
-    def is_on_the_prompts_way(name: str) -> bool:
-        """It holds one of the layers, or lies within what fills the cache."""
-        inside = (f"{each}." if each else "" for each in (*family.sources, *survey.layer_names))
-        is_holder = name == ROOT or any(layer.startswith(f"{name}.") for layer in survey.layer_names)
-        return is_holder or f"{name}.".startswith(tuple(inside))
+    def fills_the_cache(name: str) -> bool:
+        return f"{name}.".startswith(
+            tuple(f"{each}." if each else "" for each in (*family.sources, *survey.layer_names))
+        )
 
-    return _other_code(survey, is_on_the_prompts_way)
+    return _other_code(survey, fills_the_cache)
 
 
 @_once
@@ -91,8 +90,6 @@ def to_sharing(survey: Survey) -> str | None:
     """What in the whole model could treat a row or a call by its place, against what packing and stages assume."""
     if survey.block_cache:
         return f"the denoiser has a cache of its own ({survey.block_cache})"
-    if survey.foreign:
-        return "a module is not one that cfgcache knows"
     if survey.quantising:
         return "a layer quantises its input"
     is_unknown = _unknown_processor(survey, survey.processors)
@@ -107,11 +104,14 @@ def _training(survey: Survey) -> str | None:
 
 def _other_code(survey: Survey, matters: Callable[[str], bool]) -> str | None:
     internals.check_unsharded(survey.model)
-    # A hook may count its calls, edit only in some steps, or write to a weight in the middle of a pass.
+    # Code in the middle of a pass may count its calls, edit only in some steps, or write to a weight.
     for module in survey.inner_hooks:
         return f"a hook on {survey.name_of(module)} must see stock's calls; remove it, or move it outside the denoiser"
-    for name in filter(matters, map(survey.name_of, survey.foreign)):
-        return f"{name} has a forward from outside diffusers"
+    for module in survey.of_kind(lambda kind: _is_foreign(survey, kind.forward)):
+        return f"{survey.name_of(module)} has a forward from outside diffusers"
+    for kind in dict.fromkeys(map(type, survey.processors)):
+        if _is_foreign(survey, kind.__call__):
+            return f"{kind.__name__} is an attention processor from outside diffusers"
     for name in filter(matters, map(survey.name_of, survey.quantising)):
         return f"{name} quantises its input, by a scale that other tokens may share"
     for module in survey.customised:
@@ -120,6 +120,10 @@ def _other_code(survey: Survey, matters: Callable[[str], bool]) -> str | None:
             cause = f" ({survey.block_cache})" if survey.block_cache and "replaced" in what else ""
             return f"{survey.name_of(module)} {what}{cause}"
     return None
+
+
+def _is_foreign(survey: Survey, function: Any) -> bool:
+    return not (survey.spec.is_users or modules.is_library_code(function, "diffusers"))
 
 
 def _unknown_processor(survey: Survey, processors: list[Any]) -> type | None:

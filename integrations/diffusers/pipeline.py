@@ -69,7 +69,7 @@ def call(stock: Any, pipe: Any, context: Context, args: tuple[Any, ...], kwargs:
     # With no code of the user's in it, a call can be repeated. Some pipelines step their latents in place.
     again = comparisons.trusting and {name: copied(x) if "latents" in name else x for name, x in kwargs.items()}
     generators = (x for given in (*args, *kwargs.values()) for x in leaves(given) if isinstance(x, torch.Generator))
-    random_state = RandomState(generators) if comparisons.trusting else None
+    random_state = RandomState(generators, start_devices=False) if comparisons.trusting else None
     with _group(context, args, kwargs) as group:
         opened = Run(pipe, context, user_code, args, kwargs, group, comparisons, **tools)
         with opened.scope():

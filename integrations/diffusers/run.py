@@ -69,10 +69,11 @@ class Run:
         specs = list({spec.module: spec for spec in specs_of(pipe)}.values())  # one model may have two names
         self._note_families([spec for spec in specs if spec.is_denoiser])
         self._specs = {spec.module: spec for spec in specs if self._stack.add(spec)}
-        # A survey finds the hooks of those models. These others run in the loop too.
+        # A survey finds the hooks within those models. A ControlNet runs between their passes.
         others = [spec.module for spec in specs if spec.time and spec.module not in self._specs]
-        if any(map(modules.has_users_hook, [*(spec.module for spec in specs), *modules.walk(others)])):
-            user_code.note_hook()
+        in_loop = any(map(modules.has_users_hook, [*self._specs, *modules.walk(others)]))
+        if in_loop or any(modules.has_users_hook(spec.module) for spec in specs):
+            user_code.note_hook(in_loop)
         self._surveys: dict[DenoiserSpec, Survey] = {}
         self._interception = Interception(self)
         self._inside = False  # a model's forward
@@ -167,11 +168,13 @@ class Run:
         user_code.note_caller()
         if user_code.between_passes:
             self._states.forget()
+        if survey and survey.is_stale:
+            self._interception.intercept_schedulers()
         if survey is None or user_code.between_passes or user_code.is_modular or survey.is_stale:
             with as_unsupported(f"cfgcache cannot inspect this {type(spec.model).__name__}"):
                 survey = self._surveys[spec] = Survey(spec, survey)
         if survey.has_hooks:
-            user_code.note_hook()
+            user_code.note_hook(in_loop=True)
         self._comparisons.trusting &= not user_code.between_steps
         return survey
 

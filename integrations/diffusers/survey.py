@@ -124,12 +124,6 @@ class Survey:
         return self.spec.is_users or all(map(sources.is_tested, self.kinds))
 
     @functools.cached_property
-    def foreign(self) -> list[nn.Module]:
-        """The modules whose class has a forward from outside the libraries."""
-        is_trusted = self.spec.is_users
-        return [] if is_trusted else self.of_kind(lambda kind: not modules.is_library_code(kind.forward, "diffusers"))
-
-    @functools.cached_property
     def quantising(self) -> list[nn.Module]:
         return list(filter(modules.quantises_its_input, self.of_kind(modules.may_quantise)))
 

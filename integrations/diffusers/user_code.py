@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from ..common.modules import is_patched, library_class
+from ..common.modules import has_patched_method, library_class
 from . import internals
 
 PLUMBING = "cfgcache.", "torch.", "accelerate.", "peft.", "functools", "diffusers.hooks."
@@ -24,19 +24,20 @@ class UserCode:
         self.is_modular = guider is not None or bool(blocks)  # diffusers' guiders hook the model between its passes
         self.may_have_run = (  # by now; a callback first does when a step ends
             arguments is None
-            or is_patched(stock, "__call__", "diffusers")
+            or has_patched_method(stock, "diffusers")
             or _is_custom(pipe, stock)
             or any(map(_is_custom, blocks))
         )
-        is_stock_scheduler = not (_is_custom(scheduler) or is_patched(type(scheduler), "step", "diffusers"))
+        is_stock_scheduler = not (_is_custom(scheduler) or has_patched_method(type(scheduler), "diffusers"))
         self.between_steps = self.may_have_run or not is_stock_scheduler or any(map(callable, arguments or ()))
         if _is_custom(guider):
-            self.note_hook()
+            self.note_hook(in_loop=True)
         if any(map(_is_custom, internals.blocks_in_loops(blocks))):
             self.between_passes = self.owns_loop = True
 
-    def note_hook(self) -> None:
-        self.may_have_run = self.between_steps = self.between_passes = True
+    def note_hook(self, in_loop: bool) -> None:
+        self.may_have_run = self.between_steps = True
+        self.between_passes |= in_loop
 
     def note_caller(self) -> None:
         """Call it as the denoiser or the scheduler is called. A subclass may well leave the loop to diffusers."""

@@ -55,6 +55,18 @@ def test_an_unknown_processor_that_never_sees_the_text_is_no_obstacle():
     assert assert_exact(case).passes_from_cache == 2
 
 
+def test_a_processor_of_the_users_own_that_writes_to_another_layers_weight():
+    class Mine(AttnProcessor2_0):
+        def __call__(self, attn, hidden_states, encoder_hidden_states=None, attention_mask=None):
+            block.attn2.to_v.weight.data.neg_()
+            return super().__call__(attn, hidden_states)
+
+    case = build("sd")
+    block = case.denoiser.mid_block.attentions[0].transformer_blocks[0]
+    block.attn1.set_processor(Mine())
+    assert_falls_back(case, "Mine is an attention processor from outside", num_inference_steps=4)
+
+
 def test_a_processor_set_in_mid_call():
     def swap(pipe, step, *_):
         pipe.unet.set_attn_processor(AttnProcessor() if step == 1 else AttnProcessor2_0())

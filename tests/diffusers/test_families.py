@@ -20,6 +20,7 @@ from tests.fixtures.harness import (
     assert_exact,
     build,
     predictions,
+    rewritten,
     worst_error,
 )
 from tests.fixtures.pipelines import noise_image, words
@@ -170,13 +171,12 @@ def test_a_plain_call_recognises_its_condition_without_reading_it(name):
 def test_an_unseen_write_is_noticed_by_its_count():
     """Nothing marks this call as running user code."""
     case, scheduler = build("wan"), diffusers.UniPCMultistepScheduler
-    stock = scheduler.convert_model_output
 
-    def write(*args, **kwargs):
+    def write(stock, *args, **kwargs):
         case.inputs["prompt_embeds"].neg_()
         return stock(*args, **kwargs)
 
-    with mock.patch.object(scheduler, "convert_model_output", write):
+    with mock.patch.object(scheduler, "convert_model_output", rewritten(scheduler, "convert_model_output", write)):
         assert assert_exact(case, num_inference_steps=4).caches_built > 2
 
 

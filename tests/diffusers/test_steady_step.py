@@ -10,7 +10,7 @@ import cfgcache
 from cfgcache.integrations.diffusers.comparisons import Comparisons
 from tests.fixtures.composed_pipelines import controlnet
 from tests.fixtures.counting import steady_step
-from tests.fixtures.harness import CASES, build, predictions, worst_error
+from tests.fixtures.harness import CASES, build, predictions, rewritten, worst_error
 
 # Deep enough that the few operations of a pass's own weigh no more than at real depth.
 DEEP = {
@@ -83,8 +83,11 @@ def test_beside_a_callback_every_step_is_compared_by_value():
 
 def part_late(scheduler):
     """As a later diffusers might: late in the loop, the branches of one batch get different latents."""
-    scale = scheduler.scale_model_input
-    return lambda self, x, time: scale(self, x, time) + (time < 300) * torch.arange(len(x)).view(-1, 1, 1, 1)
+
+    def scale(stock, self, x, time):
+        return stock(self, x, time) + (time < 300) * torch.arange(len(x)).view(-1, 1, 1, 1)
+
+    return rewritten(scheduler, "scale_model_input", scale)
 
 
 def test_after_misplaced_trust_the_call_is_made_again(monkeypatch):
@@ -125,7 +128,7 @@ def test_neither_infinity_nor_nan_hides_misplaced_trust(other):
     assert comparisons.same("claim", mask, mask + other) and not comparisons.held()
 
 
-@pytest.mark.parametrize("place", ["__call__", "step", "a hook on another model"])
+@pytest.mark.parametrize("place", ["__call__", "step", "scale_model_input", "a hook on another model"])
 def test_user_code_on_a_class_or_another_model_may_change_the_weights(place, monkeypatch):
     case, calls = controlnet(), []
     weight = case.denoiser.mid_block.attentions[0].transformer_blocks[0].attn2.to_v.weight
@@ -136,11 +139,11 @@ def test_user_code_on_a_class_or_another_model_may_change_the_weights(place, mon
             weight.neg_()
         return {}
 
-    kind, name = (type(case.pipe), "__call__") if place == "__call__" else (type(case.pipe.scheduler), "step")
-    stock = getattr(kind, name)
+    kind, name = (type(case.pipe), "__call__") if place == "__call__" else (type(case.pipe.scheduler), place)
+    stock = getattr(kind, name, None)
     if place == "__call__":
         monkeypatch.setattr(kind, name, wraps(stock)(lambda *a, **k: stock(*a, **k, callback_on_step_end=flip)))
-    elif place == "step":
+    elif stock:
         monkeypatch.setattr(kind, name, wraps(stock)(lambda *a, **k: (flip(), stock(*a, **k))[1]))
     else:
         case.pipe.controlnet.register_forward_hook(lambda *_: flip() or None)

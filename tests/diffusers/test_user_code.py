@@ -14,11 +14,13 @@ import cfgcache
 from cfgcache.integrations.common import changes
 from cfgcache.integrations.diffusers import offload_modulation
 from tests.fixtures import composed_pipelines as composed
+from tests.fixtures.counting import probe
 from tests.fixtures.harness import CASES, build, predictions, worst_error
 from tests.fixtures.probes import STEPS, at_step, budgeted
 from tests.fixtures.weights import offload
 
-KEEPS = ["ltx", "sd", "wan-image", "omnigen-edit", "krea2", "lumina2", "z-image", "flux3", "flux", "qwen-image"]
+KEEPS = ["ltx", "sd", "wan-image", "omnigen-edit", "krea2", "lumina2", "z-image", "flux", "qwen-image"]
+NO_CALLBACK = ["hunyuan-video", "flux3", *(name for name in CASES if "modular" in name)]
 WRITES = {
     "in place": lambda weight: weight.data.mul_(1.1),
     "assigned": lambda weight: setattr(weight, "data", weight.data * 1.1),
@@ -52,7 +54,7 @@ def test_a_callback_writes_to_the_weights_where_no_count_shows_it(name, how):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", [*KEEPS, "sana", "wan", "sdxl", "sd3", "hunyuan-video"])
+@pytest.mark.parametrize("name", [*KEEPS, "sana", "wan", "sdxl", "sd3"])
 def test_every_weight_behind_a_kept_tensor_is_watched(name):
     """One weight at a time, in a call with an edit after each step."""
 
@@ -64,6 +66,36 @@ def test_every_weight_behind_a_kept_tensor_is_watched(name):
             return predictions(case, num_inference_steps=len(weights) + 1, callback_on_step_end=edit)
 
     assert worst_error(run(True), run(False)) < 1e-4
+
+
+def test_edits_are_still_seen_after_a_callback_swaps_the_scheduler():
+    def run(enabled):
+        def callback(pipe, step, *_):
+            if step == 1:
+                pipe.scheduler = diffusers.DDIMScheduler()
+                pipe.scheduler.set_timesteps(8)
+            weight.data.mul_(2 if step == 4 else 1)
+            return {}
+
+        case = build("sd")
+        case.pipe.scheduler = diffusers.DDPMScheduler()
+        weight = case.denoiser.mid_block.attentions[0].transformer_blocks[0].attn2.to_v.weight
+        with cfgcache.enable(case.pipe, strict=True) if enabled else nullcontext() as handle:
+            seen = []
+            case.denoiser.register_forward_hook(probe(lambda module, args, output: seen.append(output[0])))
+            case(num_inference_steps=8, callback_on_step_end=callback)
+        return seen, handle and handle.report().caches_built
+
+    (expected, _), (got, built) = run(False), run(True)
+    assert worst_error(got, expected) < 1e-4 and built == 2
+
+
+def test_a_hook_outside_the_loop_does_not_cost_a_reading_in_each_pass():
+    case = build("qwen-image")
+    case.pipe.vae.register_forward_hook(lambda *_: None)
+    with cfgcache.enable(case.pipe) as handle, mock.patch.object(changes, "read_state") as read:
+        case()
+    assert handle.report().passes_packed and not read.called
 
 
 def test_a_loop_by_hand_that_merges_a_lora_into_one_branch():
@@ -98,7 +130,7 @@ def test_without_the_users_code_no_weight_is_read(name, options):
 
 @pytest.mark.parametrize(
     "name",
-    [x if x in KEEPS[:2] else pytest.param(x, marks=pytest.mark.exhaustive) for x in CASES if "modular" not in x],
+    [x if x in KEEPS[:2] else pytest.param(x, marks=pytest.mark.exhaustive) for x in CASES if x not in NO_CALLBACK],
 )
 def test_a_callback_that_only_looks_costs_no_saving(name):
     case, reports = build(name), []
@@ -114,7 +146,7 @@ def test_a_callback_that_only_looks_costs_no_saving(name):
 def test_under_a_budget_weights_written_through_data_restart_the_history(way):
     case = build("flux")
     weight = case.denoiser.proj_out.weight.data  # offloading keeps this very tensor
-    callback = at_step(12, lambda *_: weight.mul_(1.1).numel() and None)
+    callback = at_step(12, lambda *_: weight[:, 1:].mul_(1.1).numel() and None)
     assert budgeted(offload(case, way) if way else case, callback_on_step_end=callback)[1].restarts == {
         13: "the weights changed"
     }
@@ -160,7 +192,8 @@ def test_an_edit_that_the_denoisers_input_cannot_show_restarts_as_its_step_ends(
     assert handle.report().restarts == {13: "the loop edited the latents"} and "FF" in handle.report().steps[13:16]
 
 
-def test_a_modular_block_that_edits_the_latents():
+@pytest.mark.parametrize("where", ["in the loop", "the loop itself"])
+def test_a_modular_block_that_edits_the_latents(where):
     class Flip(diffusers.ModularPipelineBlocks):
         def __call__(self, components, block_state, i, t):
             block_state.latents = -block_state.latents if i == 12 else block_state.latents
@@ -171,7 +204,13 @@ def test_a_modular_block_that_edits_the_latents():
     for block in blocks:
         blocks += block.sub_blocks.values()
     for block in [block for block in blocks if hasattr(block, "loop_step")]:
-        block.sub_blocks["flip"] = Flip()
+        if where == "in the loop":
+            block.sub_blocks["flip"] = Flip()
+        else:
+            step = lambda self, *given, stock=type(block).loop_step, **when: Flip()(
+                *stock(self, *given, **when), **when
+            )  # noqa: E731
+            block.__class__ = type("Mine", (type(block),), {"loop_step": step})
     report = budgeted(case)[1]
     assert report.restarts == {13: "the loop edited the latents"} and report.steps[13:15] == "FF"
 

@@ -78,6 +78,17 @@ def test_budgets_that_run_the_same_steps_run_once(predict, kept):
     assert predict == "guidance" or len(passes) == 2 * (28 + 10 + 14)
 
 
+@pytest.mark.filterwarnings("ignore::cfgcache.FallbackWarning")
+def test_the_floor_of_one_loop_does_not_merge_budgets_that_differ_in_another():
+    case = build("sana", num_layers=1)
+    stock = type(case.pipe)
+    twice = lambda self, **call: [stock.__call__(self, **call, num_inference_steps=n) for n in (8, 30)][1]  # noqa: E731
+    case.pipe.__class__ = type("TwoLoops", (stock,), {"__call__": twice})
+    call = {name: value for name, value in case.inputs.items() if name != "num_inference_steps"}
+    result = cfgcache.compare(case.pipe, {}, budget=[0.6, 0.7], rounds=1, **call).to_dict()
+    assert [each["report"]["passes"] for each in result["budgets"]] == [8 + 18, 8 + 21]
+
+
 @pytest.mark.parametrize("free_noise", [False, True])
 def test_the_generator_is_on_the_device_where_the_pipeline_draws(free_noise, monkeypatch):
     """Helios, LTX and EasyAnimate hand it to `torch.randn` on their device, and FreeNoise to `randperm` on the host."""

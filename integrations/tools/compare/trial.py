@@ -75,7 +75,7 @@ def _runs_the_same(done: Take, other: Take) -> bool:
     if done.options.profile or other.options.profile or not report.steps or report.restarts:
         return False
     if done.options.predict == "all":
-        return report.steps.count(FULL) == computed_count(budget * len(report.steps), len(report.steps))
+        return all(loop.count(FULL) == computed_count(budget * len(loop), len(loop)) for loop in report.steps.split())
     return max(report.budget, budget) <= report.spent + 1e-6 and report.budget < report.spent
 
 

@@ -234,7 +234,7 @@ class Budget(Layer):
         if restart and not (self._policy and index in self._policy.restarts):
             self._obstacle = f"its history kept restarting: {restart}"
         self._planner.note_step(index)
-        self.report.steps += self._kind
+        self.report.steps += " " * bool(self.report.steps and not index) + self._kind
 
         self._controlnets.end_step()
         if self._conditional:
