@@ -9,15 +9,14 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from .entry import Entry
 
 FORMAT, VERSION = "cfgcache profile", 1
 MAX_BYTES = 4 * 2**20
 
 
-class _Header(msgspec.Struct):
+@dataclasses.dataclass
+class _Header:
     version: int
 
 
@@ -40,6 +39,8 @@ def write(entries: tuple[Entry, ...], path: Path) -> None:
 
 
 def read(path: Path) -> tuple[Entry, ...]:
+    import msgspec  # `import cfgcache` needs only torch
+
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:

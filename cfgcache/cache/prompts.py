@@ -3,8 +3,6 @@
 import threading
 from typing import Any
 
-from cachetools import Cache, LRUCache
-
 from ..attention.layout import as_count
 
 LEAST_BYTES = 1024  # that an entry counts for, so that empty ones cannot pile up
@@ -19,6 +17,8 @@ class PromptCache:
     """
 
     def __init__(self, capacity: int, is_for_fixed_models: bool = False) -> None:
+        from cachetools import LRUCache  # `import cfgcache` needs only torch
+
         self.capacity, self.is_for_fixed_models = capacity, is_for_fixed_models
         self._entries: LRUCache[tuple[Salt, bytes], tuple[Any, int]] = LRUCache(capacity, lambda entry: entry[1])
         self._lock = threading.Lock()
@@ -39,6 +39,8 @@ class PromptCache:
 
     def nbytes(self, salt: Salt) -> int:
         """The total would tell one user how long the others' prompts are."""
+        from cachetools import Cache
+
         with self._lock:  # `Cache` reads an entry without counting that as a use
             return sum(Cache.__getitem__(self._entries, key)[1] for key in self._entries if key[0] == salt)
 

@@ -227,7 +227,9 @@ def has_patched_method(kind: type, library: str) -> bool:
     homes = library, "torch", "contextlib", "huggingface_hub"  # the others lend decorators
     tables = (vars(base) for base in kind.__mro__ if base.__module__.startswith(f"{library}."))
     methods = [each for table in tables for each in map(unpatched, list(table.values())) if type(each) is FunctionType]
-    return not all(method.__globals__.get("__name__", "").startswith(homes) for method in methods)
+    for method in methods:
+        methods += [inner] if type(inner := vars(method).get("__wrapped__")) is FunctionType else []
+    return not all(_home(method).startswith(homes) for method in methods)
 
 
 def library_class(kind: type, library: str) -> type | None:

@@ -196,6 +196,7 @@ def test_half_precision_is_predicted_in_fp32():
     assert all(torch.equal(half, full.bfloat16()) for half, full in zip(outer[:STEPS], outer[STEPS:], strict=True))
 
 
+@pytest.mark.slow
 def test_memory_is_a_few_latents_whatever_the_step_count():
     case = joint.sd3(size=256)
 

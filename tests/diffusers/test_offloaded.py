@@ -32,6 +32,8 @@ def build(name, **changes):
 
 
 def large(name, **changes):
+    if name in ("flux", "wan"):  # many small images take less time than one large one
+        return build(name, size=32 if name == "wan" else 64, prompt=(7,) * 129, negative=(3,) * 129, **changes)
     return enlarged(build(name, **changes))
 
 
@@ -59,7 +61,7 @@ def test_each_family_under_sequential_offload(name):
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("make", [large, build])
+@pytest.mark.parametrize("make", [pytest.param(large, marks=pytest.mark.slow), build])
 def test_each_way_to_offload(way, make, device):
     case = offload(make("flux", num_layers=3).to(device, torch.float32), way, device)
     report, stock, ours = compared(case, num_inference_steps=5)
@@ -187,6 +189,7 @@ def test_a_layer_that_is_called_twice_is_left_to_stock():
     assert "called twice" in str(handle.report()) and handle.report().passes_packed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("predict", ["all", "guidance"])
 def test_with_a_budget(predict):
     expected = budgeted(large("flux", num_layers=1), 0.75, predict)[0]
@@ -237,7 +240,7 @@ def test_block_by_block_does_not_double_the_activations():
     def peak():
         return peak_bytes(lambda: case(output_type="latent"), case.pipe.vae)[0]
 
-    case = large("wan", ffn_dim=256, slots=12)
+    case = enlarged(build("wan", ffn_dim=256, slots=12))
     with cfgcache.enable(case.pipe, pack=True):
         batched = peak()
     offload(case, "block")

@@ -55,7 +55,7 @@ def test_nor_does_it_under_a_scheduler_that_adds_noise():
     assert not added_waits(case, (16, 20), budget=0.75)
 
 
-@pytest.mark.parametrize("pack", ["auto", False])
+@pytest.mark.parametrize("pack", ["auto", pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", [*DEEP, "omnigen-edit"])
 def test_a_step_dispatches_no_more_than_stocks(name, pack):
     case = build(name, **DEEP.get(name, {"num_layers": 6}))

@@ -163,6 +163,7 @@ def test_the_rest_works_without(missing, program):
     subprocess.run([sys.executable, "-c", "\n".join([*lines, "assert handle.report().applied"])], check=True)
 
 
+@pytest.mark.slow
 def test_the_listed_sources_are_those_that_the_suite_runs_against():
     if diffusers.__version__ != "0.43.0":
         pytest.skip("once the suite passes on this release, add it with python -m tests.fixtures.sources")

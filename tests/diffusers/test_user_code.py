@@ -199,6 +199,10 @@ def test_a_modular_block_that_edits_the_latents(where):
             block_state.latents = -block_state.latents if i == 12 else block_state.latents
             return components, block_state
 
+    class FlipsAfterItsStep:
+        def loop_step(self, *given, **when):
+            return Flip()(*super().loop_step(*given, **when), **when)
+
     case = composed.modular_sdxl()
     blocks = [case.pipe._blocks]
     for block in blocks:
@@ -207,10 +211,7 @@ def test_a_modular_block_that_edits_the_latents(where):
         if where == "in the loop":
             block.sub_blocks["flip"] = Flip()
         else:
-            step = lambda self, *given, stock=type(block).loop_step, **when: Flip()(
-                *stock(self, *given, **when), **when
-            )  # noqa: E731
-            block.__class__ = type("Mine", (type(block),), {"loop_step": step})
+            block.__class__ = type("Mine", (FlipsAfterItsStep, type(block)), {})
     report = budgeted(case)[1]
     assert report.restarts == {13: "the loop edited the latents"} and report.steps[13:15] == "FF"
 

@@ -44,7 +44,7 @@ def test_a_kernel_that_fails_its_self_check_fails_it(stand_in, capsys):
 
 
 def test_it_needs_torch_alone():
-    hidden = "diffusers", "transformers", "accelerate", "PIL", "numpy", "tqdm", "triton"
+    hidden = "diffusers", "transformers", "accelerate", "PIL", "numpy", "tqdm", "triton", "msgspec", "cachetools"
     program = f"import sys; sys.modules.update(dict.fromkeys({hidden})); import cfgcache.__main__"
     done = subprocess.run([sys.executable, "-c", program, "check", "--no-timing"], capture_output=True, text=True)
     assert done.returncode == 0 and "Triton is not installed" in done.stdout, done.stderr

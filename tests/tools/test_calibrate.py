@@ -77,7 +77,7 @@ def test_the_figures_are_those_of_enable_on_the_held_out_seeds(name, tmp_path):
         assert profile.psnr > measured["the default rule"] + 2
 
 
-def test_the_rivals_are_what_the_user_would_get():
+def test_the_baselines_are_what_the_user_would_get():
     case = joint.sd3()
     profile = calibrated(case, num_inference_steps=20, output_type="np")
     measured = {score.method: score for score in profile.entries[0].scores}
@@ -251,7 +251,7 @@ def test_blank_images_are_not_scored():
         calibrated(case, num_inference_steps=4, output_type="np")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_memory_does_not_pile_up_on_the_device():
     """A GPU would hold the tensors of the latents' full size. All else that is kept is bytes, or 32,768 points."""
     case = joint.sd3(size=128, prompt=(3,) * 256, negative=(3,) * 256, num_layers=1)

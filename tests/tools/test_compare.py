@@ -193,6 +193,7 @@ def test_the_demo_draws_what_it_is_told():
     assert distances.argmin(1).tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_the_demo_is_small_and_its_script_makes_the_same_shape(monkeypatch):
     assert sum(path.stat().st_size for path in demo.FOLDER.rglob("*")) < 10e6
     monkeypatch.setattr(sys, "argv", ["train", "trained", "--seconds", "1", "--images", "8", "--batch", "3"])
