@@ -54,7 +54,8 @@ class Survey:
         self._outline = outline = _outline(found)
         self.layer_names = outline.named(family.layers) if family else []
         self.layers: dict[Any, int] = {self[name]: index for index, name in enumerate(self.layer_names)}
-        self.processors = [unpatched(found[place].processor) for place in outline.attentions]
+        self.attentions: list[Any] = [found[place] for place in outline.attentions]
+        self.processors = [unpatched(attn.processor) for attn in self.attentions]
         self.backends = [internals.chosen_backend(unpatched(attn.processor)) for attn in self.layers]
         self.is_stale = False  # once the user's code has run
         self.verdicts: dict[Any, str | None] = {}  # of `obstacles`

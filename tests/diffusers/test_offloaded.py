@@ -33,7 +33,7 @@ def build(name, **changes):
 
 def large(name, **changes):
     if name in ("flux", "wan"):  # many small images take less time than one large one
-        return build(name, size=32 if name == "wan" else 64, prompt=(7,) * 129, negative=(3,) * 129, **changes)
+        return build(name, slots=12, prompt=(7,) * 129, negative=(3,) * 129, **changes)
     return enlarged(build(name, **changes))
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from cfgcache.attention import KVSource, Layout, bias_is_cheap, compute_dtype, sdpa
 from cfgcache.cache import NaiveCache
+from cfgcache.patching import Slot, attribute
 
 from ...common import modules
 from ...common.changes import Parts
@@ -96,6 +97,13 @@ class CrossPlan(AttentionPlan):
                 ours += rest + asking * n * d * d + keys * d * n + first * self.tokens * d * text
             self._works[first] = ours / stock
         return self._works[first]
+
+    def slots(self) -> list[Slot]:
+        """Each attention layer reads its processor's signature in every pass, and a patch has that ready."""
+        others = (
+            () if self.survey.compiled else (attn for attn in self.survey.attentions if attn not in self.survey.layers)
+        )
+        return [*super().slots(), *(attribute(attn, "processor", _unchanged) for attn in others)]
 
     def prepare(self, arguments: Arguments) -> Arguments:
         return {TEXT: self.text, MASK: None} if MASK in arguments else {TEXT: self.text}
@@ -205,6 +213,10 @@ class CrossPlan(AttentionPlan):
             places = [start + n for count, start in zip(wanted, starts, strict=False) for n in range(count)]
             self._places[key] = torch.tensor(places, dtype=torch.long, device=tokens.device)
         return tokens.index_select(0, self._places[key])
+
+
+def _unchanged(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return stock(*args, **kwargs)
 
 
 def _project_out(attn: Any, mixed: Tensor) -> Tensor:
