@@ -51,7 +51,7 @@ DEEP = {
 }
 SHORT_CALL = 4
 LONG_CALL = 30
-STEADY = slice(4, -1)  # the first steps plan and prove, and the last may release
+STEADY = slice(4, -1)  # the first steps plan and compare, and the last may release
 
 
 def step_seconds(calls: Mapping[str, Call]) -> dict[str, list[float]]:

@@ -1,4 +1,4 @@
-"""Tables and turns, under each way to offload."""
+"""Precomputed modulation and block-by-block batching, under each way to offload."""
 
 from functools import partial
 

@@ -33,14 +33,17 @@ class State(NamedTuple):
     doubt: str | None  # what might change the result while the digest stays, such as a user's hook
 
 
-def read_state(parts: Iterable[nn.Module], model: nn.Module, glance: bool = False) -> State:
+def read_state(
+    parts: Iterable[nn.Module], model: nn.Module, glance: bool = False, hooked: Parts | None = None
+) -> State:
     """Of the code, settings and weights of some parts of a model, and of autocast.
 
     A `glance` reads a few values of each weight, and the adapters' switches. It sees a LoRA or a scaled weight at a
     cost that does not grow with the model's width, and may miss a write through `.data` to a few values.
+    `hooked` has the model's modules that may be offloaded, if they are known.
     """
     with as_unsupported(f"cfgcache cannot inspect this {type(model).__name__}"):
-        reader = _Reader(offload.weights_on_disk(modules.walk([model])), glance)
+        reader = _Reader(offload.weights_on_disk(modules.walk([model]) if hooked is None else hooked), glance)
         described = list(map(reader.glance if glance else reader.module, parts))
         casts = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda", "mps")]
         values = gathered(reader.weights) if glance else checksum(reader.weights)
@@ -53,9 +56,9 @@ class States:
     def __init__(self) -> None:
         self._known: dict[tuple[Parts, bool], State] = {}
 
-    def get(self, parts: Parts, model: nn.Module, glance: bool = False) -> State:
+    def get(self, parts: Parts, model: nn.Module, glance: bool = False, hooked: Parts | None = None) -> State:
         if (state := self._known.get((parts, glance))) is None:
-            state = self._known[parts, glance] = read_state(parts, model, glance)
+            state = self._known[parts, glance] = read_state(parts, model, glance, hooked)
         return state
 
     def forget(self) -> None:
@@ -87,9 +90,13 @@ class _Reader:
             self._doubt(modules.foreign_forward(module) or ("has a hook" if modules.has_users_hook(module) else None))
         described = []
         for key, value in (*modules.settings(module), *offload.weights(module)):
-            if callable(value) and callable(getattr(kind, key, None)):  # offloading's methods, and our own patches
+            if _is_scratch(kind.__name__, key):
+                continue
+            if type(value) in (int, bool, str, type(None)):  # most are, and this runs in each step beside a callback
+                described.append((key, value))
+            elif callable(value) and callable(getattr(kind, key, None)):  # offloading's methods, and our own patches
                 self._describe(None if key in ("forward", "extra_repr") else value, 0)
-            elif not SCRATCH.fullmatch(f"{kind.__name__}.{key}"):
+            else:
                 described.append((key, self._describe(value, 0)))
         return kind, modules.child_names(module), described
 
@@ -130,7 +137,7 @@ class _Reader:
     def _weight(self, weight: Tensor) -> Any:
         if id(weight) in self._on_disk:
             return self._on_disk[id(weight)]
-        described: list[Any] = [weight.shape, weight.dtype, self._is_sampling and modules.edit_count(weight)]
+        described: list[Any] = [*weight.shape, weight.dtype, self._is_sampling and modules.edit_count(weight)]
         if type(weight) not in (Tensor, nn.Parameter):
             if inner := modules.inner_tensors(weight):
                 return type(weight), list(map(self._weight, inner))
@@ -142,6 +149,11 @@ class _Reader:
             stride = (size - 1) // max(count - 1, 1)  # from corner to corner
             self.weights.append(weight.as_strided((count,), (stride,)) if self._is_sampling else weight)
         return described
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_scratch(kind: str, key: str) -> bool:
+    return bool(SCRATCH.fullmatch(f"{kind}.{key}"))
 
 
 def _is_library_class(kind: type, method: str) -> bool:

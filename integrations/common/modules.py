@@ -29,6 +29,7 @@ _WATCHING_MODULES = {"torch.utils.module_tracker", "transformers.utils.output_ca
 # The private attributes that change a result: peft's switches, and diffusers' config and chunking.
 _ADAPTER_SWITCHES = "_active_adapter", "_disable_adapters"
 _SETTINGS = {*_ADAPTER_SWITCHES, "_internal_dict", "_chunk_size"}
+_BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
 _children = attrgetter("_modules")
 LEFT_BY_CACHE_DIT = (
     "has a forward that cache-dit leaves behind even when it is disabled; load the model again, or before any "
@@ -145,6 +146,7 @@ def settings(module: nn.Module) -> list[tuple[str, Any]]:
     return [
         (name, value)
         for name, value in vars(module).copy().items()  # another thread may be patching it
+        if name not in _BOOKKEEPING
         if name[0] != "_" or name in _SETTINGS or (callable(value) and callable(getattr(type(module), name, None)))
         if name not in module._modules
     ]

@@ -71,12 +71,12 @@ class DenoiserCall:
     change: str | None  # why the branch is new, in the report's words
     batch: int | None  # the rows that the scheduler steps, once it has
     parts: tuple["DenoiserCall", ...] = ()  # the calls that this one packs
-    turn: int | None = None  # its place among calls that go block by block
+    lane: int | None = None  # its place among calls that go block by block
 
     @property
     def is_packed(self) -> bool:
         """Then packing answers for its failure."""
-        return bool(self.parts) or self.turn is not None
+        return bool(self.parts) or self.lane is not None
 
     @property
     def latents(self) -> Any:
@@ -108,7 +108,7 @@ class DenoiserCall:
         found = parts() if self.user_code.between_steps else ()
         if found and not glance and offload.model_offload_hook(self.spec.module):
             offload.onload(self.spec.module)  # as the pass is about to: a checksum is of one kind of device
-        return self.states.get(found, self.spec.model, glance).digest if found else None
+        return self.states.get(found, self.spec.model, glance, tuple(self.survey.customised)).digest if found else None
 
     def state_within_step(self) -> bytes | None:
         """The same, for a whole output that is used before the step ends."""

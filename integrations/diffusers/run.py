@@ -211,7 +211,7 @@ class Run:
 def _run_stock(stock: Any, positional: list[str], call: DenoiserCall) -> Any:
     named, survey = dict(call.arguments), call.survey
     with compiled.with_room_for_graphs() if survey.compiled else nullcontext():
-        if call.turn:
+        if call.lane:
             return blockwise.later_branch(survey.model, named)
         is_unserved = survey.compiled and survey.has_modulation_on_host and current.modulation.value is None
         with compiled.eagerly(is_unserved):

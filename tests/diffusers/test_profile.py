@@ -28,26 +28,19 @@ def profile():
     return fitted
 
 
-def test_the_released_file_still_gives_its_quality():
-    pipe, call = demo.load(), demo.SETTINGS | {"prompt": "a red boat at dusk", "num_inference_steps": 8}
-    path = Path(__file__).parents[1] / "fixtures" / "version1.json"
+@pytest.mark.parametrize(
+    ("file", "passes", "promised", "got"),
+    [("version1.json", "FFFFF.F.", 47.42, 49.06), ("version1_per_branch.json", "FFFFFcFcF.c.", 45.77, 42.42)],
+)
+def test_a_released_file_still_gives_its_quality(file, passes, promised, got):
+    pipe, call = demo.load(), demo.SETTINGS | {"prompt": "a red boat at dusk", "num_inference_steps": len(passes)}
     stock = pipe(**call, generator=torch.Generator().manual_seed(77), output_type="pt")[0]
-    with cfgcache.enable(pipe, profile=path, strict=True) as handle:
+    with cfgcache.enable(pipe, profile=Path(__file__).parents[1] / "fixtures" / file, strict=True) as handle:
         ours = pipe(**call, generator=torch.Generator().manual_seed(77), output_type="pt")[0]
     report = handle.report()
-    assert (report.spent, report.profile, report.expected_psnr) == (0.75, "version1.json", 47.42)
-    assert -10 * math.log10((ours - stock).square().mean()) == pytest.approx(49.06, abs=0.1)
-    assert "version1.json, expected PSNR 47.4 dB" in str(report)
-
-
-def test_a_released_profile_with_steps_on_the_conditional_branch_alone_still_runs():
-    pipe, call = demo.load(), demo.SETTINGS | {"prompt": "a red boat at dusk", "num_inference_steps": 12}
-    path = Path(__file__).parents[1] / "fixtures" / "version1_per_branch.json"
-    stock = pipe(**call, generator=torch.Generator().manual_seed(77), output_type="pt")[0]
-    with cfgcache.enable(pipe, profile=path, strict=True) as handle:
-        ours = pipe(**call, generator=torch.Generator().manual_seed(77), output_type="pt")[0]
-    assert handle.report().steps == cfgcache.Profile.load(path).entries[0].passes and handle.report().passes_shrunk
-    assert -10 * math.log10((ours - stock).square().mean()) == pytest.approx(42.42, abs=0.1)
+    assert (report.spent, report.steps, report.profile, report.expected_psnr) == (0.75, passes, file, promised)
+    assert -10 * math.log10((ours - stock).square().mean()) == pytest.approx(got, abs=0.1)
+    assert f"{file}, expected PSNR {promised:.1f} dB" in str(report)
 
 
 def other_shift(case):

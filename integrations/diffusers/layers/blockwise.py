@@ -32,7 +32,7 @@ PER_BRANCH = current.plan, current.modulation, current.on_block
 
 def block_by_block(calls: list[DenoiserCall], forward: Forward) -> list[Any]:
     survey = calls[0].survey
-    others = [_Branch(partial(forward, replace(call, turn=turn))) for turn, call in enumerate(calls[1:], 1)]
+    others = [_Branch(partial(forward, replace(call, lane=lane))) for lane, call in enumerate(calls[1:], 1)]
 
     def lead(block: nn.Module, run: Callable[[], Any]) -> Any:
         for other in others:
@@ -49,7 +49,7 @@ def block_by_block(calls: list[DenoiserCall], forward: Forward) -> list[Any]:
     slots = [attribute(block, modules.call_point(block), _on_call, block) for block in survey.blocks]
     with survey.offloading.lingering() as send_back, patched(slots), current.on_block.set(lead):
         try:
-            first = forward(replace(calls[0], turn=0))
+            first = forward(replace(calls[0], lane=0))
             if not all(other.has_ended for other in others):
                 raise Unsupported(OUT_OF_STEP)
             device = tensors(first)[0].device  # where the model's hooks left it

@@ -1,14 +1,15 @@
 """The exact mode: a plan for each condition, which keeps what later steps would compute again."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from cfgcache.cache import NaiveCache
 from cfgcache.context import Context
 from cfgcache.report import Report
 
+from ...common.changes import Parts
 from ...common.fallback import Unsupported, as_unsupported
 from ...common.trees import copied, map_tensors, tensors
 from .. import obstacles
@@ -26,7 +27,8 @@ KV = "the K/V"
 @dataclass
 class _Kept:
     plan: Plan
-    state: bytes | None  # of its sources, when it was filled
+    sources: Callable[[], Parts]
+    state: bytes | None  # of those, when it was filled
     step: int  # of its last pass
 
 
@@ -89,7 +91,7 @@ class KVCache(Layer):
     def _find(self, call: DenoiserCall) -> _Kept | None:
         """The call's plan, unless the weights that filled it have changed."""
         kept = self._plans.get((call.key, obstacles.to_sharing(call.survey)))
-        return kept if kept and kept.state == call.state_of(kept.plan.sources) else None
+        return kept if kept and kept.state == call.state_of(kept.sources) else None
 
     def _plan_for(self, call: DenoiserCall, forward: Forward) -> tuple[Plan, bool]:
         if kept := self._find(call):
@@ -109,7 +111,8 @@ class KVCache(Layer):
         if len(parts) == len(call.parts) > 0:
             plan.adopt(parts)
         self._evict(keep=call.step)  # so that a callback that edits the prompt cannot pile caches up
-        self._plans[call.key, obstacles.to_sharing(call.survey)] = _Kept(plan, call.state_of(plan.sources), call.step)
+        key, sources = (call.key, obstacles.to_sharing(call.survey)), lru_cache(plan.sources)
+        self._plans[key] = _Kept(plan, sources, call.state_of(sources), call.step)
         return plan, True
 
     def _restore(self, call: DenoiserCall, plan: Plan) -> list[bytes]:

@@ -72,7 +72,7 @@ class PrecomputedModulation(Layer):
         survey = call.survey
         if self._pays is None:
             self._pays = survey.is_group_offloaded or internals.has_slow_weights(modules.walk(survey.modulation))
-        is_led_by_stock = bool(call.turn) and not self._is_serving
+        is_led_by_stock = bool(call.lane) and not self._is_serving
         if not self._pays or is_led_by_stock:
             return forward(call)
         obstacles.require(obstacles.to_skipping(survey) or obstacles.to_planning(survey))

@@ -85,6 +85,6 @@ class LayerStack:
 
     def _with_room(self, forward: Forward, call: DenoiserCall) -> Any:
         """The prompt cache is the first thing to go when memory runs out."""
-        if not self._prompts.cache or call.survey.block_cache or call.turn is not None:
+        if not self._prompts.cache or call.survey.block_cache or call.lane is not None:
             return forward(call)
         return retrying(lambda: forward(call.with_own_lists()), self._prompts.give_way)

@@ -101,7 +101,7 @@ class Stages:
         if chains and (period := _period(call, now)):
             self.sharing, self.saved = "in a batch", call.survey.share_of(tuple(chains)) * (1 - period / now.rows)
             found = {module: partial(_repeat, spec.is_users, now.rows, period) for chain in chains for module in chain}
-        if call.is_last or not is_worth_it or call.survey.compiled_whole or call.turn is not None:
+        if call.is_last or not is_worth_it or call.survey.compiled_whole or call.lane is not None:
             return found
         now.values, self._last = copied(given), {source: now}
         return found | {c[-1]: partial(_keep, spec.is_users, now.kept, c, found.get(c[-1])) for c in self._wanted}
