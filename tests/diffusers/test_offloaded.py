@@ -33,7 +33,8 @@ def build(name, **changes):
 
 def large(name, **changes):
     if name in ("flux", "wan"):  # many small images take less time than one large one
-        return build(name, slots=12, prompt=(7,) * 129, negative=(3,) * 129, **changes)
+        rows = 129 if name == "flux" else 65
+        return build(name, size=64, slots=12, prompt=(7,) * rows, negative=(3,) * rows, **changes)
     return enlarged(build(name, **changes))
 
 
@@ -254,7 +255,7 @@ def test_a_later_branch_has_the_callers_modes(context):
     case = offload(large("wan"), "leaf")
     with context(), cfgcache.enable(case.pipe, strict=True) as handle:
         got = predictions(case, output_type="latent")
-        assert handle.report().passes_packed == 2
+        assert handle.report().passes_packed == 2 and BY_BLOCK in handle.report().applied
         with handle.options(pack=False):
             assert worst_error(got, predictions(case, output_type="latent")) == 0
 
@@ -271,11 +272,12 @@ def test_a_failure_in_either_branch_leaves_no_weight_behind(error, at):
             raise error("out of memory")
 
     case.denoiser.blocks[1].ffn.register_forward_hook(probe(fail))
-    with cfgcache.enable(case.pipe):
+    with cfgcache.enable(case.pipe) as handle:
         with pytest.raises(error) if error is KeyboardInterrupt else pytest.warns(match="do not fit"):
             assert worst_error(predictions(case, num_inference_steps=5), expected) < 1e-4
         assert all(weight.is_meta for weight in case.denoiser.blocks[0].parameters())
         assert worst_error(predictions(case, num_inference_steps=5), expected) < 1e-4
+    assert BY_BLOCK in handle.report().applied
 
 
 def test_glm_image_does_not_go_block_by_block_with_a_cache_that_its_pipeline_switches():
