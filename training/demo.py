@@ -2,8 +2,6 @@
 
 import argparse
 import multiprocessing
-import time
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,6 +14,7 @@ from transformers import Gemma2Config, Gemma2Model, PreTrainedTokenizerFast
 
 from cfgcache.integrations.tools.demo import SIZE, VOCABULARY
 
+from .fitting import fit
 from .scenes import scene
 
 LATENT_CHANNELS = 8
@@ -73,36 +72,6 @@ def untrained_pipeline() -> Any:
         ),
         scheduler=FlowMatchEulerDiscreteScheduler(),
     )
-
-
-def fit(model: nn.Module, loss_of_batch: Callable[[], Tensor], rate: float, seconds: float) -> None:
-    """Muon on the matrices and AdamW on the rest, for a fixed time, with a warm-up and a linear decay."""
-    device = next(model.parameters()).device
-    # Muon takes matrices only, so it is handed flat views of the convolutions.
-    flat = {weight: weight.detach().flatten(1) for weight in model.parameters() if weight.ndim > 1}
-    flat = {weight: matrix for weight, matrix in flat.items() if min(matrix.shape) >= 16}
-    optimizers = [
-        torch.optim.Muon(list(flat.values()), rate, weight_decay=0.01, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
-        torch.optim.AdamW(
-            [weight for weight in model.parameters() if weight not in flat], rate, (0.9, 0.97), fused=True
-        ),
-    ]
-    start, step = time.monotonic(), 0
-    while (left := 1 - (time.monotonic() - start) / seconds) > 0:
-        step += 1
-        with torch.autocast(device.type, torch.bfloat16):
-            loss = loss_of_batch()
-        model.zero_grad()
-        loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        for weight, matrix in flat.items():
-            matrix.grad = None if weight.grad is None else weight.grad.flatten(1)
-        for optimizer in optimizers:
-            optimizer.param_groups[0]["lr"] = rate * min(step / 50, 1) * min(1.5 * left, 1)
-            optimizer.step()
-        if step % 500 == 1:
-            print(f"step {step}: loss {loss.item():.4f}", flush=True)
-    print(f"{step} steps in {seconds:.0f} s")
 
 
 def train_autoencoder(vae: Any, images: Tensor, batch: int, seconds: float) -> Tensor:

@@ -13,7 +13,8 @@ from torch import Tensor
 from cfgcache.integrations.diffusers import demo
 from tests.fixtures.unets import FOLDER, PREDICTIONS, WIDTH, embed, scheduler
 
-from .demo import EMPTY_CAPTIONS, LATENT_CHANNELS, fit
+from .demo import EMPTY_CAPTIONS, LATENT_CHANNELS
+from .fitting import fit
 from .scenes import scene
 
 
