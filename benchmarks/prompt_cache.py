@@ -20,7 +20,7 @@ from tests.fixtures.pipelines import Case
 from tests.sweep.parts import tokenizer
 
 from .measure import Call, Ratio, interleaved, seconds
-from .quality import silence
+from .subjects import silence
 from .tables import show
 from .workloads import NARROW
 

@@ -18,16 +18,17 @@ def calibrate(
     *,
     budget: float | None = None,
     psnr: float | None = None,
+    runs: int | None = None,
     seed: int = 0,
     **call: Any,
 ) -> Profile:
     """Fit a budget to this diffusers pipeline: the best quality at `budget`, or the lowest cost that gives `psnr` dB.
 
     `prompts` has 4 to 256 samples, each a string or a dict of call arguments. Other keywords go to every call.
-    Sample i has the seed `seed + i`. At most 8 samples are fitted on, and the rest measure the result.
-    It costs at most 6 stock runs a sample, or 12 for `psnr`, and leaves the pipeline as it was.
+    Sample i has the seed `seed + i`. It costs at most `runs` stock runs, 8 by default or 24 for `psnr`, and uses
+    as many of the samples as those pay for. It leaves the pipeline as it was.
     """
-    return _tool("calibrate")(pipe, prompts, budget, psnr, seed, call)
+    return _tool("calibrate")(pipe, prompts, budget, psnr, runs, seed, call)
 
 
 def compare(
@@ -38,6 +39,7 @@ def compare(
     profile: ProfileSource | Sequence[ProfileSource] = (),
     seed: int | Sequence[int] = 0,
     rounds: int = 2,
+    perceptual: bool | str = False,
     predict: str = "all",
     backend: str = "auto",
     kv_bits: int | None = None,
@@ -47,9 +49,10 @@ def compare(
 
     The result prints as a table, and its `save(path)` draws the worst samples. Other keywords go to every call.
     The fastest of `rounds` runs counts. The pipeline is left as it was, enabled or not.
+    `perceptual` adds a perceptual distance, for which it downloads DINOv2-small, or loads the DINOv2 that it names.
     """
     options = {"predict": predict, "backend": backend, "kv_bits": kv_bits}
-    return _tool("compare")(pipe, prompts, budget, profile, seed, rounds, options, call)
+    return _tool("compare")(pipe, prompts, budget, profile, seed, rounds, perceptual, options, call)
 
 
 def _tool(name: str) -> Any:

@@ -1,8 +1,10 @@
-"""The arithmetic of a budget: which steps run, how the others are predicted, and how both are fitted."""
+"""The arithmetic of a budget: which steps run, how the others are predicted, and how both are fitted.
 
-from .policy import Calibrated, History, OffCourse, Policy, Rule
+`import cfgcache` needs only torch, so the modules that use numpy are not imported here.
+"""
+
+from .policy import History, OffCourse, Policy
 from .profile import Profile
-from .schedule import MIN_COMPUTED_STEPS, Step, computed_steps, steps_between
+from .schedule import Loop, Step, steps_between
 
-__all__ = ["MIN_COMPUTED_STEPS", "Calibrated", "History", "OffCourse", "Policy", "Profile", "Rule", "Step"]
-__all__ += ["computed_steps", "steps_between"]
+__all__ = ["History", "Loop", "OffCourse", "Policy", "Profile", "Step", "steps_between"]

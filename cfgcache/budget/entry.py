@@ -1,12 +1,13 @@
 """One entry of a profile: the loop that it was fitted for, what to do in it, and how well that did."""
 
+import math
 import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
-from .psnr import mean_psnr
+from .psnr import MAX_PSNR, mean_psnr
 from .schedule import CONDITIONAL, FULL, SKIPPED
 from .solver import MAX_WEIGHT, term_counts
 
@@ -14,6 +15,7 @@ MAX_STEPS = 200  # placing the computed steps takes cubic time
 # On the demo, noise levels this far from the fitted ones add an error near that of this PSNR, in proportion.
 LEVEL_TOLERANCE, AT_PSNR = 0.004, 58
 MAX_TOLERANCE = 0.01  # the farthest that was measured
+USUAL_SPREAD = 5  # dB: the standard deviation among the images of the small trained models
 
 
 @dataclass(frozen=True)
@@ -67,11 +69,15 @@ class Score:
         each = tuple(round(psnr, 2) for psnr in each)
         return cls(method, budget, round(mean_psnr(each), 2), min(each), each)
 
+    @property
+    def uncertainty(self) -> float:
+        return _standard_error(self.each) if self.worst < MAX_PSNR else 0.0
+
     def is_clearly_above(self, other: "Score") -> bool:
         return self.psnr - other.psnr > _standard_error([a - b for a, b in zip(self.each, other.each, strict=True)])
 
     def __str__(self) -> str:
-        mean = f"{self.psnr:5.1f} dB +/- {_standard_error(self.each):.1f}"
+        mean = f"{self.psnr:5.1f} dB +/- {self.uncertainty:.1f}"
         return f"{mean}, worst {self.worst:5.1f}, at a cost of {self.budget:.3g}"
 
 
@@ -87,6 +93,7 @@ class Entry:
     arguments: dict[str, int | float] = field(default_factory=dict)  # of the calibrated call, for `compare` to repeat
     notes: tuple[str, ...] = ()
     advice: tuple[str, ...] = ()  # for a user who did not get what they asked for
+    predictor: Literal["curve", "line"] = "curve"  # of skipped steps. Version 1's weights were fitted after a line.
 
     @property
     def score(self) -> Score:
@@ -102,7 +109,7 @@ class Entry:
             raise ValueError("its weights do not match its passes")
         if any(abs(weight) > MAX_WEIGHT for weights in self.weights for row in weights for weight in row):
             raise ValueError(f"it has a weight beyond {MAX_WEIGHT}")
-        if not self.scores or not 0 < self.score.budget <= 1:
+        if not self.scores or not all(score.each for score in self.scores) or not 0 < self.score.budget <= 1:
             raise ValueError("its budget is missing, or not above 0 and at most 1")
 
     def __str__(self) -> str:
@@ -121,7 +128,9 @@ def level_tolerance(psnr: float) -> float:
 
 
 def _standard_error(values: Sequence[float]) -> float:
-    return statistics.stdev(values) / len(values) ** 0.5 if len(values) > 1 else 0.0
+    """Of the mean. Two or three samples can agree by chance, so the usual spread counts for two more."""
+    count = len(values)
+    return math.sqrt((count * statistics.pvariance(values) + 2 * USUAL_SPREAD**2) / (count + 1) / count)
 
 
 def _brief(value: Any) -> str:

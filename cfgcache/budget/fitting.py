@@ -27,7 +27,7 @@ class Emphasis(NamedTuple):
 
 
 # Models amplify early errors differently, so each is tried end to end. The likeliest comes first.
-EMPHASES = [Emphasis(0.2, 2), Emphasis(0.1, 4), Emphasis(0.3, 0), Emphasis(0.02, 4), Emphasis(1, -2)]
+EMPHASES = [Emphasis(0.2, 2), Emphasis(0.3, 0), Emphasis(0.1, 4), Emphasis(0.02, 4), Emphasis(1, -2)]
 
 
 def points(tensor: Tensor, count: int = POINTS) -> Tensor:

@@ -11,7 +11,7 @@ from typing import Any
 
 from .entry import Entry
 
-FORMAT, VERSION = "cfgcache profile", 1
+FORMAT, VERSION = "cfgcache profile", 2
 MAX_BYTES = 4 * 2**20
 
 
@@ -49,12 +49,13 @@ def read(path: Path) -> tuple[Entry, ...]:
         document = json.loads(data, parse_float=_whole_as_int, parse_constant=_finite)
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise ValueError(f'it is JSON, but its "format" is not "{FORMAT}"')
-        if (version := msgspec.convert(document, _Header).version) != VERSION:
+        if not 1 <= (version := msgspec.convert(document, _Header).version) <= VERSION:
             advice = "; it is from a newer cfgcache, so upgrade" * (version > VERSION)
-            raise ValueError(f"its format version is {version}, and this cfgcache reads {VERSION}{advice}")
+            raise ValueError(f"its format version is {version}, and this cfgcache reads 1 to {VERSION}{advice}")
         if document.get("checksum") != checksum(document.get("entries")):
             raise ValueError("it was edited or damaged, so its checksum and its PSNR no longer hold; calibrate again")
-        return msgspec.convert(document.get("entries"), tuple[Entry, ...])
+        entries = msgspec.convert(document.get("entries"), tuple[Entry, ...])
+        return tuple(dataclasses.replace(x, predictor="line") if version == 1 and x.weights else x for x in entries)
     except msgspec.ValidationError as error:
         raise ValueError(f"a field is missing or of the wrong type ({error})") from None
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:

@@ -1,7 +1,8 @@
 """The one thing that a report suggests trying next."""
 
-from cfgcache.budget import MIN_COMPUTED_STEPS
 from cfgcache.report import Report
+
+from .layers.budget.planner import SURE_STEPS
 
 
 def next_step(report: Report, steps: int) -> str | None:
@@ -10,12 +11,11 @@ def next_step(report: Report, steps: int) -> str | None:
         return (
             None if report.expected_psnr else "cfgcache.calibrate with this call's arguments, for a profile that fits"
         )
-    if report.budget < 1 and not report.exact and report.steps.count("F") > MIN_COMPUTED_STEPS:
-        return f"cfgcache.compare(pipe, prompts, budget={report.budget:g}) shows what this budget does to the image"
-    if report.budget < 1 and not 0 < report.steps.count("F") <= MIN_COMPUTED_STEPS:
-        return None  # the report says what stood in its way
-    if report.budget < 1 or steps <= MIN_COMPUTED_STEPS:
-        profile = "cfgcache.calibrate(pipe, prompts, psnr=40) fits a profile"
-        return f"{profile}, which can run fewer than a budget's {MIN_COMPUTED_STEPS} steps" if steps > 2 else None
-    budget = max(0.5, -(-100 * MIN_COMPUTED_STEPS // steps) / 100)
+    if report.budget < 1:  # if it saved nothing, the report says what stood in its way
+        compare = f"cfgcache.compare(pipe, prompts, budget={report.budget:g}) shows what this budget does to the image"
+        return None if report.exact else compare
+    if steps <= SURE_STEPS:
+        compare = "cfgcache.compare(pipe, prompts, budget=0.75) shows whether a budget beats a shorter run here"
+        return compare if steps > 3 else None
+    budget = max(0.5, -(-100 * SURE_STEPS // steps) / 100)
     return f"enable(pipe, budget={budget:g}) runs {budget:.0%} of the passes, and changes the image a little"

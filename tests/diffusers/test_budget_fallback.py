@@ -30,14 +30,23 @@ def test_a_prompt_that_changes_at_every_step_is_never_predicted():
     assert_spends_all(build("sd"), "encoder_hidden_states changed", **changes)
 
 
-@pytest.mark.parametrize("steps", [1, 4, 10])
-def test_a_short_run_is_exact(steps):
-    assert_spends_all(joint.flux(), f"a run of {steps} step", num_inference_steps=steps)
+@pytest.mark.parametrize("steps", [1, 2])
+def test_a_run_of_two_steps_is_exact(steps):
+    assert_spends_all(joint.flux(), f"a run of {steps} step", budget=0.4, num_inference_steps=steps)
 
 
-def test_too_low_a_budget_is_raised_to_ten_steps():
-    with pytest.warns(cfgcache.FallbackWarning, match="a run of 24 steps needs 10 of them"):
-        assert budgeted(joint.sd3(), 0.1)[1].passes == 10
+@pytest.mark.parametrize(("steps", "budget", "computed"), [(4, 0.75, 3), (8, 0.65, 5), (24, 0.01, 2)])
+def test_with_few_computed_steps_it_says_that_a_shorter_run_may_win(steps, budget, computed):
+    with pytest.warns(cfgcache.FallbackWarning) as caught:
+        report = budgeted(joint.sd3(), budget, num_inference_steps=steps)[1]
+    assert report.passes == computed and f"only {computed} steps are computed, so a shorter run" in str(report)
+    assert str(caught[-1].message) in report.notes and bool(report.fallbacks) == (budget == 0.01)
+
+
+def test_six_of_eight_steps_need_no_warning():
+    with cfgcache.enable((case := joint.sd3()).pipe, budget=0.75, strict=True) as handle:
+        case(num_inference_steps=8)
+    assert handle.report().spent == 0.75 and not handle.report().notes
 
 
 def test_guidance_under_a_multistep_solver_keeps_more_steps():

@@ -1,5 +1,6 @@
 """A profile in use: which calls it serves, and what happens to the others."""
 
+import json
 import math
 import warnings
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import cfgcache
+from cfgcache.budget import storage
 from cfgcache.integrations.diffusers import demo
 from tests.fixtures import joint_pipelines as joint
 from tests.fixtures import language
@@ -30,7 +32,11 @@ def profile():
 
 @pytest.mark.parametrize(
     ("file", "passes", "promised", "got"),
-    [("version1.json", "FFFFF.F.", 47.42, 49.06), ("version1_per_branch.json", "FFFFFcFcF.c.", 45.77, 42.42)],
+    [
+        ("version1.json", "FFFFF.F.", 47.42, 49.06),
+        ("version1_per_branch.json", "FFFFFcFcF.c.", 45.77, 42.42),
+        ("version2.json", "FFFFF.F.", 49.47, 50.25),
+    ],
 )
 def test_a_released_file_still_gives_its_quality(file, passes, promised, got):
     pipe, call = demo.load(), demo.SETTINGS | {"prompt": "a red boat at dusk", "num_inference_steps": len(passes)}
@@ -41,6 +47,17 @@ def test_a_released_file_still_gives_its_quality(file, passes, promised, got):
     assert (report.spent, report.steps, report.profile, report.expected_psnr) == (0.75, passes, file, promised)
     assert -10 * math.log10((ours - stock).square().mean()) == pytest.approx(got, abs=0.1)
     assert f"{file}, expected PSNR {promised:.1f} dB" in str(report)
+
+
+def test_a_version_1_file_with_no_weights_runs_the_rule_on_its_passes(tmp_path):
+    document = json.loads((Path(__file__).parents[1] / "fixtures" / "version1.json").read_text())
+    document["entries"][0]["weights"] = []
+    (tmp_path / "a.json").write_text(json.dumps(document | {"checksum": storage.checksum(document["entries"])}))
+    pipe, images = demo.load(), []
+    for options in ({"profile": tmp_path / "a.json"}, {"budget": 0.75}):
+        with cfgcache.enable(pipe, strict=True, **options):
+            images += pipe("a star", num_inference_steps=8, generator=torch.manual_seed(0), **demo.SETTINGS)[0]
+    assert images[0] == images[1]
 
 
 def other_shift(case):

@@ -23,10 +23,9 @@ def lines(name, steps, **options):
     ("name", "steps", "options", "headline", "advice"),
     [
         ("flux", 20, {}, "exact, 100% of stock's work", "budget=0.5)"),
-        ("flux", 12, {}, "exact, 100% of stock's work", "budget=0.84)"),
-        ("sana", 4, {}, r"exact, about \d\d% of stock's work", "calibrate"),
+        ("flux", 8, {}, "exact, 100% of stock's work", "budget=0.75)"),
+        ("sana", 4, {}, r"exact, about \d\d% of stock's work", "beats a shorter run"),
         ("flux", 24, {"budget": 0.5}, "not exact, 50% of stock's work", "compare(pipe, prompts, budget=0.5)"),
-        ("flux", 20, {"budget": 0.2}, "not exact, 50% of stock's work", "calibrate"),
     ],
 )
 def test_the_first_lines(name, steps, options, headline, advice):

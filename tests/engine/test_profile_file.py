@@ -1,4 +1,4 @@
-"""The stored format. `version1.json` is a released file, and must never be changed."""
+"""The stored format. The files in `fixtures` are released ones, and must never be changed."""
 
 import json
 from dataclasses import replace
@@ -23,8 +23,10 @@ def resealed(change):
     return edit
 
 
-def test_a_saved_profile_is_the_same_when_loaded(tmp_path):
-    profile = Profile.load(RELEASED)
+@pytest.mark.parametrize(("file", "predictor"), [("version1.json", "line"), ("version2.json", "curve")])
+def test_a_saved_profile_is_the_same_when_loaded(file, predictor, tmp_path):
+    profile = Profile.load(RELEASED.with_name(file))
+    assert profile.entries[0].predictor == predictor
     profile.save(tmp_path / "a.json")
     assert Profile.load(str(tmp_path / "a.json")) == profile
     assert [path.name for path in tmp_path.iterdir()] == ["a.json"] and (tmp_path / "a.json").stat().st_size < 8000
@@ -54,7 +56,7 @@ def test_an_editor_or_a_formatter_changes_nothing(resave, tmp_path):
         (lambda text: "[" * 100_000, "not JSON"),
         (lambda text: "[]", '"format" is not'),
         (lambda text: text + " " * storage.MAX_BYTES, "over the limit"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "newer cfgcache"),
+        (lambda text: text.replace('"version": 1', '"version": 3'), "newer cfgcache"),
         (lambda text: text.replace('"version": 1', '"version": true'), "Expected `int`, got `bool`.*version"),
         (lambda text: text.replace('"psnr": ', '"psnr": 1'), "edited"),
         (lambda text: text.replace('"passes": "F', '"passes": "f'), "edited"),
@@ -62,6 +64,7 @@ def test_an_editor_or_a_formatter_changes_nothing(resave, tmp_path):
         (resealed(lambda entry: entry.pop("passes")), "missing required field `passes`"),
         (resealed(lambda entry: entry.update(passes=entry["passes"] + "F")), "one for each noise level"),
         (resealed(lambda entry: entry.update(restarts=[99])), "restarts"),
+        (resealed(lambda entry: entry.update(predictor="spline")), "Invalid enum value 'spline'"),
         (resealed(lambda entry: entry.update(scores=[])), "budget is missing"),
         (resealed(lambda entry: entry["weights"][0][1].pop()), "weights do not match"),
         (resealed(lambda entry: entry["weights"][0][0].__setitem__(0, 1e30)), "weight beyond"),

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import math
 from dataclasses import replace
 from functools import partial
@@ -103,17 +104,47 @@ def counted(case):
     return wrapped(case.pipe, around), rows
 
 
-@pytest.mark.parametrize(("goal", "limit"), [({"budget": 0.9}, 6), ({"psnr": 149}, 12)])
-def test_its_cost_is_bounded(goal, limit, recwarn):
-    case = build("sana")
+@pytest.mark.parametrize("count", [2, 3, 5, 7, 9])
+def test_by_default_it_costs_eight_stock_runs_however_many_prompts_it_has(count):
+    case = build("sana", num_layers=1)
     counting, rows = counted(case)
     with counting:
-        profile = calibrated(case, num_inference_steps=10, **goal)
-    assert sum(rows) <= limit * 4 * 10 * 2
-    if "psnr" in goal:
-        assert profile.budget == 1 and "149 dB is out of reach" in str(profile)
-        assert any("Ask for a lower psnr" in str(warning.message) for warning in recwarn)
-        assert psnr_of(case, {"profile": profile}, 5, num_inference_steps=10)[1].exact
+        profile = calibrated(case, samples=256, num_inference_steps=10, budget=count / 10, runs=None)
+    assert 6.5 <= sum(rows) / (10 * 2) <= 8 and "more runs= would score more" in str(profile)
+    methods = [score.method for score in profile.entries[0].scores]
+    assert "the default rule" in methods and (f"{count} steps" in methods) != (
+        "steps were not measured" in str(profile)
+    )
+
+
+def test_more_runs_give_a_surer_figure():
+    case = build("sana", num_layers=1)
+    few, many = (calibrated(case, samples=32, num_inference_steps=4, runs=runs).entries[0].score for runs in (8, 40))
+    assert (len(few.each), len(many.each)) == (2, 7) and 2 < few.uncertainty > 1.5 * many.uncertainty
+
+
+def test_a_target_out_of_reach_runs_every_step(recwarn):
+    case = build("sana", num_layers=1)
+    counting, rows = counted(case)
+    with counting:
+        profile = calibrated(case, samples=32, num_inference_steps=10, psnr=149, runs=None)
+    assert sum(rows) <= 24 * 10 * 2 and profile.budget == 1 and "149 dB is out of reach" in str(profile)
+    assert any("Ask for a lower psnr" in str(warning.message) for warning in recwarn)
+    assert psnr_of(case, {"profile": profile}, 5, num_inference_steps=10)[1].exact
+
+
+def test_the_figure_for_a_target_is_from_samples_that_did_not_choose_its_cost(monkeypatch):
+    case, score, seen = joint.sd3(), runner.Runner.score, []
+
+    def flatter_the_search(self, method, entry, samples):
+        seen.append({sample.seed for sample in samples})
+        return replace(result := score(self, method, entry, samples), psnr=140 if seen[-1] == seen[0] else result.psnr)
+
+    monkeypatch.setattr(runner.Runner, "score", flatter_the_search)
+    with pytest.warns(match="On samples that the search did not see, this profile gave .* and not 120"):
+        profile = calibrated(case, samples=6, psnr=120)
+    measured = [psnr_of(case, {"profile": profile}, seed)[0] for seed in sorted(seen[-1])]
+    assert not seen[0] & seen[-1] and profile.entries[0].score.each == pytest.approx(measured, abs=0.02)
 
 
 @pytest.mark.slow
@@ -126,10 +157,8 @@ def test_a_denoiser_whose_first_pass_fills_a_cache_of_the_pipelines():
 
 def test_a_target_is_met_at_the_lowest_cost():
     case = joint.sd3()
-    cheaper, dearer = (calibrated(case, budget=count / STEPS) for count in (3, 4))
-    assert cheaper.psnr + 2 < dearer.psnr
-    profile = calibrated(case, psnr=cheaper.psnr + 1)
-    assert profile.psnr >= cheaper.psnr + 1 and cheaper.budget < profile.budget <= dearer.budget
+    profile = calibrated(case, samples=6, psnr=(target := calibrated(case, budget=3 / STEPS).psnr + 1))
+    assert profile.psnr >= target and 3 / STEPS < profile.budget <= 5 / STEPS
 
 
 def test_a_baseline_that_wins_is_named(monkeypatch):
@@ -141,7 +170,7 @@ def test_a_baseline_that_wins_is_named(monkeypatch):
     monkeypatch.setattr(runner.Runner, "score_shorter", flatter_the_solver)
     advice = "A shorter run beats this profile: 140.0 dB .* with UniPCMultistepScheduler and num_inference_steps=2,"
     with pytest.warns(match=advice) as caught:
-        profile = cfgcache.calibrate(case.pipe, [case.inputs] * 4, budget=0.5, num_inference_steps=4)
+        profile = cfgcache.calibrate(case.pipe, [case.inputs] * 4, budget=0.5, runs=24, num_inference_steps=4)
     assert str(caught[-1].message) in str(profile) and caught[-1].filename == __file__
 
 
@@ -164,7 +193,8 @@ def test_each_prompt_is_encoded_once_and_none_is_stored(tmp_path, capsys):
     pipe.text_encoder.get_input_embeddings().register_forward_hook(lambda *_: calls.append(1))
     pipe(texts[0], num_inference_steps=1, **demo.SETTINGS)
     each = len(calls)
-    cfgcache.calibrate(pipe, texts, budget=0.5, num_inference_steps=4, **demo.SETTINGS).save(tmp_path / "a.json")
+    profile = cfgcache.calibrate(pipe, texts, budget=0.5, runs=16, num_inference_steps=4, **demo.SETTINGS)
+    profile.save(tmp_path / "a.json")
     assert len(calls) == each + 4 + 1  # they share one negative prompt
     saved = (tmp_path / "a.json").read_text()
     assert not any(text in saved for text in [*texts, str(demo.FOLDER)])
@@ -287,6 +317,9 @@ def test_memory_does_not_pile_up_on_the_device():
         ({"samples": [{}, {}, {}, None]}, TypeError, r"prompts\[3\] is a NoneType"),
         ({"samples": [{}] * 4 + [{"guidance_scale": 2.0}]}, ValueError, r"prompts\[4\] has 1: guidance_scale is 2.0"),
         ({"generator": torch.Generator()}, ValueError, "give seed="),
+        ({"runs": 7}, ValueError, "a budget takes 8 runs or more, got 7"),
+        ({"runs": 8, "psnr": 40}, ValueError, "a psnr takes 24 runs or more"),
+        ({"runs": "8"}, TypeError, "runs must be a whole number"),
         ({"seed": 1.5}, TypeError, "seed must be"),
         *(({"num_inference_steps": steps}, ValueError, "is for 3 to 200") for steps in (2, 201)),
     ],
@@ -297,6 +330,13 @@ def test_bad_input_is_refused_after_a_step_at_most(arguments, error, cause):
     with counting, pytest.raises(error, match=cause):
         calibrated(case, **arguments)
     assert len(rows) <= 5
+
+
+def unrepeatable():
+    case = build("sana")
+    case.denoiser.register_forward_hook(lambda _, __, output: (output[0] * (1 + next(calls)),))
+    calls = itertools.count()
+    return case
 
 
 def with_callback(callback):
@@ -310,7 +350,8 @@ def with_callback(callback):
     [
         (partial(set_up, "SeaCache on Wan"), "a cache of its own"),
         (composed.panorama, "does not follow the scheduler's timesteps"),
-        (partial(set_up, "LoRA, re-weighted by a callback"), "two different predictions"),
+        (partial(set_up, "LoRA, re-weighted by a callback"), "the weights changed"),
+        (unrepeatable, "two different predictions"),
         (partial(with_callback, lambda *given: {"latents": given[3]["latents"] + 1}), "8 of its 8 steps must run"),
         (partial(with_callback, lambda *given: {"latents": given[3]["latents"] * math.nan}), "not finite"),
     ],
@@ -348,5 +389,5 @@ def test_on_a_gpu_in_bf16(name, offload):
 @pytest.mark.hub
 def test_on_pretrained_weights_it_beats_every_rival():
     pipe = diffusers.DDIMPipeline.from_pretrained("google/ddpm-cifar10-32")
-    ours, *baselines = cfgcache.calibrate(pipe, [{}] * 4, budget=0.3, num_inference_steps=20).entries[0].scores
+    ours, *baselines = cfgcache.calibrate(pipe, [{}] * 4, budget=0.3, runs=10, num_inference_steps=20).entries[0].scores
     assert len(baselines) == 3 and all(ours.psnr > baseline.psnr + 3 for baseline in baselines)

@@ -33,7 +33,7 @@ def test_a_profile_from_a_file_of_prompts_is_what_compare_measures(capsys):
     Path("my prompts.txt").write_text(TEXT)
     save_file(lora_weights(Case(demo.load(), {}), 0), "style.safetensors")
     set_up = ["--lora", "style.safetensors", "--offload", "--scheduler", "unipc", "--device", "cpu"]
-    flags = ["--steps", "4", "--scale", "3", "--budget", "0.75", "--out", "a.json"]
+    flags = ["--steps", "4", "--scale", "3", "--budget", "0.75", "--runs", "24", "--out", "a.json"]
     assert main(["calibrate", "my prompts.txt", *flags, *set_up]) == 0
     assert "4 steps of UniPCMultistepScheduler" in capsys.readouterr().out
     profile = cfgcache.Profile.load("a.json")
@@ -76,6 +76,7 @@ def test_prompts_as_people_save_them(ending, encoding):
         (b"a" * (MAX_BYTES + 1), [], "over the limit"),
         (b"a giraffe\n" * 4, [], "does not know 'giraffe'. It"),
         (TEXT.encode(), ["--psnr", "nan"], "psnr must be above 0 and finite"),
+        (TEXT.encode(), ["--runs", "3"], "takes 8 runs or more"),
         (TEXT.encode(), ["--out", "missing/a.json"], "no folder missing"),
         (TEXT.encode(), ["--out", "a.txt"], "--out must name a file for the profile"),
         (TEXT.encode(), ["--steps", "4"], "fewer than 2 of 4 steps"),

@@ -60,7 +60,7 @@ def test_json_and_the_flags(capsys):
 
 
 def test_budgets_stand_beside_fewer_steps(capsys):
-    result = compare(capsys, "a red star", "--budget", "0.75", "0.1", "--steps", "20")
+    result = compare(capsys, "a red star", "--budget", "0.75", "0.5", "--steps", "20")
     assert [(each["spent"], each["fewer_steps"]["steps"]) for each in result["budgets"]] == [(0.75, 15), (0.5, 10)]
     assert all(result["exact"]["psnr"] > each["psnr"] > each["fewer_steps"]["psnr"] for each in result["budgets"])
     assert Image.open("compare.png").height > 3 * 256
@@ -72,21 +72,21 @@ def test_budgets_that_run_the_same_steps_run_once(predict, kept):
     case, passes = build("sana", num_layers=1), []
     case.denoiser.proj_out.register_forward_hook(probe(lambda *_: passes.append(1)))
     call = case.inputs | {"num_inference_steps": 28, "predict": predict}
-    result = cfgcache.compare(case.pipe, {}, budget=[0.33, 0.2, 0.5, 0.52], rounds=1, **call).to_dict()
+    result = cfgcache.compare(case.pipe, {}, budget=[0.33, 0.325, 0.5, 0.52], rounds=1, **call).to_dict()
     assert [each["budget"] for each in result["budgets"]] == kept
-    assert "Budget 0.2 is left out: it runs the same steps as budget 0.33." in result["notes"]
-    assert predict == "guidance" or len(passes) == 2 * (28 + 10 + 14)
+    assert "Budget 0.325 is left out: it runs the same steps as budget 0.33." in result["notes"]
+    assert predict == "guidance" or len(passes) == 2 * (28 + 9 + 14)
 
 
 @pytest.mark.filterwarnings("ignore::cfgcache.FallbackWarning")
-def test_the_floor_of_one_loop_does_not_merge_budgets_that_differ_in_another():
+def test_budgets_that_agree_in_one_loop_and_differ_in_another_both_run():
     case = build("sana", num_layers=1)
     stock = type(case.pipe)
     twice = lambda self, **call: [stock.__call__(self, **call, num_inference_steps=n) for n in (8, 30)][1]  # noqa: E731
     case.pipe.__class__ = type("TwoLoops", (stock,), {"__call__": twice})
     call = {name: value for name, value in case.inputs.items() if name != "num_inference_steps"}
-    result = cfgcache.compare(case.pipe, {}, budget=[0.6, 0.7], rounds=1, **call).to_dict()
-    assert [each["report"]["passes"] for each in result["budgets"]] == [8 + 18, 8 + 21]
+    result = cfgcache.compare(case.pipe, {}, budget=[0.65, 0.7], rounds=1, **call).to_dict()
+    assert [each["report"]["passes"] for each in result["budgets"]] == [5 + 19, 5 + 21]
 
 
 @pytest.mark.parametrize("free_noise", [False, True])

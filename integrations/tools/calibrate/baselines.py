@@ -1,5 +1,6 @@
 """What the same cost buys with no cfgcache: fewer steps, with the pipeline's own scheduler or a better solver."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,12 +13,14 @@ from ..working_copy import Sample
 from .runner import Runner
 
 
-def beside_baselines(runner: Runner, entry: Entry, samples: list[Sample]) -> Entry:
+def beside_baselines(runner: Runner, entry: Entry, samples: list[Sample], is_paid_for: Callable[[], bool]) -> Entry:
     """With their scores, and with advice if one wins. Call it after a run of stock's length."""
     ours, own = entry.score, runner.working.pipe.scheduler
     if not (fewer := runner.working.fewer_steps(samples[0], ours.budget)):
         note = "Fewer steps were not measured, since num_inference_steps does not set this call's steps."
         return replace(entry, notes=(*entry.notes, note))
+    if not is_paid_for():
+        return replace(entry, notes=(*entry.notes, "Fewer steps were not measured; more runs= would pay for that."))
     passes = max(1, round(ours.budget * len(own.timesteps)))  # Heun and PNDM have more passes than steps
     baselines: dict[str, Score] = {}  # by how to run it
     notes, advice = list(entry.notes), list[str]()
@@ -34,6 +37,9 @@ def beside_baselines(runner: Runner, entry: Entry, samples: list[Sample]) -> Ent
     if not measure(f"{fewer} steps", fewer, own, f"num_inference_steps={fewer}"):
         notes.append(f"The pipeline cannot run {fewer} steps.")
     for label, name in SOLVERS.items():
+        if not is_paid_for():
+            notes.append("No better solver was measured; more runs= would pay for that.")
+            break
         try:
             solver = None if type(own).__name__ == name else scheduler_like(own, name)
         except (ValueError, NotImplementedError):

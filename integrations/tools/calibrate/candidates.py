@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from cfgcache.budget import computed_steps
 from cfgcache.budget.fitting import EMPHASES, Emphasis, Placer, gram
+from cfgcache.budget.placement import computed_steps
 from cfgcache.budget.schedule import FULL, as_passes
 
 from .observers import Trajectory
@@ -17,7 +17,7 @@ RECIPES: list[Recipe] = [EMPHASES[0], None, *EMPHASES[1:]]
 class Candidates:
     def __init__(self, trajectories: list[Trajectory]) -> None:
         self._stock = stock = trajectories[0]
-        self.length, self.restarts = len(stock.steps), tuple(sorted(stock.restarts.keys() - {0}))
+        self.length, self.restarts = len(stock.loop.steps), tuple(sorted(stock.restarts.keys() - {0}))
         products = sum(gram([*each.latents, *each.outputs, *each.results[0]]) for each in trajectories)
         self._placer = Placer(np.asarray(products), stock.setting.levels, stock.setting.noisy, self.restarts)
 
@@ -34,4 +34,4 @@ class Candidates:
     def _as_rule(self, count: int) -> str:
         """After a restart it needs two computed steps."""
         again = {step + later for step in self.restarts for later in (0, 1)}
-        return as_passes(computed_steps(self._stock.steps, count) | again, self.length)
+        return as_passes(computed_steps(self._stock.loop, count) | again, self.length)

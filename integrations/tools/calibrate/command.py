@@ -12,7 +12,16 @@ from cfgcache.budget.profile import MAX_ENTRIES
 from cfgcache.cli import CommandError
 
 from .. import flags
-from .limits import MAX_SAMPLES, MIN_SAMPLES, CalibrationWarning, check_count, check_goal
+from .limits import (
+    MAX_SAMPLES,
+    MIN_SAMPLES,
+    RUNS_AT_BUDGET,
+    RUNS_AT_PSNR,
+    CalibrationWarning,
+    check_count,
+    check_goal,
+    checked_runs,
+)
 from .prompts import BUILT_IN, SAMPLES, demo_prompts, read_prompts
 
 DEFAULT_BUDGET = 0.33
@@ -25,6 +34,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("prompts", nargs="?", type=Path, help=f"a UTF-8 file of {limits} prompts, one a line (default: a built-in set)")
     goal("--budget", type=flags.budget, metavar="SHARE", help=f"the cost to keep to (default: {DEFAULT_BUDGET})")
     goal("--psnr", type=float, metavar="DB", help="the mean quality to reach, at the lowest cost")
+    runs = f"default: {RUNS_AT_BUDGET}, or {RUNS_AT_PSNR} for --psnr"
+    add("--runs", type=flags.positive, help=f"what it may cost, in stock runs; more give a surer figure ({runs})")
     add("--steps", action="append", type=flags.positive, help="denoising steps; repeat it for an entry each")
     add("--size", action="append", type=flags.size, metavar="WxH", help="as 1024x768 or 1024; may be repeated too")
     flags.add_flags(parser)
@@ -38,6 +49,7 @@ def run(options: argparse.Namespace) -> None:
     texts = options.prompts and read_prompts(options.prompts)
     with flags.as_command_error():
         check_goal(goal.get("budget"), goal.get("psnr"))
+        checked_runs(options.runs, goal.get("budget"))
         check_count(len(texts or BUILT_IN))
     if len(settings) > MAX_ENTRIES:
         raise CommandError(f"a profile holds {MAX_ENTRIES} pairs of a size and a step count, got {len(settings)}")
@@ -53,7 +65,9 @@ def run(options: argparse.Namespace) -> None:
 
     with flags.as_command_error(), warnings.catch_warnings():
         warnings.simplefilter("ignore", CalibrationWarning)  # the profile prints them
-        profiles = [cfgcache.calibrate(pipe, prompts, seed=options.seed, **goal, **call) for call, _ in calls]
+        profiles = [
+            cfgcache.calibrate(pipe, prompts, runs=options.runs, seed=options.seed, **goal, **call) for call, _ in calls
+        ]
         print(profile := cfgcache.Profile.merge(profiles), *calls[0][1], sep="\n")
         profile.save(options.out)
     print(

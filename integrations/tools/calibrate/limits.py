@@ -1,10 +1,11 @@
 """What `calibrate` takes. The command checks it before it imports diffusers."""
 
 import math
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 MIN_SAMPLES, MAX_SAMPLES = 4, 256
+RUNS_AT_BUDGET, RUNS_AT_PSNR = 8, 24  # of stock: what calibrating may cost by default, and at the least
 
 
 class CalibrationWarning(UserWarning):
@@ -21,6 +22,17 @@ def check_goal(budget: Any, psnr: Any) -> None:
         raise ValueError(f"{name} must be above 0 and {'below 1' if psnr is None else 'finite'}, got {value!r}")
 
 
+def checked_runs(runs: Any, budget: float | None) -> float:
+    least = RUNS_AT_PSNR if budget is None else RUNS_AT_BUDGET
+    if runs is not None and (isinstance(runs, bool) or not isinstance(runs, Integral)):
+        raise TypeError(f"runs must be a whole number, got {runs!r}")
+    if runs is not None and int(runs) < least:
+        raise ValueError(
+            f"calibrating for a {'psnr' if budget is None else 'budget'} takes {least} runs or more, got {runs}"
+        )
+    return least if runs is None else int(runs)
+
+
 def check_count(count: int) -> None:
     if not MIN_SAMPLES <= count <= MAX_SAMPLES:
-        raise ValueError(f"calibrating takes {MIN_SAMPLES} to {MAX_SAMPLES} prompts, got {count}; 32 is a good number")
+        raise ValueError(f"calibrating takes {MIN_SAMPLES} to {MAX_SAMPLES} prompts, got {count}")

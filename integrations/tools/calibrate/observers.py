@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cfgcache.budget import Policy, Step
+from cfgcache.budget import Loop, Policy
 from cfgcache.budget.entry import Entry, Setting
 from cfgcache.budget.fitting import gram, points
 from cfgcache.budget.schedule import FULL
@@ -19,7 +19,6 @@ from cfgcache.budget.solver import Solver
 from ...common.trees import blank, copied, first_object
 from ...diffusers.branches import DenoiserCall, Forward
 from ...diffusers.layers.budget.observer import Observer, SchedulerStep
-from ...diffusers.layers.budget.planner import Loop
 
 
 class CannotCalibrate(ValueError):
@@ -36,7 +35,7 @@ class Trajectory:
     """Stock's first loop on one sample. The tensors are `points`, with one for each step."""
 
     setting: Setting
-    steps: tuple[Step, ...]
+    loop: Loop
     restarts: dict[int, str] = field(default_factory=dict)
     rows: list[int] = field(default_factory=list)  # that the denoiser computed in each step
     latents: list[Tensor] = field(default_factory=list)
@@ -71,11 +70,11 @@ class Recorder(Meter):
         self._kept, self._stops, self._loops = kept, stop, 0
         self.trajectory: Trajectory
 
-    def policy(self, loop: Loop) -> Policy:
+    def policy(self, loop: Loop, setting: Callable[[], Setting]) -> Policy:
         self._loops += 1
         if self._loops == 1:
-            self.trajectory = Trajectory(loop.setting(), loop.steps)
-        elif difference := self.trajectory.setting.difference(loop.setting()):
+            self.trajectory = Trajectory(setting(), loop)
+        elif difference := self.trajectory.setting.difference(setting()):
             raise CannotCalibrate(f"it has several denoising loops, and in a later one {difference}")
         policy = Policy(FULL * len(loop.steps))
         policy.restarts = tuple(range(len(loop.steps)))

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from cfgcache.budget import Calibrated
+from cfgcache.budget.calibrated import Calibrated
 from cfgcache.budget.entry import MAX_STEPS, Entry, Score
 from cfgcache.budget.fitting import closeness, fit_weights, points
 from cfgcache.budget.psnr import decibels
@@ -37,15 +37,15 @@ class Runner:
         self._stock_rows: dict[Sample, int] = {}
 
     def first_step(self, sample: Sample) -> Trajectory:
-        """Encodes the sample, and shows its loop or what is wrong with it."""
+        """Shows the sample's loop, or what is wrong with it."""
         with suppress(Stop):
             recorder = Recorder(self._count, kept=1, stop=True)
             self._draw(sample, recorder, recorder.policy)
             raise CannotCalibrate("its loop takes no step that cfgcache can follow")
         self.working.offload()
         trajectory = recorder.trajectory
-        if not 3 <= len(trajectory.steps) <= MAX_STEPS:
-            raise CannotCalibrate(f"its loop has {len(trajectory.steps)} steps, and a profile is for 3 to {MAX_STEPS}")
+        if not 3 <= (length := len(trajectory.loop.steps)) <= MAX_STEPS:
+            raise CannotCalibrate(f"its loop has {length} steps, and a profile is for 3 to {MAX_STEPS}")
         self._first_outputs[sample] = trajectory.outputs[0]
         return trajectory
 
@@ -53,16 +53,19 @@ class Runner:
         recorder = Recorder(self._count, 1 if held_out else MAX_STEPS, stop=False)
         output, trajectory = self._draw(sample, recorder, recorder.policy), recorder.trajectory
         self._stock_rows[sample] = recorder.rows
-        first = self._first_outputs.pop(sample)
+        first = self._first_outputs.pop(sample, trajectory.outputs[0])
         if not (trajectory.outputs[0] - first).norm() <= 0.02 * first.norm():
             raise CannotCalibrate("the same seed and arguments gave two different predictions")
-        if len(trajectory.rows) < len(trajectory.steps):
-            raise CannotCalibrate(f"its loop ended after {len(trajectory.rows)} of {len(trajectory.steps)} steps")
+        if len(trajectory.rows) < (length := len(trajectory.loop.steps)):
+            raise CannotCalibrate(f"its loop ended after {len(trajectory.rows)} of {length} steps")
         if not output.isfinite().all():
             raise CannotCalibrate("stock's output is not finite; try a wider dtype")
         if held_out and output.min() < output.max():
             self._references[sample] = points(output, PIXELS), peak_of(output)
         return trajectory
+
+    def stock_rows(self, samples: list[Sample]) -> int:
+        return sum(self._stock_rows[sample] for sample in samples)
 
     def can_score(self, sample: Sample) -> bool:
         """Not if stock's image is blank, as a safety checker leaves it, since every method would match that."""
@@ -109,7 +112,7 @@ class Runner:
         return Score.of(method, max(meter.rows / self._stock_rows[sample] for sample, meter in meters.items()), scores)
 
     def _follow(self, entry: Entry, sample: Sample, observer: Meter) -> Tensor:
-        return self._draw(sample, observer, lambda _: Calibrated(entry))
+        return self._draw(sample, observer, lambda loop, _: Calibrated(loop, entry))
 
     def _draw(self, sample: Sample, observer: Meter, policy: ChoosePolicy | None, steps: int | None = None) -> Tensor:
         # The exact mode's fallbacks change no result, so none warns.

@@ -14,6 +14,7 @@ from cfgcache.report import FallbackWarning
 
 from .. import flags
 from . import language
+from .perceptual import MODEL
 from .sheet import check_name
 
 DEMO_NOTE = "The demo model is tiny, and its speed-up is not a real model's. Measure yours with --model."
@@ -33,6 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--kv-bits", type=int, choices=[8, 4], help="quantise the cached keys and values")
     add("--predict", choices=PREDICTIONS, default="all", help="what a budget predicts (default: all)")
     add("--rounds", type=flags.positive, default=2, help="runs of each; the fastest counts (default: 2)")
+    add("--perceptual", action="store_true", help=f"also give a perceptual distance; it downloads {MODEL}")
     add("--out", type=Path, metavar="FILE", help="the sheet (default: compare.png)")
     add("--json", action="store_true", help="print JSON in place of the table")
 
@@ -61,7 +63,9 @@ def run(options: argparse.Namespace) -> None:
         call, notes = flags.call_arguments(pipe, options, images, options.size, steps)
         trials: dict[str, Any] = {"budget": options.budget, "profile": options.profile, "rounds": options.rounds}
         seeds = range(options.seed, options.seed + options.seeds)
-        comparison = cfgcache.compare(pipe, options.prompts or {}, seed=seeds, **trials, **settings, **call)
+        comparison = cfgcache.compare(
+            pipe, options.prompts or {}, seed=seeds, perceptual=options.perceptual, **trials, **settings, **call
+        )
         files = [str(path) for path in comparison.save(sheet)]
 
     exact = comparison.rows[0]

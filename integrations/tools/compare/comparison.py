@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cfgcache.budget.psnr import decibels, mean_psnr
+from cfgcache.budget.psnr import MAX_PSNR, decibels, mean_psnr
 from cfgcache.cli import table
 from cfgcache.context import Options
 from cfgcache.report import Report
@@ -26,6 +26,7 @@ class Take:
     options: Options | None = None  # None is stock's call
     seconds: float = 0.0  # over the samples, each in its fastest round
     errors: list[float] = field(default_factory=list)  # each sample's mean squared one, for a peak of 1
+    distances: list[float] = field(default_factory=list)  # each sample's perceptual one, if asked for
     max_difference: float = 0.0  # in levels of an 8-bit image
     reports: list[Report] = field(default_factory=list)
     warned: set[str] = field(default_factory=set)
@@ -45,9 +46,14 @@ class Take:
         return decibels(max(self.errors)) if any(self.errors) else None
 
     @property
+    def perceptual(self) -> float | None:
+        return float(np.mean(self.distances)) if self.distances else None
+
+    @property
     def closeness(self) -> str:
         worst = f", worst {self.worst_psnr:.1f}" if self.psnr and len(self.errors) > 1 else ""
-        return "identical" if self.psnr is None else f"{self.psnr:.1f} dB{worst}"
+        distance = "" if self.perceptual is None else f", perceptual distance {self.perceptual:.2g}"
+        return "identical" if self.psnr is None else f"{self.psnr:.1f} dB{worst}{distance}"
 
 
 @dataclass(eq=False)
@@ -89,7 +95,7 @@ class Comparison:
 
         def scores(take: Take) -> dict[str, Any]:
             closeness = {"max_difference": take.max_difference, "psnr": take.psnr, "worst_psnr": take.worst_psnr}
-            return {"seconds": take.seconds, "speedup": self.speedup(take), **closeness}
+            return {"seconds": take.seconds, "speedup": self.speedup(take), **closeness, "perceptual": take.perceptual}
 
         def summary(row: Row) -> dict[str, Any]:
             worst = {"prompt": row.prompt, "seed": row.seed}
@@ -126,6 +132,8 @@ class Comparison:
             details.append(f"expected {report.expected_psnr:.1f} dB on average")
         if len(row.ours.errors) > 1:
             details.append(f"worst: sample {row.worst + 1}, seed {row.seed}" + f", {row.prompt!r}" * bool(row.prompt))
+        if row.fewer and (row.fewer.psnr or MAX_PSNR) > (row.ours.psnr or MAX_PSNR):
+            details.append(f"the shorter run below is closer to stock: use num_inference_steps={row.fewer_steps}")
         reasons = dict.fromkeys(reason for each in row.ours.reports for reason in each.fallbacks)
         details += [reason for reason in reasons if reason not in self.rows[0].report.fallbacks]
         return "\n".join(

@@ -17,10 +17,19 @@ from ...diffusers.batching import Arguments
 from ...diffusers.comparisons import same
 from ..working_copy import Sample, WorkingCopy, borrowed, call_arguments, check_pipeline, peak_of
 from .comparison import Comparison, Row, Take
+from .perceptual import MODEL, Perceptual, distances, frames_of
 
 
 def compare(
-    pipe: Any, prompts: Any, budget: Any, profile: Any, seed: Any, rounds: int, settings: Arguments, call: Arguments
+    pipe: Any,
+    prompts: Any,
+    budget: Any,
+    profile: Any,
+    seed: Any,
+    rounds: int,
+    perceptual: Any,
+    settings: Arguments,
+    call: Arguments,
 ) -> Comparison:
     check_pipeline(pipe)
     if isinstance(rounds, bool) or not isinstance(rounds, int) or rounds < 1:
@@ -42,6 +51,12 @@ def compare(
     if not samples:
         raise ValueError("compare needs a prompt and a seed; for a pipeline that takes no prompt, give {}")
 
+    if not isinstance(perceptual, (bool, str)):
+        raise TypeError(f"perceptual must be True, False or the name of a DINOv2 model, got {perceptual!r}")
+    if perceptual and any(arguments.get("output_type") == "latent" for arguments in calls):
+        raise ValueError("a perceptual distance is for images and videos, not for latents")
+    judge = Perceptual(MODEL if perceptual is True else perceptual) if perceptual else None
+
     rows = [Row(Take(name, options)) for name, options in {"cfgcache": exact, **lossy}.items()]
     comparison = Comparison(Take("stock"), rows, notes)
     # The first sample speaks for all, if they differ only in their prompts.
@@ -49,7 +64,7 @@ def compare(
     with borrowed(pipe) as working:
         for index, sample in enumerate(samples):
             place = f", sample {index + 1}/{len(samples)}" * (len(samples) > 1)
-            _try(working, comparison, sample, rounds, place, may_merge=is_uniform and not index)
+            _try(working, comparison, sample, rounds, place, judge, may_merge=is_uniform and not index)
     return comparison
 
 
@@ -69,7 +84,7 @@ def _fitted_arguments(profile: Profile, given: Arguments) -> Arguments:
 
 
 def _runs_the_same(done: Take, other: Take) -> bool:
-    """Whether another budget would compute the steps that this one has, as two below the floor of 10 steps do."""
+    """Whether another budget would compute the steps that this one has."""
     assert done.options and other.options
     report, budget = done.reports[-1], other.options.budget
     if done.options.profile or other.options.profile or not report.steps or report.restarts:
@@ -80,7 +95,13 @@ def _runs_the_same(done: Take, other: Take) -> bool:
 
 
 def _try(
-    working: WorkingCopy, comparison: Comparison, sample: Sample, rounds: int, place: str, may_merge: bool
+    working: WorkingCopy,
+    comparison: Comparison,
+    sample: Sample,
+    rounds: int,
+    place: str,
+    judge: Perceptual | None,
+    may_merge: bool,
 ) -> None:
     outputs: dict[Take, Any] = {}
     seconds: dict[Take, float] = {}
@@ -122,6 +143,11 @@ def _try(
     stock = outputs[comparison.stock]
     for take, output in outputs.items():
         take.add(seconds[take], ((output - stock) / peak_of(stock)).numpy())
+    if judge:
+        reference = judge.features(frames_of(stock))
+        for take, output in outputs.items():
+            features = reference if output is stock else judge.features(frames_of(output))
+            take.distances.append(distances(features, reference).mean().item())
     for row in comparison.rows:
         if row.ours.errors[-1] >= max(row.ours.errors):  # only its worst sample's images are kept
             prompt = sample.arguments.get("prompt")

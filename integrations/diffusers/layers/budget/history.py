@@ -18,6 +18,7 @@ class BranchHistory(History):
     def __init__(self, call: DenoiserCall) -> None:
         super().__init__()
         self.spec, self.survey, self.rows, self.listed = call.spec, call.survey, call.rows, call.listed
+        self.is_conditioned = any(tensors(x) for name, x in call.arguments.items() if not call.spec.moves(name))
         self.form: Any = None  # the output, blank
         self.values: list[Tensor] = []  # this step's output, if it is computed
         self.latents: Tensor | None = None  # and its input, if that may be needed

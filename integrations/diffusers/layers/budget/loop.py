@@ -98,6 +98,7 @@ class Budget(Layer):
         self._made: list[Branch] = []
         self._index, self._kind = 0, FULL  # of this step
         self._restarted: str | None = None  # in this step, and why
+        self._has_restarted = False
         self._ended = None
 
     def finish(self) -> None:
@@ -126,6 +127,8 @@ class Budget(Layer):
             return follow_policy()
         except OffCourse as error:
             self._policy, self._kind = None, FULL
+            for history in self._histories.values():
+                history.notes = None
             return self._planner.leave_profile(str(error))
 
     def _follow(self, call: DenoiserCall) -> BranchHistory | None:
@@ -151,10 +154,11 @@ class Budget(Layer):
     def _restart(self, reason: str) -> None:
         """Forget every branch's past, since a mix of predicted and computed branches would amplify the error."""
         if self._sampler:
-            self._restarted = self._restarted or reason
+            self._restarted, self._has_restarted = self._restarted or reason, True
             self.report.restarts.setdefault(self._index, reason)
         for history in self._histories.values():
-            history.computed, history.predicted, history.state = [], [], None
+            history.forget()
+            history.state = None
         self._kind, self._conditional = FULL, None
 
     def _run(self, call: DenoiserCall, forward: Forward) -> Any:
@@ -243,7 +247,8 @@ class Budget(Layer):
         if self._index == len(sampler.steps):
             self.close()
         elif self._policy:
-            is_ready = all(len(history.computed) >= self._policy.needs for history in calls)
+            needs = self._policy.needs if self._has_restarted else 1  # the passes were placed for an unbroken run
+            is_ready = all(len(history.computed) >= needs for history in calls)
             self._kind = (
                 self._ahead[0] if is_ready and (self._ahead[0] != CONDITIONAL or self._can_run_alone()) else FULL
             )
@@ -254,7 +259,7 @@ class Budget(Layer):
         if sampler.noisy and not all(history.computed for history in calls):
             check_plain(calls, mixed, sample)
         if self._policy is None:
-            self._policy = self._planner.choose(sampler, self._index, [each.rows for each in calls], sample)
+            self._policy = self._planner.choose(sampler, self._index, calls, sample)
             self._obstacle = None if self._policy else ONE_BRANCH
         if CONDITIONAL in self._ahead and not self._conditional:  # a later step may tell what this one cannot
             self._conditional, reason = attempt(lambda: find_conditional(calls, mixed, sample), None)

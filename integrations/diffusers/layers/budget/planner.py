@@ -3,34 +3,32 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
-from cfgcache.budget import MIN_COMPUTED_STEPS, Calibrated, Policy, Rule, Step, computed_steps
+from cfgcache.budget import Loop, Policy
+from cfgcache.budget.calibrated import Calibrated
 from cfgcache.budget.entry import Entry, Setting
+from cfgcache.budget.placement import computed_steps
 from cfgcache.budget.profile import find_entry
-from cfgcache.budget.schedule import CONDITIONAL, SKIPPED, as_passes, computed_count
+from cfgcache.budget.rule import Rule
+from cfgcache.budget.schedule import CONDITIONAL, MIN_COMPUTED_STEPS, SKIPPED, as_passes, computed_count
 from cfgcache.context import Context
 
 from ...batching import Arguments
+from .history import BranchHistory
 from .sampler import Sampler
 from .setting import read_setting
 
-# The share of full steps below which predict="guidance" loses to a multistep solver's shorter run.
-MULTISTEP_GUIDANCE = 0.45
+# With fewer full steps, predict="guidance" loses to a shorter run. The second is a share, for multistep solvers.
+GUIDANCE_STEPS, MULTISTEP_GUIDANCE = 10, 0.45
+SURE_STEPS = 6  # with fewer computed, a run of that many steps came closer to stock on some of the trained models
+FEW_STEPS = "only {0} steps are computed, so a shorter run may be closer to stock; cfgcache.compare shows both"
 NOISE_WARNING = "the scheduler adds noise, so under a budget the result can differ much from stock's"
 
 
-class Loop(NamedTuple):
-    """What a policy is chosen by."""
-
-    steps: tuple[Step, ...]
-    noisy: bool
-    setting: Callable[[], Setting]
-
-
-ChoosePolicy = Callable[[Loop], Policy]
+ChoosePolicy = Callable[[Loop, Callable[[], Setting]], Policy]
 
 
 class Planner:
@@ -45,23 +43,24 @@ class Planner:
         pipe = None if self._args is None else self._pipe  # by hand, its step count is an earlier call's
         return Sampler(pipe, scheduler, arguments, self._keywords.get("denoising_end"))
 
-    def choose(self, sampler: Sampler, index: int, rows: list[int], sample: Tensor) -> Policy | None:
-        """After a computed step, whose calls had these rows. None if a later step must tell."""
+    def choose(self, sampler: Sampler, index: int, calls: list[BranchHistory], sample: Tensor) -> Policy | None:
+        """After a computed step, which made these calls. None if a later step must tell."""
+        rows, loop = [call.rows for call in calls], sampler.loop(any(call.is_conditioned for call in calls))
         branches, profile = sum(rows) / len(sample), self._context.options.profile
         setting = partial(read_setting, self._pipe, self._args, self._keywords, sampler, branches, sample)
         if self._given:
-            return self._given(Loop(sampler.steps, sampler.noisy, setting))
+            return self._given(loop, setting)
         if profile and not index:
             if isinstance(entry := find_entry(profile, found := setting()), Entry):
-                return self._calibrated(entry, found)
+                return self._calibrated(loop, entry, found)
             self.leave_profile(entry)
         if self._context.options.predict == "all":
-            return self._rule(sampler, self._context.options.budget * len(sampler.steps), 0)
+            return self._rule(loop, self._context.options.budget * len(sampler.steps), 0)
         if branches < 2:  # a guider may bring its other branches in later
             return None
         check = (max(rows) > len(sample)) / (branches - 1)  # that batched rows can run alone, in full steps
         affordable = (self._context.options.budget * branches - 1) * len(sampler.steps) / (branches - 1)
-        return self._rule(sampler, affordable - check, check)
+        return self._rule(loop, affordable - check, check)
 
     def leave_profile(self, difference: str) -> None:
         self.withdraw_psnr()
@@ -82,7 +81,7 @@ class Planner:
             self.withdraw_psnr()
             self._context.explain("the guidance scale changed: the profile's PSNR holds only if it was calibrated so")
 
-    def _calibrated(self, entry: Entry, setting: Setting) -> Policy:
+    def _calibrated(self, loop: Loop, entry: Entry, setting: Setting) -> Policy:
         context, fitted = self._context, entry.fitted_for
         if context.options.kv_bits:
             context.explain("the profile was measured without kv_bits, so its PSNR is not to be expected")
@@ -92,21 +91,24 @@ class Planner:
             context.explain(f"the profile was measured on latents of {fitted.size}, not {setting.size}")
         if fitted.adapters != setting.adapters:
             context.explain(f"the profile was measured with {fitted.adapters} LoRAs loaded, not {setting.adapters}")
-        return Calibrated(entry)
+        return Calibrated(loop, entry)
 
-    def _rule(self, sampler: Sampler, affordable: float, overhead: float) -> Policy:
-        context, length, is_guidance = self._context, len(sampler.steps), self._context.options.predict == "guidance"
-        least, when = MIN_COMPUTED_STEPS, f", since a budget never runs fewer than {MIN_COMPUTED_STEPS}"
+    def _rule(self, loop: Loop, affordable: float, overhead: float) -> Policy:
+        context, length, is_guidance = self._context, len(loop.steps), self._context.options.predict == "guidance"
+        least, when = MIN_COMPUTED_STEPS, ""
         if is_guidance:
-            least = max(least, math.ceil(MULTISTEP_GUIDANCE * length * sampler.multistep))
+            least = max(GUIDANCE_STEPS, math.ceil(MULTISTEP_GUIDANCE * length * (loop.response is not None)))
             when = ' with predict="guidance", which also runs the conditional branch in all others'
         count = computed_count(affordable, length, least)
-        full = computed_steps(sampler.steps, count if count + overhead < length else length)
+        full = computed_steps(loop, count if count + overhead < length else length)
         if affordable + 1e-6 < least:
             context.overspend(f"a run of {length} steps needs {len(full)} of them in full{when}")
-        if len(full) < length and sampler.noisy:
+        if len(full) < min(length, SURE_STEPS) and not is_guidance:
+            context.explain(doubt := FEW_STEPS.format(len(full)))
+            context.warn(doubt)
+        if len(full) < length and loop.noisy:
             context.note("estimates held")
             context.warn(NOISE_WARNING)
-        rule = Rule(as_passes(full, length, CONDITIONAL if is_guidance else SKIPPED), sampler.noisy)
+        rule = Rule(loop, as_passes(full, length, CONDITIONAL if is_guidance else SKIPPED))
         rule.saving = "guidance predicted" if is_guidance else rule.saving
         return rule

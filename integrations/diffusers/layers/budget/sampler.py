@@ -1,18 +1,20 @@
 """Reads a denoising loop from its scheduler, as the first step is taken."""
 
 import math
+import re
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 
-from cfgcache.budget import Step, steps_between
+from cfgcache.budget import Loop, Step, steps_between
 
 from ....common.fallback import Unsupported
 from ....common.modules import library_class
 from ...batching import Arguments
 from ...branches import position_in
+from .response import measure_response
 
 OFF_SCHEDULE = "the loop does not follow the scheduler's timesteps"
 
@@ -27,6 +29,8 @@ OTHERS = {
     *("EDMDPMSolverMultistep", "EDMEuler", "EulerDiscrete", "HeunDiscrete", "KDPM2Discrete", "LMSDiscrete"),
     *("PNDM", "UniPCMultistep"),
 }
+# Those whose step reads more than its own output.
+HIGHER_ORDER = re.compile(r"\w*(Multistep|Singlestep|HeunDiscrete)|KDPM2Discrete|LMSDiscrete|PNDM")
 
 
 class Sampler:
@@ -41,7 +45,7 @@ class Sampler:
             cutoff = round(config.num_train_timesteps * (1 - denoising_end))
             count = min(count, max(1, sum(time >= cutoff for time in times[start:])))
 
-        levels = [*_levels(scheduler, times), 0.0][start : start + count + 1]
+        levels = _levels(scheduler, times)[start : start + count + 1]
         if len(levels) <= count or not all(1 >= level >= lower >= 0 for level, lower in pairwise(levels)):
             raise Unsupported("the scheduler's noise levels do not fall from step to step")
         self.noisy = bool(  # whether a step adds fresh noise
@@ -51,15 +55,16 @@ class Sampler:
             or arguments.get("eta")
             or arguments.get("s_churn")
         )
-        self.prediction: Any = _prediction(scheduler) if self.noisy else None
+        self.prediction: Any = _prediction(scheduler)
         if self.noisy and self.prediction is None:
             raise Unsupported(f"{type(scheduler).__name__} adds noise, and scales its latents in a way of its own")
         self.scheduler, self.timesteps = scheduler, scheduler.timesteps  # its own tensor, which a new loop replaces
         self.times, self.start, self.steps = times, start, steps_between(levels)  # `start` indexes `times`
+        is_measured = HIGHER_ORDER.fullmatch(name) and self.prediction and not self.noisy and count > 2
+        self._response = measure_response(scheduler, start, self.steps, self.prediction) if is_measured else None
 
-    @property
-    def multistep(self) -> bool:
-        return self.scheduler.config.get("solver_order", 1) > 1
+    def loop(self, conditioned: bool) -> Loop:
+        return Loop(self.steps, self.prediction, self.noisy, conditioned, self._response)
 
     def is_at(self, index: int, timestep: Any) -> bool:
         position = position_in(self.timesteps, timestep)
@@ -110,13 +115,17 @@ def _extent(pipe: Any, scheduler: Any, times: list[float], timestep: Any) -> tup
 
 
 def _levels(scheduler: Any, times: list[float]) -> list[float]:
-    """noise / (noise + signal) at each timestep."""
+    """noise / (noise + signal) at each timestep, and after the last."""
     sigmas = getattr(scheduler, "sigmas", None)
     # KDPM2's and DPMSolverSDE's sigmas leave out the midpoints that their timesteps have.
     if sigmas is None or _name(scheduler).startswith(("KDPM2", "DPMSolverSDE")):
         power = np.interp(times, np.arange(len(scheduler.alphas_cumprod)), scheduler.alphas_cumprod.tolist())
+        power = np.append(power, max(float(getattr(scheduler, "final_alpha_cumprod", 1)), power[-1]))
         return (np.sqrt(1 - power) / (np.sqrt(1 - power) + np.sqrt(power))).tolist()
-    sigmas = sigmas[: len(times)].tolist()
-    if is_flow(scheduler) and max(sigmas) <= 1:
-        return [1 - sigma for sigma in sigmas] if scheduler.config.get("invert_sigmas") else sigmas
-    return [sigma / (1 + sigma) for sigma in sigmas]
+    sigmas = sigmas[: len(times) + 1].tolist()
+    if not is_flow(scheduler) or max(sigmas) > 1:
+        sigmas = [sigma / (1 + sigma) for sigma in sigmas]
+    elif scheduler.config.get("invert_sigmas"):
+        sigmas = [1 - sigma for sigma in sigmas]
+    last = len(times) - 1
+    return [*sigmas[: last + 1], min(sigmas[last : last + 2]) if sigmas[last + 1 :] else 0.0]

@@ -1,0 +1,1 @@
+"""A budget beside other caches and the best papers, at equal FLOPs: `python -m benchmarks.field`."""

@@ -1,0 +1,93 @@
+"""A budget beside other caches and the best papers, at equal FLOPs. It takes an hour or two, and resumes."""
+
+import argparse
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from cfgcache.integrations.tools.compare.perceptual import Perceptual, distances
+from tests.fixtures.counting import count_flops
+
+from ..kept import kept, stock_images
+from ..subjects import BATCH, SUBJECTS, TEST_SEED, Subject, each_psnr, silence
+from ..tables import header, row
+from .methods import METHODS, STEPS, Paper, Peer, Trial, tuned
+
+COUNTS = (20, 13, 8)  # of computed steps: budgets of 0.5, 0.33 and 0.2
+OURS, PROFILE = "**cfgcache**", "cfgcache, calibrated"
+
+Result = tuple[Tensor, float, str] | None  # the images, their share of stock's FLOPs, and the settings
+
+
+def rival(method: Paper | Peer, trial: Trial, images: int, count: int) -> Result:
+    if (settings := tuned(method, trial, count)) is None:
+        return None
+    batches: list[Tensor] = []
+    starts = range(0, images, BATCH)
+    flops = count_flops(lambda: batches.extend(method.latents(trial, settings, BATCH, TEST_SEED + x) for x in starts))
+    return torch.cat([trial.subject.decode(each) for each in batches]), flops / images / trial.flops, str(settings)
+
+
+def budgeted(trial: Trial, images: int, count: int, calibrated: bool = False) -> Result:
+    """The exact mode's savings are left out of its cost, which is the share of the passes."""
+    subject, budget = trial.subject, count / STEPS
+    options = {"profile": subject.calibrate(STEPS, budget=budget)} if calibrated else {"budget": budget}
+    drawn, report = subject.budgeted(images, STEPS, **options)
+    return drawn, report.spent, report.steps + f", expected {report.expected_psnr} dB" * calibrated
+
+
+def shorter(subject: Subject, images: int, count: int, scheduler: str | None = None) -> Result:
+    return stock_images(subject, images, count, scheduler), count / STEPS, ""
+
+
+def contenders(subject: Subject, images: int) -> Iterator[tuple[str, Callable[[int], Result]]]:
+    trial = Trial(subject)
+    yield OURS, partial(budgeted, trial, images)
+    yield PROFILE, partial(budgeted, trial, images, calibrated=True)
+    for name, method in METHODS.items():
+        if subject.is_flow or not method.needs_flow:
+            yield name, partial(rival, method, trial, images)
+    yield "Fewer steps", partial(shorter, subject, images)
+    yield "Fewer steps of UniPC", partial(shorter, subject, images, scheduler="UniPC")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=SUBJECTS, default=["fashion", "cifar", "demo"])
+    parser.add_argument("--methods", nargs="+", default=[""], help="those whose names hold one of these; default: all")
+    parser.add_argument("--batches", type=int, default=4, help=f"of {BATCH} images")
+    parser.add_argument("--settings", action="store_true", help="also show what tuning chose")
+    options = parser.parse_args()
+
+    silence()
+    images, judge = BATCH * options.batches, Perceptual()
+    for subject in (SUBJECTS[name] for name in options.models):
+        stock = stock_images(subject, images, STEPS)
+        reference = judge.features(stock)
+
+        def scored(
+            draw: Callable[[int], Result], count: int, stock: Tensor = stock, reference: Tensor = reference
+        ) -> tuple:
+            if (result := draw(count)) is None:
+                return ()
+            return *result, each_psnr(result[0], stock), distances(judge.features(result[0]), reference).mean().item()
+
+        print(f"\n{subject.title}. PSNR in dB: mean / 10th percentile / worst; perceptual distance x 1000 (cost)\n")
+        header("Method", *(f"{count} of {STEPS}" for count in COUNTS))
+        for name, draw in contenders(subject, images):
+            if any(part in name for part in options.methods):
+                results = [
+                    kept(partial(scored, draw, count), subject.name, images, name.strip("*"), count) for count in COUNTS
+                ]
+                row(name, *(cell(*each, options.settings) if each else "cannot" for each in results))
+
+
+def cell(images: Tensor, cost: float, settings: str, psnr: Tensor, distance: float, shows_settings: bool) -> str:
+    figures = f"{psnr.mean():.1f} / {psnr.quantile(0.1):.1f} / {psnr.min():.1f}; {1000 * distance:.2f} ({cost:.2f})"
+    return figures + f" {settings}" * shows_settings
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""What is measured of a higher-order solver, against a run of the solver itself."""
+
+import copy
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+
+from cfgcache.budget.curve import output_mix
+from cfgcache.integrations.diffusers.layers.budget.sampler import Sampler
+
+FLOW = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": 3.0}
+SOLVERS = [
+    ("UniPCMultistep", FLOW),
+    ("UniPCMultistep", {"solver_order": 3, "prediction_type": "v_prediction"}),
+    ("DPMSolverMultistep", {"use_karras_sigmas": True}),
+    ("DPMSolverMultistep", FLOW),
+    ("DPMSolverSinglestep", {"lower_order_final": True}),
+    ("DEISMultistep", {}),
+    ("PNDM", {"skip_prk_steps": True}),
+    ("HeunDiscrete", {}),
+    ("KDPM2Discrete", {}),
+    ("FlowMatchHeunDiscrete", {}),
+]
+
+
+def started(name, settings, steps=12):
+    scheduler = getattr(diffusers, f"{name}Scheduler")(**settings)
+    scheduler.set_timesteps(steps)
+    return scheduler, Sampler(None, scheduler, {"timestep": scheduler.timesteps[0]}, None).loop(conditioned=True)
+
+
+@pytest.mark.parametrize(("name", "settings"), SOLVERS)
+def test_the_response_gives_what_the_denoiser_is_shown(name, settings):
+    scheduler, loop = started(name, settings)
+    velocities = torch.randn(len(loop.steps), 1, 1, 1, 5)
+    sample, shown = torch.zeros(1, 1, 1, 5), []
+    for step, timestep in zip(loop.steps, scheduler.timesteps, strict=True):
+        given = scheduler.scale_model_input(sample, timestep) if hasattr(scheduler, "scale_model_input") else sample
+        shown.append(given * (1 if "flow" in loop.prediction else np.hypot(step.noise_level, 1 - step.noise_level)))
+        of_latents, of_velocity = output_mix(loop.prediction, step.noise_level)
+        sample = scheduler.step(of_latents * shown[-1] + of_velocity * velocities[step.place], timestep, sample)[0]
+    expected = loop.response[:-1] @ velocities.flatten(1).numpy()
+    assert np.abs(torch.stack(shown).flatten(1).numpy() - expected).max() < 1e-4
+    # A steady velocity carries any solver along the noise levels.
+    levels = np.array([step.noise_level for step in loop.steps])
+    assert loop.response[:-1].sum(1) == pytest.approx(levels - levels[0], abs=0.02)
+
+
+@pytest.mark.parametrize(("name", "settings"), SOLVERS)
+def test_measuring_leaves_the_scheduler_and_the_random_state_as_they_were(name, settings):
+    scheduler = getattr(diffusers, f"{name}Scheduler")(**settings)
+    scheduler.set_timesteps(7)
+    before, random_state = repr(vars(copy.deepcopy(scheduler))), torch.get_rng_state()
+    assert Sampler(None, scheduler, {"timestep": scheduler.timesteps[0]}, None).loop(True).response is not None
+    assert repr(vars(scheduler)) == before and torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_a_first_order_or_noisy_solver_is_not_measured():
+    assert started("EulerDiscrete", {})[1].response is None
+    assert started("DPMSolverMultistep", {"algorithm_type": "sde-dpmsolver++"})[1].response is None
+
+
+@pytest.mark.parametrize("ends_clean", [True, False])
+def test_the_last_step_ends_where_the_scheduler_does(ends_clean):
+    scheduler, loop = started("DDIM", {"set_alpha_to_one": ends_clean, "steps_offset": 1})
+    power = scheduler.final_alpha_cumprod.item()
+    end = (1 - power) ** 0.5 / ((1 - power) ** 0.5 + power**0.5)
+    assert loop.steps[-1].noise_level - loop.steps[-1].size == pytest.approx(end, abs=1e-6)
