@@ -23,8 +23,7 @@ from torch.utils.flop_counter import flop_registry
 
 from .building import matching
 from .flops import FAKE, RealMasks, fill
-from .measure import STEPS
-from .subjects import silence
+from .measure import STEPS, silence
 from .tables import show
 
 PROMPTS = (30, 5)  # an empty negative still holds its template's tokens

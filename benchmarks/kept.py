@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .subjects import Subject
+from tests.fixtures.trained import Subject
 
 FOLDER = Path("build/benchmarks")
 

@@ -3,12 +3,15 @@
 import math
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
+import diffusers
 import torch
+import transformers
 
 from tests.fixtures.counting import LiveBytes, count_flops
 
@@ -81,3 +84,10 @@ def added_peak_bytes(call: Call, device: torch.device) -> int:
     before = torch.cuda.memory_allocated()
     call()
     return torch.cuda.max_memory_allocated() - before
+
+
+def silence() -> None:
+    for library in (diffusers, transformers):
+        library.utils.logging.set_verbosity_error()
+        library.utils.logging.disable_progress_bar()
+    warnings.simplefilter("ignore", UserWarning)  # the tables give what was spent, and who won

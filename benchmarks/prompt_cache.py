@@ -19,8 +19,7 @@ from tests.fixtures.counting import count_flops
 from tests.fixtures.pipelines import Case
 from tests.sweep.parts import tokenizer
 
-from .measure import Call, Ratio, interleaved, seconds
-from .subjects import silence
+from .measure import Call, Ratio, interleaved, seconds, silence
 from .tables import show
 from .workloads import NARROW
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 import cfgcache
+from tests.fixtures.trained import SUBJECTS, TEST_SEED, Subject, psnr
 
 from .kept import stock_images
-from .measure import Ratio, interleaved
-from .subjects import SUBJECTS, TEST_SEED, Subject, psnr, silence
+from .measure import Ratio, interleaved, silence
 from .tables import header, row
 
 STEPS, COUNTS = 40, (20, 13, 8)

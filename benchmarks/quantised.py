@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import cfgcache
-from tests.fixtures.trained import Trained, psnr
+from tests.fixtures.trained import SUBJECTS, psnr
 
 from .tables import header, row
 
@@ -21,12 +21,12 @@ PROMPTS = (
 
 
 def images() -> None:
-    model = Trained("flow", IMAGES)
-    stock = model.draw(STEPS)
+    model = SUBJECTS["demo"]
+    stock = model.draw(IMAGES, STEPS, seed=0)
     header("Demo, kv_bits", "PSNR, dB")
     for bits in (8, 4):
         with cfgcache.enable(model.pipe, strict=True, kv_bits=bits):
-            row(bits, f"{psnr(model.draw(STEPS), stock):.1f}")
+            row(bits, f"{psnr(model.draw(IMAGES, STEPS, seed=0), stock):.1f}")
 
 
 def text(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:

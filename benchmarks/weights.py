@@ -19,8 +19,8 @@ from tests.fixtures.weights import bytes_read, enlarged, loads, offload
 
 from .building import matching
 from .headroom import WORKLOADS
+from .measure import silence
 from .speed import REAL
-from .subjects import silence
 from .tables import show
 
 STEPS = 28

@@ -25,8 +25,8 @@ def calibrate(
     """Fit a budget to this diffusers pipeline: the best quality at `budget`, or the lowest cost that gives `psnr` dB.
 
     `prompts` has 4 to 256 samples, each a string or a dict of call arguments. Other keywords go to every call.
-    Sample i has the seed `seed + i`. It costs at most `runs` stock runs, 8 by default or 24 for `psnr`, and uses
-    as many of the samples as those pay for. It leaves the pipeline as it was.
+    Sample i has the seed `seed + i`. It costs at most `runs` stock runs an entry, 8 by default or 24 for `psnr`, and
+    uses as many of the samples as those pay for. It leaves the pipeline as it was.
     """
     return _tool("calibrate")(pipe, prompts, budget, psnr, runs, seed, call)
 

@@ -1,18 +1,22 @@
 """A budget beside other caches and the best papers, at equal FLOPs. It takes an hour or two, and resumes."""
 
 import argparse
+import os
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from cfgcache.integrations.tools.compare.perceptual import Perceptual, distances
 from tests.fixtures.counting import count_flops
+from tests.fixtures.trained import BATCH, SUBJECTS, TEST_SEED, Subject, each_psnr
 
 from ..kept import kept, stock_images
-from ..subjects import BATCH, SUBJECTS, TEST_SEED, Subject, each_psnr, silence
+from ..measure import silence
 from ..tables import header, row
+from . import figure
 from .methods import METHODS, STEPS, Paper, Peer, Trial, tuned
 
 COUNTS = (20, 13, 8)  # of computed steps: budgets of 0.5, 0.33 and 0.2
@@ -59,9 +63,11 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", default=[""], help="those whose names hold one of these; default: all")
     parser.add_argument("--batches", type=int, default=4, help=f"of {BATCH} images")
     parser.add_argument("--settings", action="store_true", help="also show what tuning chose")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the last model at 13 steps")
     options = parser.parse_args()
 
     silence()
+    os.environ.setdefault("CACHE_DIT_LOG_LEVEL", "error")
     images, judge = BATCH * options.batches, Perceptual()
     for subject in (SUBJECTS[name] for name in options.models):
         stock = stock_images(subject, images, STEPS)
@@ -76,12 +82,16 @@ def main() -> None:
 
         print(f"\n{subject.title}. PSNR in dB: mean / 10th percentile / worst; perceptual distance x 1000 (cost)\n")
         header("Method", *(f"{count} of {STEPS}" for count in COUNTS))
+        rows = {}
         for name, draw in contenders(subject, images):
             if any(part in name for part in options.methods):
                 results = [
                     kept(partial(scored, draw, count), subject.name, images, name.strip("*"), count) for count in COUNTS
                 ]
                 row(name, *(cell(*each, options.settings) if each else "cannot" for each in results))
+                rows |= {name.strip("*"): results[1][0]} if results[1] else {}
+        if options.plot:
+            figure.draw(stock, rows, options.plot)
 
 
 def cell(images: Tensor, cost: float, settings: str, psnr: Tensor, distance: float, shows_settings: bool) -> str:

@@ -10,16 +10,18 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from cfgcache.budget import Policy
 from cfgcache.budget.fitting import gram
 from cfgcache.integrations.diffusers.layers.budget.observer import Observer, SchedulerStep
 from tests.fixtures import peers
 from tests.fixtures.counting import count_flops
+from tests.fixtures.trained import BATCH, TUNING_SEED, Subject, psnr
 
 from ..kept import kept
-from ..subjects import BATCH, TUNING_SEED, Subject, psnr
 from . import papers
 
 STEPS = 40
@@ -29,14 +31,31 @@ BISECTIONS = 6
 Settings = dict[str, Any]
 
 
+def _products(call: Callable[[], Any]) -> int:
+    """In linear layers and convolutions. It stands for FLOPs in tuning, where counting those would take too long."""
+    counts = []
+
+    class Counter(TorchFunctionMode):
+        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = function(*args, **kwargs or {})
+            if function in (F.linear, F.conv2d):
+                counts.append(result.numel() * args[1].numel() // len(args[1]))
+            return result
+
+    with Counter():
+        call()
+    return sum(counts)
+
+
 class Trial:
     """One model's tuning samples."""
 
     def __init__(self, subject: Subject) -> None:
         self.subject, self.count = subject, 4 if subject.name == "cifar" else BATCH
         self.images, self.clean, products = kept(self._run_stock, subject.name, "tuning")
-        self.products = products.numpy()
+        self.gram = products.numpy()
         self.flops = count_flops(lambda: subject.latents(1, STEPS, TUNING_SEED))
+        self.products_of_two = subject.is_flow and _products(lambda: subject.latents(2, STEPS, TUNING_SEED))
         self.ratios: list[float] = []
 
     def _run_stock(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -86,7 +105,7 @@ class Peer:
         for _ in range(BISECTIONS):
             middle = math.sqrt(cheap * dear)
             settings = knobs | {name: round(middle) if isinstance(self.dial[1], int) else float(f"{middle:.3g}")}
-            share = count_flops(partial(self.latents, trial, settings, 4, TUNING_SEED)) / 4 / trial.flops
+            share = _products(partial(self.latents, trial, settings, 2, TUNING_SEED)) / trial.products_of_two
             if share <= SLACK * count / STEPS:
                 found, cheap = settings, middle
                 if share >= count / STEPS:
@@ -124,8 +143,10 @@ def _speckcast(trial: Trial, loop: Any, count: int, warmup: Any, fading: float) 
     return papers.SpecKCast(loop, passes, trial.clean, (subject.as_grid, subject.from_grid), fading)
 
 
-def _on_pipe(apply: Callable[..., None], **fixed: Any) -> Callable[..., None]:
-    return lambda trial, pipe, **settings: apply(pipe, **fixed, **settings)
+def _on_pipe(
+    apply: Callable[..., None],
+) -> Callable[..., None]:
+    return lambda trial, pipe, **settings: apply(pipe, **settings)
 
 
 THRESHOLD = "threshold", 2.0, 0.02
@@ -134,11 +155,11 @@ METHODS: dict[str, Paper | Peer] = {
         _spectrum, {"warmup": (3, 1, papers.OURS), "blend": (0.5, 1), "degree": (4, 2), "ridge": (0.1, 0.01)}
     ),
     "MeanCache (our reading)": Paper(
-        lambda trial, loop, count, **knobs: papers.MeanCache(loop, count, trial.products, **knobs),
-        {"power": (4, 2, 1), "longest_span": (5, 2, 10)},
+        lambda trial, loop, count, **knobs: papers.MeanCache(loop, count, trial.gram, **knobs),
+        {"trust": (1, 0.7, 0.4), "power": (4, 2, 1)},
         needs_flow=True,
     ),
-    "SpecKCast (our reading)": Paper(_speckcast, {"warmup": (3, 1, papers.OURS), "fading": (0.1, 0.3, 1.0)}),
+    "SpecKCast (our reading)": Paper(_speckcast, {"warmup": (3, 1, papers.OURS), "fading": (0.1, 0.3, 1.0, 3.0)}),
     "SeaCache": Peer(
         lambda trial, pipe, **settings: peers.sea_cache(pipe, as_grid=trial.subject.as_grid, **settings),
         THRESHOLD,
@@ -155,5 +176,9 @@ METHODS: dict[str, Paper | Peer] = {
         {"max_skip_steps": (8, 4, 2), "retention_ratio": (0.05, 0.1, 0.2)},
     ),
     "FirstBlockCache": Peer(_on_pipe(peers.first_block_cache), THRESHOLD, {}),
-    "cache-dit": Peer(_on_pipe(peers.dbcache), THRESHOLD, {"warmup": (1, 4, 8), "order": (1, 0, 2)}),
+    "cache-dit": Peer(
+        lambda trial, pipe, **x: peers.dbcache(pipe, separate_cfg=trial.subject.name == "fashion", **x),
+        THRESHOLD,
+        {"warmup": (1, 4, 8), "order": (1, 0, 2)},
+    ),
 }

@@ -1,5 +1,6 @@
 """Three papers' methods as policies. Each is our reading of its description, applied to the denoiser's output."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from cfgcache.budget import History, Loop, Policy, Step
 from cfgcache.budget.placement import computed_steps
 from cfgcache.budget.policy import Values
-from cfgcache.budget.schedule import as_passes, segments
+from cfgcache.budget.schedule import as_passes
 
 OURS = "cfgcache's"
 BAND_EDGES = (1 / 64, 1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2)  # of the highest frequency
@@ -48,28 +49,33 @@ class Spectrum(Policy):
 class MeanCache(Policy):
     """Crosses each gap at an estimate of its average velocity, on a calibrated schedule (arXiv 2601.19961).
 
-    The velocity's derivative along the path comes from the average over the last few steps. The gaps, and that span
+    The velocity's derivative along the path comes from the average over the last gap or two. The gaps, and that span
     for each, are the shortest path through the errors on stock's velocities, raised to a power to suppress peaks.
+    `trust` is our addition: it damps the derivative, which otherwise feeds on its own errors across long gaps.
     """
 
-    def __init__(self, loop: Loop, count: int, products: np.ndarray, power: float, longest_span: int) -> None:
+    def __init__(self, loop: Loop, count: int, products: np.ndarray, power: float, trust: float) -> None:
         """`products` is the Gram matrix of stock's velocities."""
-        self._steps, length = loop.steps, len(loop.steps)
+        self._steps, self._trust, length = loop.steps, trust, len(loop.steps)
 
-        def edge(start: int, stop: int) -> tuple[float, int]:
-            truth = self._average(range(start, stop))
-            misses = [truth - self._weights(start, stop, span) for span in range(min(start, longest_span) + 1)]
-            return min((max(miss @ products @ miss, 0) ** (power / 2), span) for span, miss in enumerate(misses))
+        @functools.cache
+        def error(start: int, stop: int, span: int) -> float:
+            miss = self._average(range(start, stop)) - self._weights(start, stop, span)
+            return max(miss @ products @ miss, 0) ** (power / 2)
 
-        edges = {(start, stop): edge(start, stop) for stop in range(length + 1) for start in range(stop)}
-        paths: dict[int, tuple[float, list[int]]] = {0: (0, [])}
+        paths: dict[int, tuple[float, list[tuple[int, int, int]]]] = {0: (0, [])}  # each gap's start, stop and span
         for _ in range(count):
             paths = {
-                stop: min((cost + edges[at, stop][0], [*path, at]) for at, (cost, path) in paths.items() if at < stop)
+                stop: min(
+                    (cost + error(start, stop, span), [*path, (start, stop, span)])
+                    for start, (cost, path) in paths.items()
+                    for span in (0, *(start - gap[0] for gap in path[-2:]))
+                    if start < stop
+                )
                 for stop in range(min(paths) + 1, length + 1)
             }
-        super().__init__(as_passes(paths[length][1], length))
-        self._gaps = {gap.start: (gap.stop, edges[gap.start, gap.stop][1]) for gap in segments(self.passes)}
+        self._gaps = {start: (stop, span) for start, stop, span in paths[length][1]}
+        super().__init__(as_passes(self._gaps, length))
 
     def correct(self, history: History, step: Step, values: Values) -> Values:
         given = history.notes = history.notes or {0: history.computed[0][1][0]} if history.computed else {}
@@ -94,7 +100,7 @@ class MeanCache(Policy):
         if not span:
             return now
         past, ahead = self._average(range(start - span, start)), self._average(range(start, stop))
-        return now + (now - past) * ((ahead - now) @ levels) / ((now - past) @ levels)
+        return now + self._trust * (now - past) * ((ahead - now) @ levels) / ((now - past) @ levels)
 
 
 class SpecKCast(Policy):

@@ -69,7 +69,7 @@ def plan(bench: Bench, name: str, compiled: bool) -> Plan:
 
 def _measure(bench: Bench, name: str, compiler: dict[str, Any] | None) -> Rows:
     original = build(bench, name, **{"true_cfg_scale": 1.0} if name == "Flux" else {})  # as Flux dev is used
-    steps, budgets = (11, (0.95,)) if bench.tiny else (STEPS, BUDGETS)  # a budget runs at least 10 steps
+    steps, budgets = (7, (0.9,)) if bench.tiny else (STEPS, BUDGETS)
     cases, handles, counters = {"stock": _warm(another(original), compiler)}, {}, {}
     for budget in budgets:
         case = another(original)

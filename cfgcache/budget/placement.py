@@ -19,7 +19,7 @@ class Spacing(NamedTuple):
     last: float  # and no later step mends this one
 
 
-CONDITIONED = Spacing(power=0.14, delay=0.0065, detail=0.17, first=0.5, last=1.25)
+CONDITIONED = Spacing(power=0.17, delay=0.012, detail=0.17, first=0.5, last=2)
 UNCONDITIONED = Spacing(power=0.44, delay=0.007, detail=0.11, first=4.8, last=2.4)
 NOISY = Spacing(power=0.3, delay=0, detail=0.25, first=1e6, last=1e6)
 

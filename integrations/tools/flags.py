@@ -17,7 +17,7 @@ from cfgcache.report import first_line
 
 from . import demo
 
-DEMO_STEPS = 40  # under a budget; its default of 20 is too short for one below 0.5
+DEMO_STEPS = 40  # under a budget; its default of 20 leaves few steps to compute
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

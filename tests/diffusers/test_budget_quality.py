@@ -1,45 +1,50 @@
-"""On trained models a budget stays closer to stock than fewer steps do. The benchmark has the full tables."""
+"""On trained models a budget stays closer to stock than fewer steps do. The benchmarks have the full tables."""
 
 from contextlib import nullcontext
 
 import pytest
 
 import cfgcache
-from tests.fixtures.trained import Trained, psnr
+from tests.fixtures.trained import SUBJECTS, psnr
 
 pytestmark = pytest.mark.slow
+exhaustive = pytest.mark.exhaustive
 
 
-def closeness(model, stock, **options):
-    with cfgcache.enable(model.pipe, **options) as handle:
-        images = model.draw(40)
-    assert handle.report().spent <= options["budget"]
-    return psnr(images, stock)
+def gain(name, images, steps, scheduler=None, **options):
+    """Over a shorter run of the budget's cost, in dB."""
+    model = SUBJECTS[name]
+    pipe = scheduler and model.using(scheduler)
+    stock, fewer = (model.draw(images, count, pipe=pipe) for count in (steps, round(options["budget"] * steps)))
+    ours, report = model.budgeted(images, steps, pipe, **options)
+    assert report.spent <= options["budget"]
+    return psnr(ours, stock) - psnr(fewer, stock)
 
 
 @pytest.mark.parametrize(
     ("name", "scheduler"),
     [
-        ("flow", "Euler"),
-        pytest.param("flow", "UniPC", marks=pytest.mark.exhaustive),
-        ("flow", "DPM++ SDE"),
-        ("epsilon", "DDIM"),
-        pytest.param("epsilon", "Heun", marks=pytest.mark.exhaustive),
-        pytest.param("epsilon", "Euler ancestral", marks=pytest.mark.exhaustive),
-        pytest.param("v_prediction", "PNDM", marks=pytest.mark.exhaustive),
+        ("fashion", "Euler"),
+        ("demo", "UniPC"),
+        ("epsilon", "PNDM"),
         ("v_prediction", "DPM++ SDE"),
+        pytest.param("demo", "Euler", marks=exhaustive),
+        pytest.param("demo", "DPM++ SDE", marks=exhaustive),
+        pytest.param("epsilon", "DDIM", marks=exhaustive),
+        pytest.param("epsilon", "Heun", marks=exhaustive),
+        pytest.param("epsilon", "Euler ancestral", marks=exhaustive),
     ],
 )
 def test_half_the_passes_beat_half_the_steps(name, scheduler):
-    model, noisy = Trained(name, 2 if name == "flow" else 6), "SDE" in scheduler or "ancestral" in scheduler
-    with model.using(scheduler):
-        stock = model.draw(40)
-        with pytest.warns(cfgcache.FallbackWarning, match="adds noise") if noisy else nullcontext():
-            assert closeness(model, stock, budget=0.5) > psnr(model.draw(20), stock) + 7
+    noisy = "SDE" in scheduler or "ancestral" in scheduler
+    with pytest.warns(cfgcache.FallbackWarning, match="adds noise") if noisy else nullcontext():
+        assert gain(name, 2 if name == "demo" else 6, 40, scheduler, budget=0.5) > 7
+
+
+@pytest.mark.parametrize("name", ["fashion_8_steps", "demo"])
+def test_six_of_eight_steps_beat_a_run_of_six(name):
+    assert gain(name, 8, 8, budget=0.75) > 3
 
 
 def test_the_default_is_the_better_rule_and_both_beat_fewer_steps():
-    model = Trained("epsilon", 2)
-    stock = model.draw(40)
-    guidance = closeness(model, stock, budget=0.75, predict="guidance")
-    assert closeness(model, stock, budget=0.75) > guidance > psnr(model.draw(30), stock)
+    assert gain("epsilon", 2, 40, budget=0.75) > gain("epsilon", 2, 40, budget=0.75, predict="guidance") > 0

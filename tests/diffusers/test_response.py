@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from cfgcache.budget.curve import output_mix
+from cfgcache.integrations.common.fallback import Unsupported
+from cfgcache.integrations.diffusers.layers.budget.response import measure_response
 from cfgcache.integrations.diffusers.layers.budget.sampler import Sampler
 
 FLOW = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": 3.0}
@@ -55,6 +57,30 @@ def test_measuring_leaves_the_scheduler_and_the_random_state_as_they_were(name, 
     before, random_state = repr(vars(copy.deepcopy(scheduler))), torch.get_rng_state()
     assert Sampler(None, scheduler, {"timestep": scheduler.timesteps[0]}, None).loop(True).response is not None
     assert repr(vars(scheduler)) == before and torch.equal(torch.get_rng_state(), random_state)
+
+
+@pytest.mark.parametrize(("name", "settings"), [*SOLVERS, ("PNDM", {})])
+def test_a_solver_is_measured_alike_after_an_earlier_loop(name, settings):
+    scheduler, first = started(name, settings)
+    sample = torch.ones(1, 2, 3, 3)
+    for timestep in scheduler.timesteps:
+        sample = scheduler.step(torch.ones_like(sample), timestep, sample)[0]
+    scheduler.set_timesteps(12)
+    measure_response.cache_clear()
+    second = Sampler(None, scheduler, {"timestep": scheduler.timesteps[0]}, None).loop(True)
+    assert np.array_equal(second.response, first.response)
+
+
+def test_runge_kutta_steps_from_an_input_image_are_refused():
+    scheduler, _ = started("PNDM", {})
+    with pytest.raises(Unsupported, match="Runge-Kutta"):
+        Sampler(None, scheduler, {"timestep": scheduler.timesteps[-5]}, None)
+
+
+def test_a_solver_that_is_under_way_is_not_measured():
+    scheduler, _ = started("UniPCMultistep", {})
+    scheduler.step(torch.ones(1, 2, 3, 3), scheduler.timesteps[0], torch.ones(1, 2, 3, 3))
+    assert Sampler(None, scheduler, {"timestep": scheduler.timesteps[1]}, None).loop(True).response is None
 
 
 def test_a_first_order_or_noisy_solver_is_not_measured():

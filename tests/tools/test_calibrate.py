@@ -9,6 +9,7 @@ from functools import partial
 from unittest import mock
 
 import diffusers
+import numpy as np
 import pytest
 import torch
 
@@ -24,7 +25,7 @@ from tests.fixtures.harness import build
 from tests.fixtures.probes import wrapped
 from tests.fixtures.profiles import STEPS, calibrated, output, psnr_of
 from tests.fixtures.setups import SETUPS
-from tests.fixtures.trained import Trained, prompts, psnr
+from tests.fixtures.trained import SUBJECTS, prompts, psnr
 from tests.sweep.assembly import assemble
 from tests.sweep.test_sweep import RECIPES
 
@@ -115,6 +116,12 @@ def test_by_default_it_costs_eight_stock_runs_however_many_prompts_it_has(count)
     assert "the default rule" in methods and (f"{count} steps" in methods) != (
         "steps were not measured" in str(profile)
     )
+
+
+def test_scales_from_numpy_get_an_entry_each():
+    samples = [{"guidance_scale": scale} for scale in np.array([3.0, 7.0]).repeat(4)]
+    profile = calibrated(build("sana", num_layers=1), samples=samples, num_inference_steps=4, runs=8)
+    assert [entry.fitted_for.call["guidance_scale"] for entry in profile.entries] == [3, 7]
 
 
 def test_more_runs_give_a_surer_figure():
@@ -367,11 +374,11 @@ def test_a_language_model_is_refused():
 
 
 @pytest.mark.slow
-def test_six_of_the_demos_eight_steps_beat_a_run_of_six():
-    model = Trained("flow", 4)
-    stock, fewer = model.draw(8), model.draw(6)
-    with cfgcache.enable(model.pipe, profile=model.calibrate(4, 8, budget=0.75), strict=True) as handle:
-        assert psnr(model.draw(8), stock) > psnr(fewer, stock) + 5 and handle.report().spent == 0.75
+def test_eight_runs_of_calibrating_beat_the_rule_on_real_data():
+    model = SUBJECTS["fashion"]
+    stock, profile = model.draw(8, 20), model.calibrate(20, budget=0.3)
+    fitted, rule = (psnr(model.budgeted(8, 20, **goal)[0], stock) for goal in ({"profile": profile}, {"budget": 0.3}))
+    assert fitted > rule + 1
 
 
 @pytest.mark.gpu

@@ -11,7 +11,7 @@ from ..working_copy import Sample
 from .limits import MIN_SAMPLES
 from .observers import Trajectory
 
-TEXT = re.compile(r"\w*(prompt|embeds)\w*")  # arguments that leave the loop as it is
+TEXT = re.compile(r"(negative_)?(pooled_)?prompt\w*|\w*embeds\w*")  # arguments that leave the loop as it is
 
 
 class Group(NamedTuple):
@@ -47,7 +47,9 @@ def _outline(sample: Sample) -> str:
     """Equal for calls that differ only in what their text and images show."""
 
     def form(leaf: Any) -> Any:
-        return getattr(leaf, "shape", None) or getattr(leaf, "size", leaf)
+        if hasattr(leaf, "shape"):  # a scale or a schedule counts by its values
+            return leaf.shape if leaf.ndim > 1 else leaf.tolist()
+        return getattr(leaf, "size", leaf)
 
     given = sorted(sample.arguments.items())
     return repr([(name, x is None if TEXT.fullmatch(name) else list(map(form, leaves(x)))) for name, x in given])

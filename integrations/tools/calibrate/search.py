@@ -134,7 +134,8 @@ class Search:
         count, tried = max(round(length / 3), low + 1), dict[int, Entry]()
         while low < count < high:
             budget = count / length
-            reserved = budget * self._runner.stock_rows(self._choosing) + self._rows_to_measure(budget)
+            reserved = budget * self._runner.stock_rows(self._choosing)
+            reserved += self._rows_to_measure(max(count, high if high < length else max(tried, default=0)) / length)
             if tried and not self._pays_for(self._rows_to_fit(budget) + reserved):
                 break
             self._announce(f"trying {count} of {length} steps")

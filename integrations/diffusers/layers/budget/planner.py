@@ -55,12 +55,13 @@ class Planner:
                 return self._calibrated(loop, entry, found)
             self.leave_profile(entry)
         if self._context.options.predict == "all":
-            return self._rule(loop, self._context.options.budget * len(sampler.steps), 0)
+            return self._rule(loop, self._context.options.budget * len(loop.steps))
         if branches < 2:  # a guider may bring its other branches in later
             return None
         check = (max(rows) > len(sample)) / (branches - 1)  # that batched rows can run alone, in full steps
         affordable = (self._context.options.budget * branches - 1) * len(sampler.steps) / (branches - 1)
-        return self._rule(loop, affordable - check, check)
+        least = max(GUIDANCE_STEPS, math.ceil(MULTISTEP_GUIDANCE * len(loop.steps) * sampler.multistep))
+        return self._rule(loop, affordable - check, check, least)
 
     def leave_profile(self, difference: str) -> None:
         self.withdraw_psnr()
@@ -93,12 +94,9 @@ class Planner:
             context.explain(f"the profile was measured with {fitted.adapters} LoRAs loaded, not {setting.adapters}")
         return Calibrated(loop, entry)
 
-    def _rule(self, loop: Loop, affordable: float, overhead: float) -> Policy:
+    def _rule(self, loop: Loop, affordable: float, overhead: float = 0, least: int = MIN_COMPUTED_STEPS) -> Policy:
         context, length, is_guidance = self._context, len(loop.steps), self._context.options.predict == "guidance"
-        least, when = MIN_COMPUTED_STEPS, ""
-        if is_guidance:
-            least = max(GUIDANCE_STEPS, math.ceil(MULTISTEP_GUIDANCE * length * (loop.response is not None)))
-            when = ' with predict="guidance", which also runs the conditional branch in all others'
+        when = ' with predict="guidance", which also runs the conditional branch in all others' * is_guidance
         count = computed_count(affordable, length, least)
         full = computed_steps(loop, count if count + overhead < length else length)
         if affordable + 1e-6 < least:

@@ -14,9 +14,17 @@ from cfgcache.budget import Step
 from cfgcache.budget.curve import output_mix
 from cfgcache.patching import unpatched
 
+from ....common.trees import tensors
 from ...spec import parameter_names
 
 SMALL = 1e-5  # so that no clipping or thresholding acts
+
+
+def can_measure(scheduler: Any, steps: tuple[Step, ...]) -> bool:
+    """Not one that holds the latents of earlier steps, or that steps another scheduler, which a copy would share."""
+    state = [x for name, x in vars(scheduler).items() if name not in ("sample", "cur_sample")]  # these outlast a loop
+    is_under_way = any(each.ndim > 1 for each in tensors(state))
+    return not (is_under_way or getattr(scheduler, "solver_p", None)) and steps[0].noise_level > steps[-1].noise_level
 
 
 def _key(scheduler: Any, start: int, steps: tuple[Step, ...], prediction: str) -> Any:
@@ -24,6 +32,7 @@ def _key(scheduler: Any, start: int, steps: tuple[Step, ...], prediction: str) -
 
 
 @cachetools.cached(cachetools.LRUCache(16), _key, threading.Lock())
+@torch.autocast("cpu", enabled=False)
 def measure_response(scheduler: Any, start: int, steps: tuple[Step, ...], prediction: str) -> np.ndarray:
     """A `Loop.response`, from a scheduler that has yet to take its first step."""
     solver = copy.copy(scheduler)

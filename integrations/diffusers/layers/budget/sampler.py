@@ -14,7 +14,7 @@ from ....common.fallback import Unsupported
 from ....common.modules import library_class
 from ...batching import Arguments
 from ...branches import position_in
-from .response import measure_response
+from .response import can_measure, measure_response
 
 OFF_SCHEDULE = "the loop does not follow the scheduler's timesteps"
 
@@ -48,6 +48,8 @@ class Sampler:
         levels = _levels(scheduler, times)[start : start + count + 1]
         if len(levels) <= count or not all(1 >= level >= lower >= 0 for level, lower in pairwise(levels)):
             raise Unsupported("the scheduler's noise levels do not fall from step to step")
+        if name == "PNDM" and start and not config.skip_prk_steps:
+            raise Unsupported("PNDM takes its Runge-Kutta steps at other noise levels than its timesteps give")
         self.noisy = bool(  # whether a step adds fresh noise
             name in NOISY
             or config.get("algorithm_type", "").startswith("sde")
@@ -60,8 +62,13 @@ class Sampler:
             raise Unsupported(f"{type(scheduler).__name__} adds noise, and scales its latents in a way of its own")
         self.scheduler, self.timesteps = scheduler, scheduler.timesteps  # its own tensor, which a new loop replaces
         self.times, self.start, self.steps = times, start, steps_between(levels)  # `start` indexes `times`
-        is_measured = HIGHER_ORDER.fullmatch(name) and self.prediction and not self.noisy and count > 2
-        self._response = measure_response(scheduler, start, self.steps, self.prediction) if is_measured else None
+        self._response = None
+        if HIGHER_ORDER.fullmatch(name) and self.prediction and not self.noisy and can_measure(scheduler, self.steps):
+            self._response = measure_response(scheduler, start, self.steps, self.prediction)
+
+    @property
+    def multistep(self) -> bool:
+        return self.scheduler.config.get("solver_order", 1) > 1
 
     def loop(self, conditioned: bool) -> Loop:
         return Loop(self.steps, self.prediction, self.noisy, conditioned, self._response)
