@@ -30,8 +30,14 @@ def rival(method: Paper | Peer, trial: Trial, images: int, count: int) -> Result
         return None
     batches: list[Tensor] = []
     starts = range(0, images, BATCH)
-    flops = count_flops(lambda: batches.extend(method.latents(trial, settings, BATCH, TEST_SEED + x) for x in starts))
-    return torch.cat([trial.subject.decode(each) for each in batches]), flops / images / trial.flops, str(settings)
+
+    def run() -> None:
+        batches.extend(method.latents(trial, settings, BATCH, TEST_SEED + start) for start in starts)
+
+    if isinstance(method, Paper):  # it skips whole passes, and the exact mode's savings beneath it are not its own
+        run()
+    cost = count / STEPS if batches else count_flops(run) / images / trial.flops
+    return torch.cat([trial.subject.decode(each) for each in batches]), cost, str(settings)
 
 
 def budgeted(trial: Trial, images: int, count: int, calibrated: bool = False) -> Result:

@@ -175,6 +175,24 @@ def test_controlnet_modes(changes, skipped, restarts):
     assert (report.controlnet_passes_skipped > 0, report.restarts) == (skipped, restarts) and report.spent < 0.6
 
 
+@pytest.mark.parametrize("budget", [0.2, 0.5])
+def test_a_users_loop_over_tiles_is_left_alone(budget):
+    pipe, tiles, text = build("sd").pipe, torch.randn(2, 1, 4, 8, 8), build("sd").inputs["prompt_embeds"][:1]
+
+    @torch.no_grad()
+    def loop():
+        pipe.scheduler, latents = diffusers.DDIMScheduler(), list(tiles)
+        pipe.scheduler.set_timesteps(STEPS)
+        for time in pipe.scheduler.timesteps:
+            latents = [pipe.scheduler.step(pipe.unet(x, time + 0, text)[0], time, x)[0] for x in latents]
+        return torch.cat(latents)
+
+    expected = loop()
+    with cfgcache.enable(pipe, budget=budget) as handle, pytest.warns(cfgcache.FallbackWarning), handle.run():
+        assert torch.allclose(loop(), expected, atol=1e-4)
+    assert handle.report().exact
+
+
 def test_a_loop_with_several_scheduler_steps_per_timestep_is_left_alone():
     case = composed.panorama()
     expected = stock(case)

@@ -45,7 +45,9 @@ def test_the_exact_mode_adds_no_wait(name):
 @pytest.mark.parametrize("predict", ["all", "guidance"])
 @pytest.mark.parametrize("name", ["sd", "flux", pytest.param("wan", marks=pytest.mark.slow)])
 def test_a_budget_adds_no_wait(name, predict):
-    assert not added_waits(build(name), (14, 16), budget=0.9, predict=predict)
+    with cfgcache.enable((case := build(name)).pipe, budget=0.9):
+        case(num_inference_steps=16, output_type="latent")  # a multistep solver is measured once for each schedule
+    assert not added_waits(case, (14, 16), budget=0.9, predict=predict)
 
 
 @pytest.mark.filterwarnings("ignore:the scheduler adds noise")

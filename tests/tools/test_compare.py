@@ -268,7 +268,7 @@ def test_a_profile_that_was_guided_by_a_negative_prompt_brings_a_blank_one():
 
 
 @pytest.mark.filterwarnings("ignore::cfgcache.FallbackWarning")
-@pytest.mark.parametrize(("steps", "label"), [(4, "profile: "), (5, "spent 1.00: "), (16, "default rule: ")])
+@pytest.mark.parametrize(("steps", "label"), [(4, "profile: "), (2, "spent 1.00: "), (16, "default rule: ")])
 def test_the_sheet_names_what_ran(steps, label):
     case = build("sana")
     profile = calibrated(case, num_inference_steps=4, budget=0.75)

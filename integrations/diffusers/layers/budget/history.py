@@ -11,6 +11,7 @@ from ....common.fallback import Unsupported
 from ....common.trees import blank, fill, leaves, tensors
 from ...batching import crop
 from ...branches import DenoiserCall
+from ...comparisons import same
 from .sampler import Sampler
 
 
@@ -19,10 +20,18 @@ class BranchHistory(History):
         super().__init__()
         self.spec, self.survey, self.rows, self.listed = call.spec, call.survey, call.rows, call.listed
         self.is_conditioned = any(tensors(x) for name, x in call.arguments.items() if not call.spec.moves(name))
+        self.first_time = call.arguments.get(call.spec.time)
         self.form: Any = None  # the output, blank
         self.values: list[Tensor] = []  # this step's output, if it is computed
         self.latents: Tensor | None = None  # and its input, if that may be needed
         self.state: bytes | None = None  # of the weights, where the user's code may change them
+
+    def repeats_first_time(self, call: DenoiserCall) -> bool:
+        """As a loop over tiles does. diffusers' own pass the very timestep again, so only a user's needs reading."""
+        first, time = self.first_time, call.arguments.get(call.spec.time)
+        if isinstance(first, Tensor) and isinstance(time, Tensor) and not call.user_code.owns_loop:
+            return first.data_ptr() == time.data_ptr()
+        return (call.user_code.owns_loop or isinstance(time, (int, float))) and same(first, time)
 
     def keep(self, output: Any, call: DenoiserCall, sampler: Sampler | None) -> None:
         """Hold a copy of a computed output until the scheduler steps, since pipelines edit theirs in place."""

@@ -145,6 +145,8 @@ class Budget(Layer):
         elif history.state not in (None, state):
             self._restart("the weights changed")
         history.state = state
+        if self._index == 1 and self._kind != FULL and history.repeats_first_time(call):
+            self._kind = FULL  # no step has yet shown that the loop follows the timesteps
         if call.user_code.between_steps and not call.spec.is_controlnet:
             self._edits = self._edits or LatentEdits(call.user_code, self._restart)
             self._edits.before_pass(call.latents, self._sampler, self._index)

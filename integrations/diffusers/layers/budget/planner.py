@@ -99,6 +99,8 @@ class Planner:
         when = ' with predict="guidance", which also runs the conditional branch in all others' * is_guidance
         count = computed_count(affordable, length, least)
         full = computed_steps(loop, count if count + overhead < length else length)
+        if is_guidance and 1 not in full:  # it shows whether the conditional branch can run alone
+            full = computed_steps(loop, count - 1) | {1}
         if affordable + 1e-6 < least:
             context.overspend(f"a run of {length} steps needs {len(full)} of them in full{when}")
         if len(full) < min(length, SURE_STEPS) and not is_guidance:
