@@ -97,7 +97,7 @@ def test_weight_bytes_of_28_steps_at_real_proportions(name, changes, real, targe
 
 
 def test_what_has_nothing_to_save_says_so():
-    report, stock, ours = compared(offload(build("ernie-image"), "block"))
+    report, stock, ours = compared(offload(build("ernie-image"), "block"), num_inference_steps=4)
     assert ours == stock and "nothing exact to save" in str(report) and "try next" in str(report)
 
 

@@ -1,5 +1,7 @@
 """The default rule's arithmetic, with no pipeline."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cfgcache.budget import History, Loop, steps_between
-from cfgcache.budget.curve import output_mix
+from cfgcache.budget.curve import Curve, output_mix
 from cfgcache.budget.placement import computed_steps
 from cfgcache.budget.rule import Rule
 from cfgcache.budget.schedule import as_passes
@@ -60,6 +62,25 @@ def test_it_ends_far_nearer_to_stock_than_a_shorter_run(prediction, conditioned)
 
     stock = sample(loop(40), 40)[0]
     assert (sample(loop(40), 13)[0] - stock).norm() < 0.2 * (sample(loop(13), 13)[0] - stock).norm()
+
+
+def test_weights_are_worked_out_once_and_a_loop_that_parts_from_them_gets_its_own():
+    def outputs(loop, computed):
+        rule, history, given = Rule(loop, "FF..F..F..F."), History(), []
+        for step in loop.steps:
+            if step.place in computed:
+                given += rule.correct(history, step, values := [VARIANCES**step.noise_level])
+                history.record(step, values, rule.memory)
+            else:
+                given += rule.predict(history, step)
+        return torch.stack(given)
+
+    # Without a `prediction` and with a flow's, the arithmetic is the same, and nothing is shared.
+    steps, planned = steps_between(np.linspace(0.97, 0, 13).tolist()), {0, 1, 4, 7, 10}
+    first = outputs(Loop(steps), planned)
+    with mock.patch.object(Curve, "advance", side_effect=AssertionError):
+        assert torch.equal(outputs(Loop(steps), planned), first)
+    assert torch.equal(outputs(Loop(steps), planned | {8}), outputs(Loop(steps, "flow_prediction"), planned | {8}))
 
 
 def test_computed_outputs_are_untouched_until_a_step_is_predicted():
