@@ -24,8 +24,12 @@ _DIFFUSERS_HOOKS = {
 }
 _PLAIN_MODULES = "torch.nn.", "diffusers.models."
 _HOOK_MODULES = {"accelerate.hooks", "diffusers.hooks.hooks"}
-# torch's FLOP counter, and what transformers leaves on a model that was once asked for hidden states.
-_WATCHING_MODULES = {"torch.utils.module_tracker", "transformers.utils.output_capturing"}
+# torch's FLOP counter, and transformers' for hidden states that were once asked for, and for sharded gradients.
+_WATCHING_MODULES = {
+    "torch.utils.module_tracker",
+    "transformers.utils.output_capturing",
+    "transformers.distributed.tensor_parallel",
+}
 # The private attributes that change a result: peft's switches, and diffusers' config and chunking.
 _ADAPTER_SWITCHES = "_active_adapter", "_disable_adapters"
 _SETTINGS = {*_ADAPTER_SWITCHES, "_internal_dict", "_chunk_size"}
@@ -160,7 +164,8 @@ def own_weights(module: nn.Module, buffers: bool = True) -> list[tuple[str, Tens
 def inner_tensors(weight: Tensor) -> list[Tensor]:
     """What a quantised or sharded tensor wraps."""
     flatten = getattr(weight, "__tensor_flatten__", None)
-    return [getattr(weight, name) for name in flatten()[0]] if flatten else []
+    parts = [getattr(weight, name) for name in flatten()[0]] if flatten else []
+    return [part for part in parts if isinstance(part, Tensor)]  # a DTensor lists its mesh too
 
 
 def accelerate_hooks(module: nn.Module) -> list[Any]:
