@@ -63,11 +63,11 @@ class _Blocks:
         blocks[-1].forward = counted
 
 
-def plan(bench: Bench, name: str, compiled: bool) -> Plan:
-    return {name: partial(_measure, bench, name, bench.compiler("default") if compiled else None)}
+def plan(bench: Bench, name: str, compiled: bool, with_peers: bool = False) -> Plan:
+    return {name: partial(_measure, bench, name, bench.compiler("default") if compiled else None, with_peers)}
 
 
-def _measure(bench: Bench, name: str, compiler: dict[str, Any] | None) -> Rows:
+def _measure(bench: Bench, name: str, compiler: dict[str, Any] | None, with_peers: bool) -> Rows:
     original = build(bench, name, **{"true_cfg_scale": 1.0} if name == "Flux" else {})  # as Flux dev is used
     steps, budgets = (7, (0.9,)) if bench.tiny else (STEPS, BUDGETS)
     cases, handles, counters = {"stock": _warm(another(original), compiler)}, {}, {}
@@ -76,7 +76,7 @@ def _measure(bench: Bench, name: str, compiler: dict[str, Any] | None) -> Rows:
         handle = handles[f"cfgcache, {budget}"] = cfgcache.enable(case.pipe, budget=budget)
         cases[f"cfgcache, {budget}"] = _warm(case, compiler)
         finite(case(num_inference_steps=steps))  # a short call predicts nothing
-        for peer in _usable_peers(bench, original):
+        for peer in _usable_peers(bench) if with_peers else ():
             with bench.recording_errors(label := f"{peer}, {budget}"):
                 case = another(original)
                 counters[label] = _Blocks(case, compiler)
@@ -110,10 +110,7 @@ def _warm(case: Case, compiler: dict[str, Any] | None = None) -> Case:
     return case
 
 
-def _usable_peers(bench: Bench, case: Case) -> list[str]:
-    if hasattr(case.pipe, "unet"):
-        bench.skip("the other caches", "none takes a UNet")
-        return []
+def _usable_peers(bench: Bench) -> list[str]:
     if find_spec("cache_dit"):
         return list(PEERS)
     bench.skip("cache-dit", "it is not installed")

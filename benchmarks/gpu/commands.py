@@ -21,7 +21,7 @@ def check(bench: Bench) -> Plan:
 def tests(bench: Bench) -> Plan:
     options = ["-q", "--tb=short", "-pno:cacheprovider"]
     if find_spec("xdist"):  # most of the time goes to compilers, on the host
-        options += ["-n", "4"]
+        options += ["-n", "auto", "--maxprocesses", "12"]
     if bench.tiny:  # every test would be skipped, so pytest only reads its options
         options += ["--noconftest", "--markers"]
     return {"pytest -m gpu": partial(_run, bench, "pytest -m gpu", *options)}

@@ -41,8 +41,9 @@ MODELS = {
 }
 
 
-def build(bench: Bench, name: str, **inputs: Any) -> Case:
-    case = build_on(bench.device, MODELS[name].tiny if bench.tiny else REAL[MODELS[name].workload])
+def build(bench: Bench, name: str, config: dict[str, Any] | None = None, **inputs: Any) -> Case:
+    real = partial(REAL[MODELS[name].workload], **config or {})
+    case = build_on(bench.device, MODELS[name].tiny if bench.tiny else real)
     case.inputs |= {"output_type": "latent", **inputs}
     return case
 

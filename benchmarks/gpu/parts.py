@@ -40,6 +40,7 @@ PARTS = {
         for model in ("Flux", "Qwen-Image", "SDXL", "Wan")
         for compiled in (False, True)
     },
+    "peers": Part("`budget-flux`, beside other caches that run as many passes", "budget.plan", ("Flux", False, True)),
     "offload-flux": Part("Flux under group and sequential offload", "offload.plan", ("Flux",)),
     "offload-qwen-image": Part("the same for Qwen-Image", "offload.plan", ("Qwen-Image",)),
     "attention": Part("each backend and padded SDPA, on ragged shapes", "attention.plan"),
