@@ -1,6 +1,7 @@
 """The options of one call, and its report as it is written."""
 
 import inspect
+import math
 import os
 import warnings
 from collections import Counter
@@ -39,6 +40,7 @@ class Options:
     on_report: Callable[[Report], object] | None = None
     tables: bool | str = "auto"
     cache_salt: str | None = None
+    psnr: float | None = None
 
     def __post_init__(self) -> None:
         check_backend(self.backend)
@@ -54,6 +56,11 @@ class Options:
             raise ValueError(f"budget must be above 0 and at most 1, got {self.budget!r}")
         if self.predict not in PREDICTIONS:
             raise ValueError(f'predict must be "all" or "guidance", got {self.predict!r}')
+        is_number = isinstance(self.psnr, Real) and not isinstance(self.psnr, bool)
+        if self.psnr is not None and not (is_number and 0 < self.psnr < math.inf):
+            raise ValueError(f"psnr must be a finite number of dB above 0, or None, got {self.psnr!r}")
+        if self.psnr and self.predict != "all":
+            raise ValueError('psnr chooses which whole steps to predict; leave out predict="guidance"')
         for name, value in (("pack", self.pack), ("tables", self.tables)):
             if not isinstance(value, bool) and value != "auto":
                 raise ValueError(f'{name} must be "auto", True or False, got {value!r}')
@@ -63,6 +70,16 @@ class Options:
             raise ValueError("cache_salt must be a string that is not empty, or None")
         if self.on_report is not None and (not callable(self.on_report) or inspect.iscoroutinefunction(self.on_report)):
             raise TypeError(f"on_report must be a plain function that takes a Report, got {self.on_report!r}")
+
+    @property
+    def predicts(self) -> bool:
+        """Whether passes may be predicted, and not computed."""
+        return self.budget < 1 or self.profile is not None or self.psnr is not None
+
+    @property
+    def ceiling(self) -> float:
+        """The share of the passes that a target may spend."""
+        return 1.0 if self.profile else self.budget
 
     @property
     def runs_conditional_alone(self) -> bool:
@@ -99,7 +116,8 @@ class Context:
     def begin(cls, target: str, options: Options, warned: set[str] | None) -> "Context":
         rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else None
         profile = options.profile.name if options.profile else None
-        return cls(options, Report(target, budget=float(options.budget), rank=rank, profile=profile), warned)
+        budget, psnr = (options.ceiling, float(options.psnr)) if options.psnr else (options.budget, None)
+        return cls(options, Report(target, budget=float(budget), rank=rank, profile=profile, target_psnr=psnr), warned)
 
     def start_over(self, reason: str) -> None:
         """For a call that is made again. Others hold the report, so it is emptied in place."""

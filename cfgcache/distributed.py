@@ -115,6 +115,10 @@ class Group:
         self.bytes_sent += sum(tensor.nbytes for tensor in tensors)
         return [(message.note, own) for message, own in zip(messages, shared, strict=True)]
 
+    def agree(self, value: Any, device: torch.device) -> Any:
+        """The first rank's value."""
+        return self.share({}, value, [], device)[0][0]
+
     def announce(self, error: BaseException) -> None:
         """Tell the others that this rank has failed. It waits for their next exchange."""
         if error is not self._known and not self._lost:

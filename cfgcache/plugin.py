@@ -195,6 +195,7 @@ def enable(
     *,
     backend: str = "auto",
     strict: bool = False,
+    psnr: float | None = None,
     budget: float = 1.0,
     predict: str = "all",
     pack: bool | str = "auto",
@@ -210,6 +211,8 @@ def enable(
     """Make a diffusers pipeline's calls, or a transformers model's guided `generate`, cheaper.
 
     By default the result is the same. A second `enable` replaces the first.
+    `psnr` computes as few steps as keep each image that many dB from stock's, by the call's own estimate, and predicts
+    the rest. With it, `budget` is a ceiling.
     `budget` below 1 runs only that share of the denoiser passes and predicts the rest, which changes the result a
     little. `predict` says what: "all" skips whole steps, and "guidance" always runs the conditional branch.
     `profile`, from `calibrate` or the path of a saved one, is a budget fitted to this model, of a measured quality.

@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from .budget.psnr import MAX_PSNR
+
 
 class FallbackWarning(UserWarning):
     """Some work took a slower path, or a budget a safer rule."""
@@ -50,6 +52,8 @@ class Report:
     seconds: float = field(default=0.0, compare=False)
     work: float = 1.0
     next_step: str | None = None
+    target_psnr: float | None = None
+    estimated_psnr: list[float] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """A copy, as it would come back from JSON."""
@@ -65,9 +69,14 @@ class Report:
             "left on stock": self.fallbacks,
             "note": self.notes,
         }
-        is_budgeted = self.budget < 1 or self.profile is not None
-        if is_budgeted:
+        is_budgeted = self.budget < 1 or self.profile is not None or self.target_psnr is not None
+        if self.target_psnr is not None:
+            ceiling = f" of at most {self.budget:.3g}" * (self.budget < 1)
+            rows["psnr"] = [f"{self.target_psnr:g} dB, spent {self.spent:.3g}{ceiling}"]
+        elif is_budgeted:
             rows["budget"] = [f"{self.budget:.3g}, spent {self.spent:.3g}"]
+        if min(self.estimated_psnr, default=MAX_PSNR) < MAX_PSNR:
+            rows["estimated PSNR"] = [", ".join(f"{each:.0f}" for each in self.estimated_psnr) + " dB"]
         if self.profile is not None:
             expected = "" if self.expected_psnr is None else f", expected PSNR {self.expected_psnr:.1f} dB"
             rows["profile"] = [self.profile + expected]

@@ -35,6 +35,7 @@ def compare(
     pipe: Any,
     prompts: Prompt | Sequence[Prompt],
     *,
+    psnr: float | Sequence[float] = (),
     budget: float | Sequence[float] = (),
     profile: ProfileSource | Sequence[ProfileSource] = (),
     seed: int | Sequence[int] = 0,
@@ -45,14 +46,14 @@ def compare(
     kv_bits: int | None = None,
     **call: Any,
 ) -> Any:
-    """Time stock, the exact mode, and each budget and profile beside fewer steps, on every prompt with every seed.
+    """Time stock, the exact mode, and each psnr, budget and profile beside fewer steps, on every prompt and seed.
 
     The result prints as a table, and its `save(path)` draws the worst samples. Other keywords go to every call.
     The fastest of `rounds` runs counts. The pipeline is left as it was, enabled or not.
     `perceptual` adds a perceptual distance, for which it downloads DINOv2-small, or loads the DINOv2 that it names.
     """
     options = {"predict": predict, "backend": backend, "kv_bits": kv_bits}
-    return _tool("compare")(pipe, prompts, budget, profile, seed, rounds, perceptual, options, call)
+    return _tool("compare")(pipe, prompts, psnr, budget, profile, seed, rounds, perceptual, options, call)
 
 
 def _tool(name: str) -> Any:

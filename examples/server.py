@@ -1,21 +1,25 @@
-"""An image service on the demo model, with a budget for each request and the prompt cache.
+"""An image service on any text-to-image pipeline, with a quality or a budget for each request, and the prompt cache.
 
-    pip install ".[server]" && uvicorn examples.server:app
-    curl localhost:8000/images -H 'content-type: application/json' -d '{"prompt": "a red boat", "budget": 0.5}'
+    pip install ".[server]" && CFGCACHE_MODEL=HUB_ID_OR_FOLDER uvicorn examples.server:app   # or unset, for the demo
+    curl localhost:8000/images -H 'content-type: application/json' -d '{"prompt": "a red boat", "psnr": 40}'
 
-The answer has the PNG, in base64, and cfgcache's report. A hit in the prompt cache shows in the time and the report,
-so a request uses the cache only if it brings a secret `cache_salt`, and shares it only with those that bring the same.
+The answer has the PNG in base64, its estimated PSNR (null for stock's image) and cfgcache's report. A hit in the prompt
+cache shows in the time and the report, so a request uses the cache only if it brings a secret `cache_salt`, and shares
+it only with those that bring the same.
 """
 
 import asyncio
 import base64
 import copy
+import inspect
 import io
 import logging
+import os
 import threading
 from typing import Any
 
 import torch
+from diffusers import DiffusionPipeline
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
@@ -25,18 +29,22 @@ import cfgcache
 from cfgcache.integrations.diffusers import demo
 
 log = logging.getLogger("uvicorn.error")
-pipe = demo.load()
+model, device = os.environ.get("CFGCACHE_MODEL"), torch.accelerator.current_accelerator(check_available=True)
+dtype = torch.bfloat16 if model and device else torch.float32
+pipe = (DiffusionPipeline.from_pretrained(model, dtype=dtype) if model else demo.load()).to(device)
+settings, parameters = {} if model else demo.SETTINGS, inspect.signature(pipe.__call__).parameters
 pipe.set_progress_bar_config(disable=True)
-handle = cfgcache.enable(pipe, prompt_cache="64MB", on_report=lambda report: log.debug("%s", report))
-workers = asyncio.Semaphore(2)
+handle = cfgcache.enable(pipe, prompt_cache="1GB", on_report=lambda report: log.debug("%s", report))
+workers = asyncio.Semaphore(1 if device else 2)  # one call keeps a GPU busy
 app = FastAPI()
 
 
 class Job(BaseModel, extra="forbid", strict=True):
     prompt: str = Field(min_length=1, max_length=500)
-    negative_prompt: str = Field("", max_length=500)
+    negative_prompt: str | None = Field(None, max_length=500)
     seed: int = Field(0, ge=0, lt=2**63)
-    steps: int = Field(20, ge=1, le=100)
+    steps: int | None = Field(None, ge=1, le=100)
+    psnr: float | None = Field(None, gt=0, allow_inf_nan=False)
     budget: float = Field(1.0, gt=0, le=1)
     cache_salt: str | None = Field(None, min_length=16, max_length=200)  # too long to guess
 
@@ -51,28 +59,27 @@ def draw(job: Job, gone: threading.Event) -> str:
             raise Abandoned
         return {}
 
-    # As in stock, calls that run at once share the weights, and each needs a scheduler and a tokenizer of its own.
+    # As in stock, calls that run at once share the weights, and each needs schedulers and tokenizers of its own.
     own = copy.copy(pipe)
-    own.scheduler, own.tokenizer = copy.deepcopy((pipe.scheduler, pipe.tokenizer))
+    stateful = {name: part for name, part in pipe.components.items() if "scheduler" in name or "tokenizer" in name}
+    vars(own).update(copy.deepcopy(stateful))
     handle.add(own)
-    image = own(
-        job.prompt,
-        job.negative_prompt,
-        num_inference_steps=job.steps,
-        generator=torch.Generator().manual_seed(job.seed),
-        callback_on_step_end=stop_if_gone,
-        **demo.SETTINGS,
-    ).images[0]
+    wanted = {"negative_prompt": job.negative_prompt, "num_inference_steps": job.steps}
+    wanted["callback_on_step_end"] = stop_if_gone
+    given = {name: value for name, value in wanted.items() if value is not None and name in parameters}
+    image = own(prompt=job.prompt, generator=torch.Generator().manual_seed(job.seed), **given, **settings).images[0]
     image.save(png := io.BytesIO(), "PNG")
     return base64.b64encode(png.getvalue()).decode()
 
 
 @app.post("/images")
 async def images(job: Job, request: Request) -> Any:
+    if job.negative_prompt is not None and "negative_prompt" not in parameters:
+        return JSONResponse({"detail": "this model takes no negative_prompt"}, 422)
     gone = threading.Event()
     async with workers:
         cache = {"cache_salt": job.cache_salt} if job.cache_salt else {"prompt_cache": None}
-        with handle.options(budget=job.budget, **cache):
+        with handle.options(psnr=job.psnr, budget=job.budget, **cache):
             drawing = asyncio.create_task(asyncio.to_thread(draw, job, gone))
             while not drawing.done():
                 if await request.is_disconnected():
@@ -80,7 +87,9 @@ async def images(job: Job, request: Request) -> Any:
                 await asyncio.wait([drawing], timeout=0.05)
             if isinstance(drawing.exception(), Abandoned):
                 return JSONResponse({"detail": "the client closed the request"}, 499)
-            return {"png": drawing.result(), "report": handle.report().to_dict()}
+            png, report = drawing.result(), handle.report()
+            estimate = None if report.exact else min(report.estimated_psnr, default=None)
+            return {"png": png, "estimated_psnr": estimate, "report": report.to_dict()}
 
 
 @app.exception_handler(RequestValidationError)

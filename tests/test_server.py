@@ -12,6 +12,7 @@ import socket
 import threading
 from pathlib import Path
 
+import diffusers
 import numpy as np
 import pytest
 import torch
@@ -23,6 +24,7 @@ httpx, uvicorn = pytest.importorskip("httpx"), pytest.importorskip("uvicorn")
 pytestmark = pytest.mark.slow
 
 PROMPTS = "a red boat", "a lighthouse at dusk", "a green tree in the snow"
+SERVER = Path(__file__).parents[1] / "examples" / "server.py"
 SALT = "one client's secret"
 
 
@@ -30,7 +32,7 @@ SALT = "one client's secret"
 def service():
     with pytest.MonkeyPatch.context() as patch, socket.create_server(("127.0.0.1", 0)) as listener:
         patch.setattr(demo, "SETTINGS", demo.SETTINGS | {"height": 32, "width": 32, "max_sequence_length": 12})
-        example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "server.py"))
+        example = runpy.run_path(str(SERVER))
         server = uvicorn.Server(uvicorn.Config(example["app"], log_config=None))
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
@@ -88,6 +90,29 @@ def test_200_mixed_requests(service, monkeypatch):
     assert sum(report.prompt_cache_misses for report in reports) <= 2 * 2 * (len(PROMPTS) + 1)
 
 
+def test_a_request_may_ask_for_a_quality(service):
+    def ask(**more):
+        return httpx.post(service[1], json={"prompt": "a red boat"} | more, trust_env=False, timeout=60).json()
+
+    low, high = ask(psnr=20), ask(psnr=35)
+    assert low["report"]["spent"] < high["report"]["spent"] and 20 < low["estimated_psnr"] < high["estimated_psnr"]
+    assert ask(steps=2)["estimated_psnr"] is None
+
+
+def test_it_serves_the_model_that_it_is_given(tmp_path, monkeypatch):
+    from fastapi.testclient import TestClient
+
+    parts = demo.load().components
+    parts["transformer"].register_to_config(sample_size=4)
+    diffusers.SanaPAGPipeline(**parts).save_pretrained(tmp_path)
+    monkeypatch.setenv("CFGCACHE_MODEL", str(tmp_path))
+    example = runpy.run_path(str(SERVER))
+    example["settings"].update(demo.SETTINGS, height=32, width=32, pag_scale=0)
+    with TestClient(example["app"]) as client:
+        answer = client.post("/images", json={"prompt": "a red boat", "steps": 12, "budget": 0.5}).json()
+    assert answer["report"]["target"] == "SanaPAGPipeline" and 0 < answer["estimated_psnr"] < 150
+
+
 def test_a_client_learns_nothing_of_what_others_asked(service):
     def cache_use(prompt, **salt):
         report = httpx.post(service[1], json={"prompt": prompt, "steps": 2} | salt, trust_env=False).json()["report"]
@@ -106,6 +131,8 @@ def test_a_client_learns_nothing_of_what_others_asked(service):
         ("not json", "JSON"),
         ('{"prompt": "a boat", "budget": 0}', "budget"),
         ('{"prompt": "a boat", "budget": NaN}', "budget"),
+        ('{"prompt": "a boat", "psnr": -1}', "psnr"),
+        ('{"prompt": "a boat", "psnr": Infinity}', "psnr"),
         ('{"prompt": "a boat", "steps": 100000}', "steps"),
         ('{"prompt": "a boat", "seed": 1e30}', "seed"),
         ('{"prompt": "\\ud800"}', "prompt"),

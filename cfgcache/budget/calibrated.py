@@ -1,14 +1,18 @@
 """The policy of a profile's entry."""
 
+import numpy as np
 from torch import Tensor
 
 from .entry import Entry
-from .policy import History, OffCourse, Values
+from .estimate import Reading, usual_errors
+from .policy import FallsShort, History, MissesDiffer, OffCourse, Read, Values
 from .rule import Rule
-from .schedule import Loop, Step
+from .schedule import Loop, Step, segments
 from .solver import Solver, moved
 
 HORIZON = 0.17  # the time on `_clock` after which a line's slope counts by half
+CHECKS = (0.35, 0.6, 0.85)  # of the computed steps, after which the misses are read
+MAX_DRIFT, SAMPLE_DRIFT = 3.5, 3.0  # dB by which misses may differ from the calibrated ones, and one sample's more
 
 
 class Calibrated(Rule):
@@ -16,13 +20,15 @@ class Calibrated(Rule):
 
     saving, needs = "steps predicted by a profile", 1
 
-    def __init__(self, loop: Loop, entry: Entry) -> None:
+    def __init__(self, loop: Loop, entry: Entry, aim: float | None = None) -> None:
         super().__init__(loop, entry.passes)
         self.restarts, self._weights = entry.restarts, entry.weights
         self._solvers = [Solver(loop.noisy) for _ in entry.weights]
         self._is_linear = entry.predictor == "line"
         if self._is_linear:
             self.memory = 2
+        self.aim, self._misses, self._segments = aim, entry.misses, segments(entry.passes)
+        self._checks = {self._segments[int(share * len(self._segments))].start for share in CHECKS}
 
     def predict(self, history: History, step: Step) -> Values:
         if not self._is_linear or self.loop.noisy:
@@ -44,6 +50,22 @@ class Calibrated(Rule):
         segment, terms = found
         return moved(terms, self._weights[stream][segment])
 
+    def steer(self, index: int, read: Read) -> None:
+        if self._misses is None or not (index in self._checks or (self.aim and index)):
+            return
+        for reading, calibrated in zip(read(), self._misses.roughness, strict=False):
+            drift, limit = _drift(reading, calibrated), MAX_DRIFT + SAMPLE_DRIFT / len(reading.gain) ** 0.5
+            if index in self._checks and drift > limit:
+                raise MissesDiffer(
+                    "its predictions miss otherwise than the calibrated ones did, as they may after a LoRA, a "
+                    "fine-tune or quantising, or with prompts of another kind"
+                )
+            usual = usual_errors(reading.loop)
+            ahead = sum(usual[gap.start, gap.stop] for gap in self._segments if gap.start >= index)
+            forecast = reading.error + reading.outlook * ahead
+            if self.aim and not forecast.max() <= 10 ** ((self.offset - self.aim) / 10):
+                raise FallsShort(f"from step {index + 1} on, the target needed more steps than the profile has")
+
     def check(self, index: int, restart: str | None) -> None:
         if restart and index not in self.restarts:
             raise OffCourse(f"at step {index} {restart}, unlike in the calibrated runs")
@@ -52,3 +74,10 @@ class Calibrated(Rule):
 
     def _clock(self, step: Step) -> float:
         return (self.loop.steps[0].noise_level - step.noise_level) ** 0.3 - 0.25 * step.noise_level**0.5
+
+
+def _drift(reading: Reading, calibrated: tuple[float, ...]) -> float:
+    """In dB: the root mean square, over the gaps so far, of how the batch's median differs."""
+    count = min(len(reading.gaps), len(calibrated))
+    difference = np.median(reading.roughness[:, :count] - calibrated[:count], 0, keepdims=True)
+    return float(reading.average(difference**2, memory=np.inf)[0] ** 0.5)

@@ -82,6 +82,15 @@ class Score:
 
 
 @dataclass(frozen=True)
+class Misses:
+    """What the calibrated calls' own misses showed, in dB."""
+
+    offset: float  # measured less estimated PSNR, under the default rule
+    gain: float  # and how much more than that under this entry
+    roughness: tuple[tuple[float, ...], ...]  # by scheduler and gap
+
+
+@dataclass(frozen=True)
 class Entry:
     fitted_for: Setting
     passes: str  # FULL, CONDITIONAL or SKIPPED, for each step
@@ -94,6 +103,7 @@ class Entry:
     notes: tuple[str, ...] = ()
     advice: tuple[str, ...] = ()  # for a user who did not get what they asked for
     predictor: Literal["curve", "line"] = "curve"  # of skipped steps. Version 1's weights were fitted after a line.
+    misses: Misses | None = None  # from version 3 on
 
     @property
     def score(self) -> Score:
@@ -120,6 +130,7 @@ class Entry:
         counts = f"{passes.count(FULL)} in full" + f", {alone} conditional only" * bool(alone)
         rows = [("fitted for", ", ".join(loop)), ("steps run", f"{passes}  ({counts})")]
         rows += [("PSNR against stock", self.measured_on), *((f"  {each.method}", str(each)) for each in self.scores)]
+        rows += [("estimate's offset", f"{self.misses.offset:+.1f} dB")] if self.misses else []
         return "\n".join([*(f"{label:<22}{text}" for label, text in rows), *self.notes, *self.advice])
 
 

@@ -27,9 +27,7 @@ NOISY = Spacing(power=0.3, delay=0, detail=0.25, first=1e6, last=1e6)
 def gap_costs(loop: Loop) -> np.ndarray:
     """[i, k] is the cost of computing step i and predicting all before k."""
     spacing = NOISY if loop.noisy else CONDITIONED if loop.conditioned else UNCONDITIONED
-    levels = np.array(
-        [*(step.noise_level for step in loop.steps), max(loop.steps[-1].noise_level - loop.steps[-1].size, 0)]
-    )
+    levels = np.array(loop.levels)
     clock = (levels[0] - levels + spacing.delay) ** spacing.power - spacing.detail * levels**0.47
     _, level_of, repeats = np.unique(levels[:-1], return_inverse=True, return_counts=True)
     shares = (np.bincount(level_of, np.diff(clock)) / repeats)[level_of]  # of the clock; repeats share theirs
@@ -43,21 +41,27 @@ def gap_costs(loop: Loop) -> np.ndarray:
 @functools.lru_cache(maxsize=64)
 def computed_steps(loop: Loop, count: int) -> frozenset[int]:
     """The `count` steps to run: the first, and those that leave the least to predict."""
-    length = len(loop.steps)
-    if count >= length:
-        return frozenset(range(length))
-    costs, places = gap_costs(loop), np.arange(length)
-    by_gap = costs[places[:, None] + places - length, places[:, None]]  # [k, -gap] is costs[k - gap, k]
-    best = np.where(places == 0, 0, np.inf)  # of the cheapest way to run each step last
-    gaps, widest = [], length
-    for _ in range(count - 1):
-        before = sliding_window_view(np.concatenate([np.full(widest, np.inf), best[:-1]]), widest)
-        totals = before + by_gap[:, -widest:]
+    if count >= len(loop.steps):
+        return frozenset(range(len(loop.steps)))
+    return frozenset([0, *following(next_steps(loop, count - 1), 0, count - 1)])
+
+
+@functools.lru_cache(maxsize=8)
+def next_steps(loop: Loop, most: int) -> np.ndarray:
+    """[n, i] is the step to compute after step i, where n more are to be. For none, it is the loop's length."""
+    length, places = len(loop.steps), np.arange(len(loop.steps))
+    costs = gap_costs(loop)
+    by_gap = costs[places[:, None], (places[:, None] + 1 + places).clip(max=length)]  # [i, gap - 1]
+    best, nexts, widest = costs[:, -1], [np.full(length, length)], length  # `best` is the least cost from each step on
+    for _ in range(most):
+        totals = by_gap[:, :widest] + sliding_window_view(np.append(best[1:], np.full(widest, np.inf)), widest)
         choice = totals.argmin(1)
-        gaps.append(widest - choice)
         best = totals[places, choice]
-        widest = gaps[-1][np.isfinite(best)].max()  # one more computed step never widens the last gap
-    chosen = [int((best + costs[:, -1]).argmin())]
-    for gap in reversed(gaps):
-        chosen.append(chosen[-1] - int(gap[chosen[-1]]))
-    return frozenset(chosen)
+        nexts.append(places + 1 + choice)
+        widest = choice.max() + 1  # one more computed step never widens the first gap
+    return np.array(nexts)
+
+
+def following(nexts: np.ndarray, step: int, count: int) -> list[int]:
+    """The steps to compute after this one, from `next_steps`."""
+    return [step := int(nexts[left, step]) for left in range(count, 0, -1)]

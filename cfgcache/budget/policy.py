@@ -1,17 +1,30 @@
 """A policy says which steps of a loop are computed, what the others return, and how their error is made up for."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from .schedule import Step
 
+if TYPE_CHECKING:
+    from .estimate import Reading
+
 Values = list[Tensor]  # of one denoiser call's output, in fp32 or wider
+Read = Callable[[], list["Reading"]]  # one for each stream. It waits for the device.
 
 
 class OffCourse(Exception):
     """The loop has gone a way that a policy was not made for. The text says how."""
+
+
+class MissesDiffer(OffCourse):
+    """The call's own misses are unlike the calibrated ones, which one hard image can cause."""
+
+
+class FallsShort(OffCourse):
+    """A profile suits the call, but will not reach its target."""
 
 
 @dataclass
@@ -36,6 +49,8 @@ class Policy:
     saving = "steps predicted"  # in the report's words
     needs, memory = 1, 1  # computed outputs: the fewest to predict from after a restart, and the most to keep
     restarts: tuple[int, ...] = ()  # the steps at which it expects the history to be lost
+    offset = 0.0  # dB to add to the estimate, as `calibrate` measured
+    aim: float | None = None  # dB at which a target is to keep the estimate
 
     def __init__(self, passes: str) -> None:
         self.passes = passes
@@ -50,6 +65,9 @@ class Policy:
     def move(self, index: int, stream: int, latents: Tensor, output: Tensor, result: Tensor) -> Tensor:
         """What a scheduler's step is to return in place of its `result`. Video and sound are a stream each."""
         return result
+
+    def steer(self, index: int, read: Read) -> None:
+        """Called between a computed step and the next. It may change the later `passes`, or raise `OffCourse`."""
 
     def check(self, index: int, restart: str | None) -> None:
         """Called as each step ends, with the reason if its history was lost. It may raise `OffCourse`."""

@@ -1,6 +1,7 @@
 """A budget fitted to one model by `calibrate`."""
 
 import os
+import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -76,6 +77,11 @@ def find_entry(profile: Profile, setting: Setting) -> Entry | str:
 
     nearest = min(profile.entries, key=distance)
     return nearest.fitted_for.difference(setting, nearest.tolerance) or nearest
+
+
+def estimate_offset(profile: Profile) -> float:
+    """For the default rule on this model, whatever the call."""
+    return statistics.fmean([entry.misses.offset for entry in profile.entries if entry.misses] or [0])
 
 
 def is_per_branch(profile: Profile) -> bool:

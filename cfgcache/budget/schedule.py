@@ -27,8 +27,20 @@ class Loop:
     prediction: str | None = None  # the scheduler's `prediction_type`, if that tells what an output means
     noisy: bool = False  # whether a step adds fresh noise
     conditioned: bool = True  # whether the denoiser is given a prompt, a class or an image
+    exploding: bool = False  # whether the scheduler's latents are `clean + sigma * noise`
     # An array. [i, j] is how far step j's velocity moves the latents before step i. None stands for Euler's method.
     response: Any = field(default=None, compare=False)
+
+    @property
+    def levels(self) -> list[float]:
+        """Before each step, and after the last."""
+        return [*(step.noise_level for step in self.steps), max(self.steps[-1].noise_level - self.steps[-1].size, 0)]
+
+    def latent_scale(self, step: Step) -> float:
+        """From the scheduler's latents to `(1 - level) * clean + level * noise`."""
+        if self.exploding:
+            return 1 - step.noise_level
+        return 1 if self.prediction in (None, "flow_prediction") else math.hypot(step.noise_level, 1 - step.noise_level)
 
 
 def steps_between(levels: Sequence[float]) -> tuple[Step, ...]:

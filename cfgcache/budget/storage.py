@@ -11,7 +11,7 @@ from typing import Any
 
 from .entry import Entry
 
-FORMAT, VERSION = "cfgcache profile", 2
+FORMAT, VERSION = "cfgcache profile", 3
 MAX_BYTES = 4 * 2**20
 
 

@@ -58,13 +58,13 @@ class Run:
         self._context, self._user_code, self._comparisons = context, user_code, comparisons
         self._states = States()
         self._tracker = Tracker(context, comparisons, user_code, self._states)
+        ranks = group if group and group.size > 1 else None
         self._budget = None
-        if options.budget < 1 or options.profile or policy:
-            self._budget = Budget(context, Planner(pipe, context, args, keywords, policy), observer)
+        if options.predicts or policy:
+            self._budget = Budget(context, Planner(pipe, context, args, keywords, policy), observer, ranks)
         self.keywords = self._budget.watch(keywords) if self._budget else keywords  # to call the pipeline with
         self._prompts = PromptCacheScope(context, self._states)
         self.encoders = Encoders(self._prompts, user_code)
-        ranks = group if group and group.size > 1 else None
         self._stack = LayerStack(pipe, context, self._prompts, self._budget, ranks, observer)
         specs = list({spec.module: spec for spec in specs_of(pipe)}.values())  # one model may have two names
         self._note_families([spec for spec in specs if spec.is_denoiser])
@@ -86,13 +86,13 @@ class Run:
             with self._interception.installed(list(self._specs), self._prompts.cache):
                 yield
             report.work = max(report.spent - self._stack.kv_cache.rows_saved / max(self._rows, 1), 0)
-            report.next_step = self._next_step()
             if self.by_hand and self._specs and not report.passes:
                 report.notes.append(NO_PASS)
             elif self._budget:
                 self._budget.finish()
             elif not (report.applied or report.fallbacks):
                 report.notes.append(NOTHING_TO_SAVE)
+            report.next_step = self._next_step()
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
                 self._prompts.give_way()
@@ -133,7 +133,7 @@ class Run:
         if self._tracker.in_step:  # a second scheduler, for sound or actions, ends no step
             self._end_step(scheduler, arguments)
         output = stock(scheduler, *args, **kwargs)
-        return self._budget.after_step(arguments, output) if self._budget else output
+        return self._budget.after_step(scheduler, arguments, output) if self._budget else output
 
     def decode(self, stock: Callable[[], Any]) -> Any:
         """Decoding is often a call's memory peak, so only a preview has the caches beside it, and only if it fits."""

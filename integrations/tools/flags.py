@@ -42,6 +42,13 @@ def budget(text: str) -> float:
         raise argparse.ArgumentTypeError(f"expected a number above 0 and at most 1, got {text!r}") from None
 
 
+def psnr(text: str) -> float | None:
+    try:
+        return Options(psnr=float(text)).psnr
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected a number of dB above 0, got {text!r}") from None
+
+
 def positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")

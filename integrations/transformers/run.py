@@ -62,8 +62,8 @@ def _run_for(model: Any, context: Context, carried: Carried, setting: Callable[[
         return None
     if context.options.prompt_cache:
         context.explain("prompt_cache is for diffusion pipelines; to reuse a prompt, pass generate's cache back")
-    if context.options.budget < 1:
-        context.overspend("a budget is for diffusion pipelines, and generate has no passes to predict")
+    if context.options.predicts:
+        context.overspend("a budget or a psnr is for diffusion pipelines, and generate has no passes to predict")
     if context.options.group is not None:
         context.fall_back("group (CFG parallel) is for diffusion pipelines", "running both branches on every rank")
     return run

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from diffusers.models.attention_processor import AttnProcessor2_0
 
 import cfgcache
+from cfgcache.budget import gauge
 from cfgcache.distributed import Fingerprint, assign
 from tests.fixtures import composed_pipelines as composed
 from tests.fixtures import joint_pipelines as joint
@@ -99,6 +100,21 @@ def test_a_rank_holds_only_its_branches_caches(name, three):
 def test_with_a_budget(name, predict, three):
     results = three.run(compare, name, 2, {"budget": 0.8, "predict": predict}, {"num_inference_steps": 20}, ranks=2)
     assert all(report.spent == results[0][2].spent < 1 for report in assert_spread(results, 1e-3))
+
+
+def steered():
+    """The second rank's own gauge is 20 dB off, and it alone returns latents."""
+    case, is_second = make("flux"), dist.get_rank() == 1
+    with mock.patch.object(gauge, "growth", lambda *_: 100 if is_second else 1):
+        with cfgcache.enable(case.pipe, group=pairs["first"], psnr=25) as handle, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "an image is estimated")
+            case(num_inference_steps=20, output_type="latent" if is_second else "np")
+        return handle.report()
+
+
+def test_under_a_target_every_rank_computes_the_same_steps(three):
+    first, second = three.run(steered, ranks=2)
+    assert first.steps == second.steps and "." in first.steps and first.bytes_sent and second.bytes_sent
 
 
 def poisoned():

@@ -11,6 +11,7 @@ import torch
 
 import cfgcache
 from cfgcache.budget import storage
+from cfgcache.budget.calibrated import CHECKS
 from cfgcache.integrations.diffusers import demo
 from tests.fixtures import joint_pipelines as joint
 from tests.fixtures import language
@@ -205,7 +206,7 @@ def test_a_sample_does_not_depend_on_its_batch():
         assert worst_error(output(both, latents=latents)[1:], output(both, latents=latents[1:], **second)) < 1e-4
 
 
-def test_it_waits_for_the_device_no_more_than_the_default_rule(profile):
+def test_it_waits_for_the_device_only_to_check_its_misses(profile):
     case, waits = build("sana"), []
     for options in (
         {"budget": 0.75, "predict": "guidance" if "c" in profile.entries[0].passes else "all"},
@@ -214,4 +215,4 @@ def test_it_waits_for_the_device_no_more_than_the_default_rule(profile):
         with cfgcache.enable(case.pipe, **options), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "cfgcache is spending more")
             waits.append(count_ops(lambda: output(case, num_inference_steps=LONG)).by_wait.total())
-    assert waits[1] <= waits[0]
+    assert waits[1] <= waits[0] + len(CHECKS)

@@ -66,7 +66,7 @@ class KVCache(Layer):
         return output
 
     def fall_back(self, call: DenoiserCall, reason: str) -> None:
-        if self.context.options.budget == 1:
+        if not self.context.options.predicts:
             self.context.fall_back(reason)
         elif call.survey.compiled and reason != self.out_of_memory:  # a usual choice, and the budget is the gain
             self.context.note_fallback(reason)

@@ -54,7 +54,7 @@ class Packing(Layer):
     def fall_back(self, call: DenoiserCall, reason: str) -> None:
         options, survey = self.context.options, call.survey
         # "auto" is quiet, unless the way that the model is run has cost the call its only saving.
-        is_only_saving = not self.report.applied and options.budget == 1
+        is_only_saving = not self.report.applied and not options.predicts
         is_ruled_out = survey.block_cache or obstacles.to_planning(survey)
         message = f"the branches cannot be packed, since {reason}"
         if options.pack is True or reason == self.out_of_memory or (is_only_saving and is_ruled_out):

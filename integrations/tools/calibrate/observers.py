@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cfgcache.budget import Loop, Policy
 from cfgcache.budget.entry import Entry, Setting
+from cfgcache.budget.estimate import Reading
 from cfgcache.budget.fitting import gram, points
 from cfgcache.budget.schedule import FULL
 from cfgcache.budget.solver import Solver
@@ -48,6 +49,7 @@ class Meter(Observer):
 
     def __init__(self, on_rows: Callable[[int], None]) -> None:
         self._on_rows, self.rows = on_rows, 0
+        self.readings: list[Reading] = []
 
     def __call__(self, call: DenoiserCall, forward: Forward) -> Any:
         output = forward(call)
@@ -55,6 +57,9 @@ class Meter(Observer):
             self.rows += call.rows
             self._on_rows(call.rows)
         return output
+
+    def on_readings(self, readings: list[Reading]) -> None:
+        self.readings = readings
 
     def on_overspend(self, reason: str) -> None:
         raise CannotCalibrate(reason)

@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from cfgcache.budget.calibrated import Calibrated
 from cfgcache.budget.entry import MAX_STEPS, Entry, Score
+from cfgcache.budget.estimate import Reading
 from cfgcache.budget.fitting import closeness, fit_weights, points
 from cfgcache.budget.psnr import decibels
 from cfgcache.budget.solver import term_counts
@@ -35,6 +36,7 @@ class Runner:
         self._first_outputs: dict[Sample, Tensor] = {}
         self._references: dict[Sample, tuple[Tensor, float]] = {}  # stock's output and its peak
         self._stock_rows: dict[Sample, int] = {}
+        self.readings: dict[Score, list[list[Reading]]] = {}  # by sample and stream
 
     def first_step(self, sample: Sample) -> Trajectory:
         """Shows the sample's loop, or what is wrong with it."""
@@ -109,7 +111,9 @@ class Runner:
     def _score(self, method: str, samples: list[Sample], draw: Callable[[Sample, Meter], Tensor]) -> Score:
         meters = {sample: Meter(self._count) for sample in samples}
         scores = [self._psnr(sample, draw(sample, meter)) for sample, meter in meters.items()]
-        return Score.of(method, max(meter.rows / self._stock_rows[sample] for sample, meter in meters.items()), scores)
+        score = Score.of(method, max(meter.rows / self._stock_rows[sample] for sample, meter in meters.items()), scores)
+        self.readings[score] = [meter.readings for meter in meters.values()]
+        return score
 
     def _follow(self, entry: Entry, sample: Sample, observer: Meter) -> Tensor:
         return self._draw(sample, observer, lambda loop, _: Calibrated(loop, entry))

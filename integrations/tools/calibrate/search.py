@@ -21,6 +21,7 @@ from .baselines import beside_baselines
 from .candidates import RECIPES, Candidates, Recipe
 from .groups import Group, grouped
 from .limits import CalibrationWarning, check_count, check_goal, checked_runs
+from .misses import misses_of
 from .observers import CannotCalibrate, Trajectory
 from .runner import Runner
 from .split import MIN_SCORED, Split
@@ -187,14 +188,17 @@ class Search:
         """Beside its baselines. A few samples are a noisy judge, so only a clear loss hands over to the rule."""
         self._announce("measuring")
         entry = self._score(entry, self._scored)
+        own = plain = entry.score
         if passes := self._candidates.passes(None, budget):
             rule = Entry(self._setting, passes, self._candidates.restarts)
             rule = self._score(rule, self._scored, "the default rule")
-            if rule.score.is_clearly_above(entry.score):
+            if (plain := rule.score).is_clearly_above(entry.score):
+                own = plain
                 scores = replace(rule.score, method="this profile"), replace(entry.score, method="the best fit")
                 note = "The default rule clearly beat every fit at this cost, so this profile runs the rule."
                 entry = replace(rule, scores=scores, notes=(note,))
             entry = replace(entry, scores=(*entry.scores, rule.score))
+        entry = replace(entry, misses=misses_of(own, plain, self._runner.readings))
         rows = entry.score.budget * self._runner.stock_rows(self._scored)
         return beside_baselines(self._runner, entry, self._scored, lambda: self._pays_for(rows))
 

@@ -24,6 +24,7 @@ HALF_NOTE = "In half precision any change of rounding grows over the steps. --dt
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("prompts", nargs="*", metavar="PROMPT", help="one or more; none for an unconditional pipeline")
+    add("--psnr", nargs="+", type=flags.psnr, default=[], metavar="DB", help="also try these targets")
     add("--budget", nargs="+", type=flags.budget, default=[], metavar="SHARE", help="also try these")
     add("--profile", action="append", default=[], type=Path, metavar="FILE", help="also try this one, from calibrate")
     add("--steps", "--tokens", type=flags.positive, help="denoising steps, or a language model's new tokens")
@@ -58,10 +59,10 @@ def run(options: argparse.Namespace) -> None:
         pipe = flags.load_pipeline(options, device, dtype)
         if bool(options.prompts) != flags.takes_prompt(pipe):
             raise CommandError(f"{type(pipe).__name__} {'does not take' if options.prompts else 'needs'} a prompt")
-        is_short = options.model is None and options.budget and not options.profile
+        is_short = options.model is None and (options.budget or options.psnr) and not options.profile
         steps = options.steps or (flags.DEMO_STEPS if is_short else None)
         call, notes = flags.call_arguments(pipe, options, images, options.size, steps)
-        trials: dict[str, Any] = {"budget": options.budget, "profile": options.profile, "rounds": options.rounds}
+        trials: dict[str, Any] = {name: getattr(options, name) for name in ("psnr", "budget", "profile", "rounds")}
         seeds = range(options.seed, options.seed + options.seeds)
         comparison = cfgcache.compare(
             pipe, options.prompts or {}, seed=seeds, perceptual=options.perceptual, **trials, **settings, **call

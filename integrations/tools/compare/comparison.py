@@ -46,6 +46,12 @@ class Take:
         return decibels(max(self.errors)) if any(self.errors) else None
 
     @property
+    def estimates(self) -> list[float]:
+        """Each sample's own. A batch has that of its mean error, as its measured PSNR has."""
+        batches = (np.array(report.estimated_psnr) for report in self.reports if report.estimated_psnr)
+        return [round(decibels(np.mean(10 ** (-batch / 10))), 1) for batch in batches]
+
+    @property
     def perceptual(self) -> float | None:
         return float(np.mean(self.distances)) if self.distances else None
 
@@ -58,7 +64,7 @@ class Take:
 
 @dataclass(eq=False)
 class Row:
-    """The exact mode, or a budget or profile with the shorter stock run of equal cost. It keeps its worst sample."""
+    """The exact mode, or a lossy one with the shorter stock run of equal cost. It keeps its worst sample."""
 
     ours: Take
     fewer: Take | None = None
@@ -103,6 +109,7 @@ class Comparison:
 
         budgets = [
             {"budget": row.report.budget, "profile": row.report.profile, "spent": row.report.spent, **summary(row)}
+            | {"target_psnr": row.report.target_psnr, "estimated_psnr": mean_psnr(row.ours.estimates)}
             | {"fewer_steps": row.fewer and {"steps": row.fewer_steps, **scores(row.fewer)}}
             for row in self.rows[1:]
         ]
@@ -128,6 +135,13 @@ class Comparison:
         report = row.report
         passes = f"spent {report.spent:.3g}: {report.passes} passes run, {report.passes_predicted} predicted"
         details = [passes + f", {report.passes_shrunk} on the conditional branch alone" * bool(report.passes_shrunk)]
+        if min(estimates := row.ours.estimates, default=MAX_PSNR) < MAX_PSNR:
+            lowest = f", lowest {min(estimates):.1f}" * (len(estimates) > 1)
+            details.insert(0, f"its own estimate: {mean_psnr(estimates):.1f} dB{lowest}")
+        if report.target_psnr:
+            reached = sum(decibels(error) >= report.target_psnr for error in row.ours.errors)
+            details.append(f"{reached} of {len(row.ours.errors)} reached the target")
+            details += [note for note in report.notes if note not in self.rows[0].report.notes]
         if report.expected_psnr is not None:
             details.append(f"expected {report.expected_psnr:.1f} dB on average")
         if len(row.ours.errors) > 1:

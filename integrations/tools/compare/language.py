@@ -16,7 +16,19 @@ from cfgcache.cli import CommandError, table
 from cfgcache.report import first_line
 
 NEW_TOKENS, SCALE = 64, 1.5
-IMAGE_FLAGS = ("perceptual", "image", "size", "frames", "budget", "out", "profile", "lora", "scheduler", "offload")
+IMAGE_FLAGS = (
+    "psnr",
+    "perceptual",
+    "image",
+    "size",
+    "frames",
+    "budget",
+    "out",
+    "profile",
+    "lora",
+    "scheduler",
+    "offload",
+)
 
 
 def is_language_model(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""Times stock, cfgcache and each budget or profile, on every sample."""
+"""Times stock, cfgcache and each target, budget or profile, on every sample."""
 
 import math
 import os
@@ -23,6 +23,7 @@ from .perceptual import MODEL, Perceptual, distances, frames_of
 def compare(
     pipe: Any,
     prompts: Any,
+    psnr: Any,
     budget: Any,
     profile: Any,
     seed: Any,
@@ -35,7 +36,8 @@ def compare(
     if isinstance(rounds, bool) or not isinstance(rounds, int) or rounds < 1:
         raise ValueError(f"rounds must be a whole number above 0, got {rounds!r}")
     exact = Options(**settings)
-    lossy = {f"budget {each.budget:g}": each for each in (exact.changed(budget=share) for share in _listed(budget))}
+    lossy = {f"psnr {each.psnr:g}": each for each in (exact.changed(psnr=target) for target in _listed(psnr))}
+    lossy |= {f"budget {each.budget:g}": each for each in (exact.changed(budget=share) for share in _listed(budget))}
     for source in _listed(profile):
         check_profile(pipe, options := exact.changed(profile=source))
         assert options.profile
@@ -87,7 +89,7 @@ def _runs_the_same(done: Take, other: Take) -> bool:
     """Whether another budget would compute the steps that this one has."""
     assert done.options and other.options
     report, budget = done.reports[-1], other.options.budget
-    if done.options.profile or other.options.profile or not report.steps or report.restarts:
+    if any(each.profile or each.psnr for each in (done.options, other.options)) or not report.steps or report.restarts:
         return False
     if done.options.predict == "all":
         return all(loop.count(FULL) == computed_count(budget * len(loop), len(loop)) for loop in report.steps.split())

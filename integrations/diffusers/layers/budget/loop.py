@@ -4,13 +4,14 @@ The scheduler's first `step` tells how long the loop is. Until then, and for as 
 """
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from cfgcache.budget import OffCourse, Policy
 from cfgcache.budget.schedule import CONDITIONAL, FULL, SKIPPED
 from cfgcache.context import Context
+from cfgcache.distributed import Group
 
 from ....common.fallback import Unsupported, as_unsupported, attempt
 from ....common.trees import fill, tensors
@@ -27,23 +28,36 @@ from .mix import ONE_BRANCH, ConditionalBranch, check_plain, find_conditional
 from .observer import Observer, SchedulerStep
 from .planner import Planner
 from .sampler import OFF_SCHEDULE, Sampler
+from .streams import Streams
+from .verdict import give_verdict
 
 QUIET_EXCESS = 0.15  # over the budget, which covers a restart or two
 NO_STEPS = "the pipeline has no loop in which a scheduler steps after a model that takes a timestep"
 
 
+class _Ended(NamedTuple):
+    """The step that the schedulers are taking."""
+
+    place: int
+    kind: str
+    restart: str | None
+    policy: Policy | None
+
+
 class Budget(Layer):
     """For all the models of a loop. It spends more, and says so, where another layer would be dropped."""
 
-    def __init__(self, context: Context, planner: Planner, observer: Observer | None) -> None:
+    def __init__(self, context: Context, planner: Planner, observer: Observer | None, group: Group | None) -> None:
         super().__init__(context)
-        self._planner, self._observer = planner, observer
+        self._planner, self._observer, self._group = planner, observer, group
+        self._loops: list[Streams] = []
+        self._samples = 0  # in the latents that a scheduler was last given
         self._given_up: set[Any] = set()  # schedulers; None stands for the whole call
         self._checked: set[DenoiserSpec] = set()  # whose conditional rows have run alone
         self._rows_asked = self._rows_run = 0
         self._obstacle: str | None = NO_STEPS  # the reason to give if too little is saved
-        self._ended: tuple[int, str | None, Policy | None] | None = None  # the step that schedulers are taking
-        self._streams = 0  # that have taken it
+        self._ended: _Ended | None = None
+        self._streams = 0  # that have taken that step
         self.close()
 
     def __call__(self, call: DenoiserCall, forward: Forward) -> Any:
@@ -63,21 +77,24 @@ class Budget(Layer):
         return watch_callbacks(keywords, lambda: self._restart("a callback edited the latents"))
 
     def end_step(self, scheduler: Any, arguments: Arguments) -> None:
+        self._samples = len(arguments.get("sample", ())) or self._samples
         if scheduler is None or scheduler in self._given_up or not self._made:
             return self.close()
         if reason := attempt(lambda: self._advance(scheduler, arguments), None)[1]:
             self.close()
             self._give_up(scheduler, reason)
 
-    def after_step(self, arguments: Arguments, output: Any) -> Any:
+    def after_step(self, scheduler: Any, arguments: Arguments, output: Any) -> Any:
         """The output of any scheduler's `step`, with its latents where the policy wants them."""
         if self._ended is None or not {"sample", "model_output"} <= arguments.keys():
             return output
-        (index, restart, policy), stream, self._streams = self._ended, self._streams, self._streams + 1
+        (index, kind, restart, policy), stream, self._streams = self._ended, self._streams, self._streams + 1
         result, *others = tensors(output)
         given = arguments["sample"], crop(arguments["model_output"], arguments["sample"].shape), result
+        step = SchedulerStep(index, stream, restart, *given)
+        self._loops[-1].observe(scheduler, arguments, step, is_computed=kind == FULL)
         if self._observer:
-            self._observer.on_step(SchedulerStep(index, stream, restart, *given))
+            self._observer.on_step(step)
         moved = self._on_course(partial(policy.move, index, stream, *given)) if policy else None
         if not stream and self._edits:
             self._edits.after_step(result if moved is None else moved)
@@ -97,6 +114,7 @@ class Budget(Layer):
         self._histories: dict[Branch, BranchHistory] = {}  # of this step's branches and the last one's
         self._made: list[Branch] = []
         self._index, self._kind = 0, FULL  # of this step
+        self._kind_before = FULL
         self._restarted: str | None = None  # in this step, and why
         self._has_restarted = False
         self._ended = None
@@ -105,6 +123,10 @@ class Budget(Layer):
         allowed = min(self.context.options.budget + QUIET_EXCESS, 1)
         if self._obstacle and not self._given_up and self._rows_run >= allowed * self._rows_asked:
             self._overspend(self._obstacle)
+        loops = {loop: loop.read_own() for loop in self._loops}
+        give_verdict(self.context, loops, self._samples)
+        if self._observer and loops:
+            self._observer.on_readings(next(iter(loops.values())))
 
     @property
     def _ahead(self) -> str:
@@ -129,7 +151,7 @@ class Budget(Layer):
             self._policy, self._kind = None, FULL
             for history in self._histories.values():
                 history.notes = None
-            return self._planner.leave_profile(str(error))
+            return self._planner.leave_profile(error)
 
     def _follow(self, call: DenoiserCall) -> BranchHistory | None:
         if None not in self._given_up and (reason := obstacles.to_skipping(call.survey)):
@@ -138,6 +160,8 @@ class Budget(Layer):
             return None
         if self._sampler and self._sampler.scheduler.timesteps is not self._sampler.timesteps:
             self.close()
+        if self._policy and not self._made:
+            self._open_step(self._policy)
         state = call.state_of(lambda: call.survey.everything, glance=True)
         if (history := self._histories.get(call.branch)) is None:
             self._restart(call.change or "a branch was added")
@@ -152,6 +176,15 @@ class Budget(Layer):
             self._edits.before_pass(call.latents, self._sampler, self._index)
         self._made.append(call.branch)
         return history
+
+    def _open_step(self, policy: Policy) -> None:
+        """Decide what it computes, now that every scheduler has taken the last one."""
+        if self._kind_before == FULL:
+            self._on_course(partial(policy.steer, self._index - 1, self._loops[-1].read))
+        needs = policy.needs if self._has_restarted else 1  # the passes were placed for an unbroken run
+        is_ready = all(len(each.computed) >= needs for each in self._histories.values() if not each.spec.is_controlnet)
+        kind = self._ahead[:1] if is_ready and self._policy else FULL
+        self._kind = FULL if kind == CONDITIONAL and not self._can_run_alone() else kind
 
     def _restart(self, reason: str) -> None:
         """Forget every branch's past, since a mix of predicted and computed branches would amplify the error."""
@@ -233,6 +266,8 @@ class Budget(Layer):
         self._histories, self._made = {branch: self._histories[branch] for branch in self._made}, []
         calls = [history for history in self._histories.values() if not history.spec.is_controlnet]
         index, restart, self._restarted = self._index, self._restarted, None
+        if not index:
+            self._loops.append(Streams(sampler, calls, self._planner.decoder_gain(), self._group))
         if self._policy:
             self._on_course(partial(self._policy.check, index, restart))
         if calls and all(history.values for history in calls):
@@ -245,15 +280,10 @@ class Budget(Layer):
         self._controlnets.end_step()
         if self._conditional:
             self._conditional.end_step()
-        ended, self._index = (index, restart, self._policy), index + 1
+        ended, self._index = _Ended(index, self._kind, restart, self._policy), index + 1
+        self._kind_before, self._kind = self._kind, FULL
         if self._index == len(sampler.steps):
             self.close()
-        elif self._policy:
-            needs = self._policy.needs if self._has_restarted else 1  # the passes were placed for an unbroken run
-            is_ready = all(len(history.computed) >= needs for history in calls)
-            self._kind = (
-                self._ahead[0] if is_ready and (self._ahead[0] != CONDITIONAL or self._can_run_alone()) else FULL
-            )
         self._ended, self._streams = ended, 0
 
     def _learn(self, sampler: Sampler, calls: list[BranchHistory], mixed: Tensor, sample: Tensor) -> None:
@@ -261,7 +291,7 @@ class Budget(Layer):
         if sampler.noisy and not all(history.computed for history in calls):
             check_plain(calls, mixed, sample)
         if self._policy is None:
-            self._policy = self._planner.choose(sampler, self._index, calls, sample)
+            self._policy = self._loops[-1].policy = self._planner.choose(sampler, self._index, calls, sample)
             self._obstacle = None if self._policy else ONE_BRANCH
         if CONDITIONAL in self._ahead and not self._conditional:  # a later step may tell what this one cannot
             self._conditional, reason = attempt(lambda: find_conditional(calls, mixed, sample), None)

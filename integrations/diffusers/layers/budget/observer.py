@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from cfgcache.budget.estimate import Reading
+
 from ...branches import DenoiserCall, Forward
 from ..layer import Layer
 
@@ -32,6 +34,9 @@ class Observer(Layer):
 
     def on_step(self, step: SchedulerStep) -> None:
         """A scheduler has stepped."""
+
+    def on_readings(self, readings: list[Reading]) -> None:
+        """Of the first loop, as the call ends."""
 
     def on_overspend(self, reason: str) -> None:
         """The budget cannot be kept."""

@@ -7,19 +7,22 @@ from typing import Any
 
 from torch import Tensor
 
-from cfgcache.budget import Loop, Policy
+from cfgcache.budget import Loop, OffCourse, Policy
 from cfgcache.budget.calibrated import Calibrated
 from cfgcache.budget.entry import Entry, Setting
 from cfgcache.budget.placement import computed_steps
-from cfgcache.budget.profile import find_entry
+from cfgcache.budget.policy import FallsShort, MissesDiffer
+from cfgcache.budget.profile import estimate_offset, find_entry
 from cfgcache.budget.rule import Rule
 from cfgcache.budget.schedule import CONDITIONAL, MIN_COMPUTED_STEPS, SKIPPED, as_passes, computed_count
+from cfgcache.budget.target import MARGIN, PROFILE_MARGIN, Target
 from cfgcache.context import Context
 
 from ...batching import Arguments
+from .decoders import decoder_gain
 from .history import BranchHistory
 from .sampler import Sampler
-from .setting import read_setting
+from .setting import named_arguments, read_setting
 
 # With fewer full steps, predict="guidance" loses to a shorter run. The second is a share, for multistep solvers.
 GUIDANCE_STEPS, MULTISTEP_GUIDANCE = 10, 0.45
@@ -35,25 +38,34 @@ class Planner:
     def __init__(
         self, pipe: Any, context: Context, args: tuple[Any, ...] | None, keywords: Arguments, given: ChoosePolicy | None
     ) -> None:
-        self._pipe, self._context, self._args, self._keywords, self._given = pipe, context, args, keywords, given
+        self._pipe, self._context, self._is_by_hand, self._given = pipe, context, args is None, given
+        self._arguments, options = named_arguments(pipe, args, keywords), context.options
+        self._aim = options.psnr and float(options.psnr) + (PROFILE_MARGIN if options.profile else MARGIN)
+        self._offset = estimate_offset(options.profile) if options.profile else 0.0
         self._is_withdrawn = False  # the profile's PSNR, for the whole call
         self._scale: Any = None
 
     def sampler(self, scheduler: Any, arguments: Arguments) -> Sampler:
-        pipe = None if self._args is None else self._pipe  # by hand, its step count is an earlier call's
-        return Sampler(pipe, scheduler, arguments, self._keywords.get("denoising_end"))
+        pipe = None if self._is_by_hand else self._pipe  # by hand, its step count is an earlier call's
+        return Sampler(pipe, scheduler, arguments, self._arguments.get("denoising_end"))
+
+    def decoder_gain(self) -> float | None:
+        return decoder_gain(self._pipe, self._arguments)
 
     def choose(self, sampler: Sampler, index: int, calls: list[BranchHistory], sample: Tensor) -> Policy | None:
         """After a computed step, which made these calls. None if a later step must tell."""
         rows, loop = [call.rows for call in calls], sampler.loop(any(call.is_conditioned for call in calls))
         branches, profile = sum(rows) / len(sample), self._context.options.profile
-        setting = partial(read_setting, self._pipe, self._args, self._keywords, sampler, branches, sample)
+        setting = partial(read_setting, self._pipe, self._arguments, sampler, branches, sample)
         if self._given:
             return self._given(loop, setting)
         if profile and not index:
-            if isinstance(entry := find_entry(profile, found := setting()), Entry):
+            if not isinstance(entry := find_entry(profile, found := setting()), Entry):
+                self.leave_profile(OffCourse(entry))
+            elif self._is_best_for_target(entry):
                 return self._calibrated(loop, entry, found)
-            self.leave_profile(entry)
+        if self._aim:
+            return self._target(loop, self._aim, index)
         if self._context.options.predict == "all":
             return self._rule(loop, self._context.options.budget * len(loop.steps))
         if branches < 2:  # a guider may bring its other branches in later
@@ -63,10 +75,17 @@ class Planner:
         least = max(GUIDANCE_STEPS, math.ceil(MULTISTEP_GUIDANCE * len(loop.steps) * sampler.multistep))
         return self._rule(loop, affordable - check, check, least)
 
-    def leave_profile(self, difference: str) -> None:
+    def leave_profile(self, cause: OffCourse) -> None:
         self.withdraw_psnr()
-        reason = f"the profile does not fit this call: {difference}"
-        self._context.fall_back(reason, "running the default rule at the profile's budget")
+        if isinstance(cause, FallsShort):
+            return self._context.explain(str(cause))
+        self._offset = min(self._offset, 0)  # a cause for doubt still holds, but none for hope
+        reason = f"the profile does not fit this call: {cause}"
+        outcome = "running the default rule " + ("to the target" if self._aim else "at the profile's budget")
+        if not isinstance(cause, MissesDiffer):
+            return self._context.fall_back(reason, outcome)
+        self._context.note_fallback(reason)  # `strict` is for faults of the set-up, and must not fail on one image
+        self._context.warn(f"cfgcache is {outcome}: {reason}")
 
     def withdraw_psnr(self) -> None:
         self._is_withdrawn, self._context.report.expected_psnr = True, None
@@ -82,6 +101,29 @@ class Planner:
             self.withdraw_psnr()
             self._context.explain("the guidance scale changed: the profile's PSNR holds only if it was calibrated so")
 
+    def _is_best_for_target(self, entry: Entry) -> bool:
+        """Whether its fit reaches the target, if there is one, and the rule would not do so with fewer steps."""
+        if not self._aim:
+            return True
+        if not entry.misses:
+            self._context.explain("a target cannot use a profile from before estimates; calibrate again")
+        elif not entry.score.psnr - max(entry.misses.gain, 0) <= self._aim <= entry.score.psnr:
+            self._context.explain(
+                f"the profile's steps were fitted for {entry.score.psnr:.0f} dB and this target aims at "
+                f"{self._aim:.0f}, so only the profile's offset is used"
+            )
+        else:
+            return True
+        return False
+
+    def _target(self, loop: Loop, aim: float, index: int) -> Policy:
+        length = len(loop.steps)
+        if (affordable := self._context.options.ceiling * length) + 1e-6 < min(MIN_COMPUTED_STEPS, length):
+            self._context.overspend(f"a run of {length} steps needs {MIN_COMPUTED_STEPS} of them in full")
+        target = Target(loop, aim, computed_count(affordable, length) - 1 - index, index)
+        target.offset = self._offset
+        return target
+
     def _calibrated(self, loop: Loop, entry: Entry, setting: Setting) -> Policy:
         context, fitted = self._context, entry.fitted_for
         if context.options.kv_bits:
@@ -92,7 +134,11 @@ class Planner:
             context.explain(f"the profile was measured on latents of {fitted.size}, not {setting.size}")
         if fitted.adapters != setting.adapters:
             context.explain(f"the profile was measured with {fitted.adapters} LoRAs loaded, not {setting.adapters}")
-        return Calibrated(loop, entry)
+        if not entry.misses:
+            context.explain("the profile is from before estimates, so nothing checks that it still suits the model")
+        policy = Calibrated(loop, entry, self._aim)
+        policy.offset = entry.misses.offset + entry.misses.gain if entry.misses else 0.0
+        return policy
 
     def _rule(self, loop: Loop, affordable: float, overhead: float = 0, least: int = MIN_COMPUTED_STEPS) -> Policy:
         context, length, is_guidance = self._context, len(loop.steps), self._context.options.predict == "guidance"
@@ -111,4 +157,5 @@ class Planner:
             context.warn(NOISE_WARNING)
         rule = Rule(loop, as_passes(full, length, CONDITIONAL if is_guidance else SKIPPED))
         rule.saving = "guidance predicted" if is_guidance else rule.saving
+        rule.offset = self._offset
         return rule

@@ -19,9 +19,12 @@ from .response import can_measure, measure_response
 OFF_SCHEDULE = "the loop does not follow the scheduler's timesteps"
 
 # Scheduler classes, less "Scheduler". Those that are not always noisy can be made so by a setting.
-NOISY = {
-    *("CogVideoXDPM", "DDPM", "DDPMParallel", "DPMSolverSDE", "EulerAncestralDiscrete", "KDPM2AncestralDiscrete"),
-    *("LCM", "LTXEulerAncestralRF", "SASolver", "TCD"),
+NOISY = {  # each with the nearest that adds no noise
+    **dict.fromkeys(("DDPM", "DDPMParallel", "LCM", "TCD"), "DDIM"),
+    **dict.fromkeys(("EulerAncestralDiscrete", "LTXEulerAncestralRF"), "EulerDiscrete"),
+    **dict.fromkeys(("DPMSolverSDE", "SASolver"), "DPMSolverMultistep"),
+    "CogVideoXDPM": "CogVideoXDDIM",
+    "KDPM2AncestralDiscrete": "KDPM2Discrete",
 }
 FLOW = {"FlowMatchEulerDiscrete", "FlowMatchHeunDiscrete", "Helios", "LTXEulerAncestralRF", "MiniMaxH3"}
 OTHERS = {
@@ -37,7 +40,7 @@ class Sampler:
     def __init__(self, pipe: Any, scheduler: Any, arguments: Arguments, denoising_end: Any) -> None:
         """`arguments` are those of the first call of `step`."""
         name = _name(scheduler)
-        if name not in NOISY | FLOW | OTHERS:
+        if name not in {*NOISY, *FLOW, *OTHERS}:
             raise Unsupported(f"{type(scheduler).__name__} is not a scheduler whose steps can be predicted")
         config, times = scheduler.config, torch.as_tensor(scheduler.timesteps).tolist()
         start, count = _extent(pipe, scheduler, times, arguments["timestep"])
@@ -50,13 +53,8 @@ class Sampler:
             raise Unsupported("the scheduler's noise levels do not fall from step to step")
         if name == "PNDM" and start and not config.skip_prk_steps:
             raise Unsupported("PNDM takes its Runge-Kutta steps at other noise levels than its timesteps give")
-        self.noisy = bool(  # whether a step adds fresh noise
-            name in NOISY
-            or config.get("algorithm_type", "").startswith("sde")
-            or config.get("stochastic_sampling")
-            or arguments.get("eta")
-            or arguments.get("s_churn")
-        )
+        self.quiet_twin = _quiet_twin(scheduler, arguments)
+        self.noisy = self.quiet_twin is not None  # whether a step adds fresh noise
         self.prediction: Any = _prediction(scheduler)
         if self.noisy and self.prediction is None:
             raise Unsupported(f"{type(scheduler).__name__} adds noise, and scales its latents in a way of its own")
@@ -71,7 +69,8 @@ class Sampler:
         return self.scheduler.config.get("solver_order", 1) > 1
 
     def loop(self, conditioned: bool) -> Loop:
-        return Loop(self.steps, self.prediction, self.noisy, conditioned, self._response)
+        exploding = not is_flow(self.scheduler) and bool(getattr(self.scheduler, "init_noise_sigma", 1) > 1)
+        return Loop(self.steps, self.prediction, self.noisy, conditioned, exploding, self._response)
 
     def is_at(self, index: int, timestep: Any) -> bool:
         position = position_in(self.timesteps, timestep)
@@ -94,6 +93,21 @@ def _name(scheduler: Any) -> str:
 
 def is_flow(scheduler: Any) -> bool:
     return _name(scheduler) in FLOW or bool(scheduler.config.get("use_flow_sigmas"))
+
+
+def _quiet_twin(scheduler: Any, arguments: Arguments) -> str | None:
+    """The nearest sampler that adds no noise, if this one does."""
+    name, config = _name(scheduler), scheduler.config
+    if name in NOISY:
+        twin = "FlowMatchEulerDiscrete" if is_flow(scheduler) else NOISY[name]
+        return f"{twin}Scheduler"
+    settings = {
+        'algorithm_type="dpmsolver++"': config.get("algorithm_type", "").startswith("sde"),
+        "stochastic_sampling=False": config.get("stochastic_sampling"),
+        "eta=0": arguments.get("eta"),
+        "s_churn=0": arguments.get("s_churn"),
+    }
+    return next((f"the same with {setting}" for setting, adds_noise in settings.items() if adds_noise), None)
 
 
 def _prediction(scheduler: Any) -> Any:

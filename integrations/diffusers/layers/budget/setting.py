@@ -27,13 +27,16 @@ def denoisers(pipe: Any) -> tuple[str, ...]:
     return tuple(sorted({_class_name(model) for model in _models(pipe).values()}))
 
 
-def read_setting(
-    pipe: Any, args: tuple[Any, ...] | None, keywords: Arguments, sampler: Sampler, branches: float, sample: Tensor
-) -> Setting:
-    """A loop written by hand has no `args`, and none of the pipeline's defaults."""
-    models, parameters = _models(pipe), {} if args is None else inspect.signature(pipe.__call__).parameters
-    given = {name: each.default for name, each in parameters.items()} | dict(zip(parameters, args or (), strict=False))
-    scales = {name: _plain(value) for name, value in (given | keywords).items() if SCALES.fullmatch(name)}
+def named_arguments(pipe: Any, args: tuple[Any, ...] | None, keywords: Arguments) -> Arguments:
+    """With the pipeline's defaults. A loop written by hand has no `args`, and none of those."""
+    parameters = {} if args is None else inspect.signature(pipe.__call__).parameters
+    defaults = {name: each.default for name, each in parameters.items()}
+    return defaults | dict(zip(parameters, args or (), strict=False)) | keywords
+
+
+def read_setting(pipe: Any, arguments: Arguments, sampler: Sampler, branches: float, sample: Tensor) -> Setting:
+    models = _models(pipe)
+    scales = {name: _plain(value) for name, value in arguments.items() if SCALES.fullmatch(name)}
     call = {
         "the pipeline": _class_name(pipe),
         "the scheduler": _class_name(sampler.scheduler),
