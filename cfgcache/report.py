@@ -54,6 +54,8 @@ class Report:
     next_step: str | None = None
     target_psnr: float | None = None
     estimated_psnr: list[float] = field(default_factory=list)
+    estimated_psnr_by_output: dict[str, list[float]] = field(default_factory=dict)
+    expected_psnr_by_output: dict[str, float] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         """A copy, as it would come back from JSON."""
@@ -76,10 +78,15 @@ class Report:
         elif is_budgeted:
             rows["budget"] = [f"{self.budget:.3g}, spent {self.spent:.3g}"]
         if min(self.estimated_psnr, default=MAX_PSNR) < MAX_PSNR:
-            rows["estimated PSNR"] = [", ".join(f"{each:.0f}" for each in self.estimated_psnr) + " dB"]
+            by_output = self.estimated_psnr_by_output
+            rows["estimated PSNR"] = [
+                f"{name}: " * (len(by_output) > 1) + ", ".join(f"{each:.0f}" for each in estimates) + " dB"
+                for name, estimates in (by_output or {"": self.estimated_psnr}).items()
+            ]
         if self.profile is not None:
             expected = "" if self.expected_psnr is None else f", expected PSNR {self.expected_psnr:.1f} dB"
-            rows["profile"] = [self.profile + expected]
+            outputs = ", ".join(f"{name} {psnr:.1f}" for name, psnr in self.expected_psnr_by_output.items())
+            rows["profile"] = [self.profile + expected + f" ({outputs})" * (len(self.expected_psnr_by_output) > 1)]
         if self.forwards:
             rows["forwards"] = [f"{self.forwards:,} (stock: {self.passes:,})"]
         elif self.passes:

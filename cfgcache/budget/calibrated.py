@@ -1,5 +1,7 @@
 """The policy of a profile's entry."""
 
+from dataclasses import replace
+
 import numpy as np
 from torch import Tensor
 
@@ -21,7 +23,7 @@ class Calibrated(Rule):
     saving, needs = "steps predicted by a profile", 1
 
     def __init__(self, loop: Loop, entry: Entry, aim: float | None = None) -> None:
-        super().__init__(loop, entry.passes)
+        super().__init__(loop if entry.predictor == "curves" else replace(loop, second=None), entry.passes)
         self.restarts, self._weights = entry.restarts, entry.weights
         self._solvers = [Solver(loop.noisy) for _ in entry.weights]
         self._is_linear = entry.predictor == "line"
@@ -51,10 +53,10 @@ class Calibrated(Rule):
         return moved(terms, self._weights[stream][segment])
 
     def steer(self, index: int, read: Read) -> None:
-        if self._misses is None or not (index in self._checks or (self.aim and index)):
+        if not self._misses or not (index in self._checks or (self.aim and index)):
             return
-        for reading, calibrated in zip(read(), self._misses.roughness, strict=False):
-            drift, limit = _drift(reading, calibrated), MAX_DRIFT + SAMPLE_DRIFT / len(reading.gain) ** 0.5
+        for reading, calibrated in zip(read(), self._misses, strict=False):
+            drift, limit = _drift(reading, calibrated.roughness), MAX_DRIFT + SAMPLE_DRIFT / len(reading.gain) ** 0.5
             if index in self._checks and drift > limit:
                 raise MissesDiffer(
                     "its predictions miss otherwise than the calibrated ones did, as they may after a LoRA, a "
@@ -63,7 +65,7 @@ class Calibrated(Rule):
             usual = usual_errors(reading.loop)
             ahead = sum(usual[gap.start, gap.stop] for gap in self._segments if gap.start >= index)
             forecast = reading.error + reading.outlook * ahead
-            if self.aim and not forecast.max() <= 10 ** ((self.offset - self.aim) / 10):
+            if self.aim and not forecast.max() <= 10 ** (-self.aim / 10):
                 raise FallsShort(f"from step {index + 1} on, the target needed more steps than the profile has")
 
     def check(self, index: int, restart: str | None) -> None:

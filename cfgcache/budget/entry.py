@@ -3,7 +3,7 @@
 import math
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -62,12 +62,14 @@ class Score:
     budget: float
     psnr: float
     worst: float
-    each: tuple[float, ...]  # sample's PSNR
+    each: tuple[float, ...]  # sample's PSNR, of its worst output
+    outputs: tuple[tuple[str, float], ...] = ()  # each one's name and mean; sound has its SNR
 
     @classmethod
-    def of(cls, method: str, budget: float, each: Sequence[float]) -> "Score":
-        each = tuple(round(psnr, 2) for psnr in each)
-        return cls(method, budget, round(mean_psnr(each), 2), min(each), each)
+    def of(cls, method: str, budget: float, samples: Sequence[Mapping[str, float]]) -> "Score":
+        each = tuple(round(min(sample.values()), 2) for sample in samples)
+        outputs = tuple((name, round(mean_psnr(sample[name] for sample in samples), 2)) for name in samples[0])
+        return cls(method, budget, round(mean_psnr(each), 2), min(each), each, outputs)
 
     @property
     def uncertainty(self) -> float:
@@ -78,16 +80,17 @@ class Score:
 
     def __str__(self) -> str:
         mean = f"{self.psnr:5.1f} dB +/- {self.uncertainty:.1f}"
-        return f"{mean}, worst {self.worst:5.1f}, at a cost of {self.budget:.3g}"
+        outputs = f" ({', '.join(f'{name} {psnr:.1f}' for name, psnr in self.outputs)})" * (len(self.outputs) > 1)
+        return f"{mean}, worst {self.worst:5.1f}, at a cost of {self.budget:.3g}{outputs}"
 
 
 @dataclass(frozen=True)
 class Misses:
-    """What the calibrated calls' own misses showed, in dB."""
+    """What the calibrated calls' own misses showed of one stream, in dB."""
 
     offset: float  # measured less estimated PSNR, under the default rule
     gain: float  # and how much more than that under this entry
-    roughness: tuple[tuple[float, ...], ...]  # by scheduler and gap
+    roughness: tuple[float, ...]  # by gap
 
 
 @dataclass(frozen=True)
@@ -102,8 +105,9 @@ class Entry:
     arguments: dict[str, int | float] = field(default_factory=dict)  # of the calibrated call, for `compare` to repeat
     notes: tuple[str, ...] = ()
     advice: tuple[str, ...] = ()  # for a user who did not get what they asked for
-    predictor: Literal["curve", "line"] = "curve"  # of skipped steps. Version 1's weights were fitted after a line.
-    misses: Misses | None = None  # from version 3 on
+    # Of skipped steps: a curve for each stream. Version 2 was fitted after one for all, and 1 after a line.
+    predictor: Literal["curves", "curve", "line"] = "curves"
+    misses: tuple[Misses, ...] = ()  # by stream, from version 3 on
 
     @property
     def score(self) -> Score:
@@ -130,7 +134,7 @@ class Entry:
         counts = f"{passes.count(FULL)} in full" + f", {alone} conditional only" * bool(alone)
         rows = [("fitted for", ", ".join(loop)), ("steps run", f"{passes}  ({counts})")]
         rows += [("PSNR against stock", self.measured_on), *((f"  {each.method}", str(each)) for each in self.scores)]
-        rows += [("estimate's offset", f"{self.misses.offset:+.1f} dB")] if self.misses else []
+        rows += [("estimate's offset", ", ".join(f"{each.offset:+.1f} dB" for each in self.misses))] * bool(self.misses)
         return "\n".join([*(f"{label:<22}{text}" for label, text in rows), *self.notes, *self.advice])
 
 

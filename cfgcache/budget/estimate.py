@@ -101,10 +101,10 @@ class Reading:
         """The output's squared error for each unit of `usual_errors` that is yet to come."""
         return self.gain * 10 ** (_law(self.loop).power * self.average(self.roughness, before=CAUTION) / 10)
 
-    def psnr(self, offset: float = 0) -> np.ndarray:
+    def psnr(self) -> np.ndarray:
         if not self.has_predicted:
             return np.full(len(self.gain), MAX_PSNR)
-        return np.nan_to_num(offset - 10 * np.log10(self.error.clip(1e-30)), nan=0).clip(0, MAX_PSNR)
+        return np.nan_to_num(-10 * np.log10(self.error.clip(1e-30)), nan=0).clip(0, MAX_PSNR)
 
 
 def usual_errors(loop: Loop) -> np.ndarray:

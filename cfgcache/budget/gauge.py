@@ -39,8 +39,8 @@ class Gauge:
         self._start = index if is_computed else self._start
         self._last, self._values = (step, velocity, kept), latents.numel() // self._samples
 
-    def read(self) -> Reading:
-        """A gap that is still open counts as far as it has come."""
+    def read(self, offset: float = 0) -> Reading:
+        """With `offset` dB added to the estimate. A gap that is still open counts as far as it has come."""
         assert self._last
         (step, velocity, latents), gaps = self._last, self._gaps
         columns = self._jumps or [velocity[:, 0]]
@@ -52,9 +52,8 @@ class Gauge:
         jumps = np.ones((self._samples, len(gaps)))
         jumps[:, [gap.is_mended for gap in gaps]] = squares[:, : len(self._jumps)] / velocity.shape[1]
         gain = 1 / squares[:, -1].clip(1e-12) if self._gain is None else np.full(self._samples, 10 ** (self._gain / 10))
-        return Reading(
-            self._loop, tuple(gaps), jumps, gain * growth(self._loop, self._values), self._gain is not None, self._dtype
-        )
+        gain = gain * growth(self._loop, self._values) / 10 ** (offset / 10)
+        return Reading(self._loop, tuple(gaps), jumps, gain, self._gain is not None, self._dtype)
 
     def _points(self, tensor: Tensor) -> Tensor:
         rows = tensor.detach().reshape(self._samples, -1)

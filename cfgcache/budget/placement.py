@@ -35,7 +35,7 @@ def gap_costs(loop: Loop) -> np.ndarray:
     costs = np.pad(lag.cumsum(1), ((0, 0), (1, 0)))
     costs[0] *= spacing.first
     costs[:, -1] *= spacing.last
-    return costs
+    return costs if loop.second is None else costs + gap_costs(loop.second)
 
 
 @functools.lru_cache(maxsize=64)

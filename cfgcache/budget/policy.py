@@ -49,7 +49,7 @@ class Policy:
     saving = "steps predicted"  # in the report's words
     needs, memory = 1, 1  # computed outputs: the fewest to predict from after a restart, and the most to keep
     restarts: tuple[int, ...] = ()  # the steps at which it expects the history to be lost
-    offset = 0.0  # dB to add to the estimate, as `calibrate` measured
+    offsets: tuple[float, ...] = ()  # dB to add to each stream's estimate, as `calibrate` measured
     aim: float | None = None  # dB at which a target is to keep the estimate
 
     def __init__(self, passes: str) -> None:

@@ -79,9 +79,10 @@ def find_entry(profile: Profile, setting: Setting) -> Entry | str:
     return nearest.fitted_for.difference(setting, nearest.tolerance) or nearest
 
 
-def estimate_offset(profile: Profile) -> float:
-    """For the default rule on this model, whatever the call."""
-    return statistics.fmean([entry.misses.offset for entry in profile.entries if entry.misses] or [0])
+def estimate_offsets(profile: Profile) -> tuple[float, ...]:
+    """By stream, for the default rule on this model, whatever the call."""
+    by_stream = zip(*(entry.misses for entry in profile.entries if entry.misses), strict=False)
+    return tuple(statistics.fmean(misses.offset for misses in stream) for stream in by_stream)
 
 
 def is_per_branch(profile: Profile) -> bool:

@@ -36,36 +36,43 @@ class Rule(Policy):
         if self.loop.noisy:
             return super().predict(history, step)
         if not history.notes:
-            computed = tuple(each for each, _ in history.computed)
-            history.notes = _Course(self.loop, computed, self._known(computed))
-        return history.notes.follow(step, history.computed, self.passes)
+            computed = [each for each, _ in history.computed]
+            history.notes = [self._course(loop, computed) for loop in (self.loop, self.loop.second) if loop]
+        return self._follow(history.notes, step, history.computed)
 
     def correct(self, history: History, step: Step, values: Values) -> Values:
-        return history.notes.follow(step, [*history.computed, (step, values)], self.passes) if history.notes else values
+        return self._follow(history.notes, step, [*history.computed, (step, values)]) if history.notes else values
 
-    def _known(self, computed: tuple[Step, ...]) -> Known:
+    def _follow(self, courses: list["_Course"], step: Step, computed: list[tuple[Step, Values]]) -> Values:
+        kept, outputs = zip(*computed, strict=True)
+        mixes, totals = [course.follow(step, kept, self.passes) for course in courses], []
+        for stream, (first, *others) in enumerate(zip(*outputs, strict=True)):
+            weight, *weights = mixes[-1 if stream == 1 else 0]
+            totals.append(first * weight)
+            for weight, value in zip(weights, others, strict=True):
+                totals[-1].add_(value, alpha=weight)
+        return totals
+
+    def _course(self, loop: Loop, steps: list[Step]) -> "_Course":
+        computed = tuple(loop.steps[step.place] for step in steps)
         if self._own_weights is not None:
-            return self._own_weights.setdefault(computed, {})
-        response = None if self.loop.response is None else self.loop.response.tobytes()
-        return _shared_weights(self.loop, self.passes, computed, response)
+            return _Course(loop, computed, self._own_weights.setdefault((loop is self.loop, computed), {}))
+        response = None if loop.response is None else loop.response.tobytes()
+        return _Course(loop, computed, _shared_weights(loop, self.passes, computed, response))
 
 
 class _Course:
-    """One branch's way along the curve. It works out only the weights that no other branch or call has."""
+    """One stream's way along the curve. It works out only the weights that no other branch or call has."""
 
     def __init__(self, loop: Loop, computed: tuple[Step, ...], known: Known) -> None:
         self._loop, self._computed, self._known = loop, computed, known
         self._untold: list[tuple[Step, tuple[Step, ...], str]] = []  # to the curve
 
-    def follow(self, step: Step, computed: list[tuple[Step, Values]], passes: str) -> Values:
-        kept, (first, *others) = zip(*computed, strict=True)
+    def follow(self, step: Step, kept: tuple[Step, ...], passes: str) -> list[float]:
+        """The weights of the kept outputs."""
         self._untold.append(key := (step, kept, passes))
-        (weight, *weights), self._known = self._known.get(key) or self._known.setdefault(key, (self._work_out(), {}))
-        totals = [value * weight for value in first]
-        for weight, values in zip(weights, others, strict=True):
-            for total, value in zip(totals, values, strict=True):
-                total.add_(value, alpha=weight)
-        return totals
+        weights, self._known = self._known.get(key) or self._known.setdefault(key, (self._work_out(), {}))
+        return weights
 
     @functools.cached_property
     def _curve(self) -> Curve:
@@ -73,7 +80,8 @@ class _Course:
 
     def _work_out(self) -> list[float]:
         untold, self._untold = self._untold, []
-        for step, kept, passes in untold:
+        for given, others, passes in untold:
+            step, *kept = (self._loop.steps[each.place] for each in (given, *others))  # on this stream's noise levels
             if kept[-1] == step:
                 self._curve.observe(step)
             ahead = (place for place in range(step.place + 1, len(passes) + 1) if not passes.startswith(SKIPPED, place))

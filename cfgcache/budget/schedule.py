@@ -30,6 +30,7 @@ class Loop:
     exploding: bool = False  # whether the scheduler's latents are `clean + sigma * noise`
     # An array. [i, j] is how far step j's velocity moves the latents before step i. None stands for Euler's method.
     response: Any = field(default=None, compare=False)
+    second: "Loop | None" = None  # of the denoiser's second output, if that has noise levels of its own
 
     @property
     def levels(self) -> list[float]:

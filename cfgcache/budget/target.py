@@ -34,7 +34,7 @@ class Target(Rule):
         if index > self._start and self.passes[index] == FULL:  # a restart's steps come on top, as under a budget
             self._most, self._least = self._most - 1, self._least - 1
         most = max(min(self._most, len(self.passes) - 1 - index), 0)
-        count = min(max(steps_needed(self.loop, index, read(), self.aim - self.offset), self._least), most)
+        count = min(max(steps_needed(self.loop, index, read(), self.aim), self._least), most)
         computed = following(next_steps(self.loop, len(self.passes) - 1), index, count)
         self.passes = self.passes[:index] + as_passes({index, *computed}, len(self.passes))[index:]
 

@@ -23,7 +23,7 @@ _DIFFUSERS_HOOKS = {
     "peft_autocast_disable",
 }
 _PLAIN_MODULES = "torch.nn.", "diffusers.models."
-_HOOK_MODULES = {"accelerate.hooks", "diffusers.hooks.hooks"}
+_HOOK_MODULES = {"accelerate.hooks", "diffusers.hooks.hooks", "diffusers.modular_pipelines.components_manager"}
 # torch's FLOP counter, and transformers' for hidden states that were once asked for, and for sharded gradients.
 _WATCHING_MODULES = {
     "torch.utils.module_tracker",

@@ -58,7 +58,9 @@ def weights_on_disk(modules: Iterable[nn.Module]) -> dict[int, Any]:
 
 
 def model_offload_hook(module: nn.Module) -> Any:
-    return next((hook for hook in accelerate_hooks(module) if hasattr(hook, "prev_module_hook")), None)
+    """accelerate's, or that of a modular pipeline's `ComponentsManager`."""
+    hooks = accelerate_hooks(module)
+    return next((hook for hook in hooks if hasattr(hook, "prev_module_hook") or hasattr(hook, "other_hooks")), None)
 
 
 def onload(module: nn.Module) -> None:
@@ -67,8 +69,8 @@ def onload(module: nn.Module) -> None:
 
 
 def offload_previous(module: nn.Module) -> None:
-    """The first half of that."""
-    if previous := model_offload_hook(module).prev_module_hook:
+    """The first half of that. A `ComponentsManager` offloads only to make room, so it has no such half."""
+    if previous := getattr(model_offload_hook(module), "prev_module_hook", None):
         previous.offload()
 
 

@@ -1,9 +1,8 @@
-"""The flags that `compare` and `calibrate` share: they load any pipeline, and become its own arguments."""
+"""The flags that `compare` and `calibrate` share: they name any pipeline, and become its own arguments."""
 
 import argparse
-import inspect
-import sys
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from cfgcache.report import first_line
 from . import demo
 
 DEMO_STEPS = 40  # under a budget; its default of 20 leaves few steps to compute
+LENGTHS = ("audio_end_in_s", "audio_length_in_s", "audio_duration", "audio_duration_s", "duration")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +31,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--negative-prompt", metavar="TEXT")
     add("--image", action="append", default=[], type=Path, metavar="FILE", help="an input image; may be repeated")
     add("--frames", type=positive, help="for video pipelines")
+    add("--seconds", type=seconds, help="for audio pipelines")
     add("--scale", type=float, help="the guidance scale")
     add("--seed", type=int, default=0)
 
@@ -55,6 +56,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def seconds(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a number above 0, got {text!r}")
+    return float(text)
+
+
 def size(text: str) -> tuple[int, int]:
     width, cross, height = text.lower().partition("x")
     return positive(width), positive(height if cross else width)
@@ -76,7 +83,7 @@ def check_input(options: argparse.Namespace, prompts: list[str], sizes: list[Any
     if unknown := list(dict.fromkeys(demo.unknown_words(" ".join(texts)))):
         vocabulary = "; ".join(f"{name}: {', '.join(words)}" for name, words in demo.WORDS.items())
         raise CommandError(f"the demo model does not know {', '.join(map(repr, unknown[:8]))}. It knows {vocabulary}")
-    if options.image or options.frames or set(sizes) - {None, (demo.SIZE, demo.SIZE)}:
+    if options.image or options.frames or options.seconds or set(sizes) - {None, (demo.SIZE, demo.SIZE)}:
         raise CommandError(
             f"the demo model only draws {demo.SIZE}x{demo.SIZE} images from text; name another with --model"
         )
@@ -106,45 +113,6 @@ def placement(options: argparse.Namespace) -> tuple[torch.device, torch.dtype]:
     return device, torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
-def load_pipeline(options: argparse.Namespace, device: torch.device, dtype: torch.dtype) -> Any:
-    if options.offload == "sequential" and device.type == "cpu":
-        raise CommandError("--offload sequential needs an accelerator, and the device is the CPU")
-    for path in map(Path, options.lora):
-        if path.suffix.lower() in (".safetensors", ".bin") and not path.is_file():
-            raise CommandError(f"cannot load the LoRA {path}: there is no such file")
-    # Imported here, so that --help and a mistyped flag are answered at once.
-    import diffusers
-    import transformers
-
-    from .schedulers import scheduler_like
-
-    model = options.model
-    for library in (diffusers, transformers):
-        library.utils.logging.set_verbosity_error()
-        if model is None or not sys.stderr.isatty():
-            library.utils.logging.disable_progress_bar()
-    name = f"{model or 'the demo model'}{' for input images' * bool(options.image)}"
-    with _attempt(f"load {name}"):
-        if model is not None and Path(model).exists() and not (Path(model) / "model_index.json").exists():
-            raise ValueError("it is not a pipeline's folder, which holds a model_index.json")
-        pipe = diffusers.DiffusionPipeline.from_pretrained(model or demo.FOLDER, dtype=dtype)
-        if options.image and not {"image", "input_images"} & set(_parameters(pipe)):
-            pipe = diffusers.AutoPipelineForImage2Image.from_pipe(pipe)
-    if options.scheduler:
-        with _attempt("use --scheduler"):
-            pipe.scheduler = scheduler_like(pipe.scheduler, options.scheduler)
-    for index, lora in enumerate(options.lora):
-        with _attempt(f"load the LoRA {lora}"):
-            path, adapters = Path(lora), [f"lora{each}" for each in range(index + 1)]
-            source = {"weight_name": path.name} if path.is_file() else {}
-            pipe.load_lora_weights(str(path.parent) if source else lora, adapter_name=adapters[-1], **source)
-            pipe.set_adapters(adapters)  # which also fails if none of the file's weights are for this model
-    with _attempt(f"load {name}"):
-        if options.offload:
-            getattr(pipe, f"enable_{options.offload}_cpu_offload")(device=device)
-        return pipe if options.offload else pipe.to(device)
-
-
 def takes_prompt(pipe: Any) -> bool:
     return "prompt" in _parameters(pipe)
 
@@ -157,9 +125,7 @@ def call_arguments(
     width, height = size or (None, None)
     # Where both exist, `guidance_scale` is a distilled model's input, and a negative prompt turns real guidance on.
     config = getattr(getattr(pipe, "transformer", None), "config", {})
-    has_one_scale = getattr(parameters.get("guidance_scale"), "default", 0) is None and not config.get(
-        "guidance_embeds"
-    )
+    has_one_scale = parameters.get("guidance_scale", 0) is None and not config.get("guidance_embeds")
     if "true_cfg_scale" in parameters and negative is None and has_one_scale:  # as Qwen-Image has
         if options.scale is None and not getattr(options, "profile", None):
             notes.append(f"{type(pipe).__name__} ran with no guidance. --scale or --negative-prompt turns it on.")
@@ -167,6 +133,7 @@ def call_arguments(
             negative = " "
             notes.append(f"{type(pipe).__name__} is guided only with a negative prompt, so --scale used a blank one.")
     true_cfg = "true_cfg_scale" in parameters and negative is not None
+    has_guider = getattr(pipe, "guider", None) is not None  # which was given the scale as it was loaded
     image: tuple[str, Any] = ("image", images[0] if len(images) == 1 else images or None)
     wanted: list[tuple[Any, ...]] = [
         ("--negative-prompt", "negative_prompt", negative),
@@ -175,7 +142,8 @@ def call_arguments(
         ("--size", "height", height),
         ("--frames", "num_frames", options.frames),
         ("--steps", "num_inference_steps", steps),
-        ("--scale", "true_cfg_scale" if true_cfg else "guidance_scale", options.scale),
+        ("--scale", "true_cfg_scale" if true_cfg else "guidance_scale", None if has_guider else options.scale),
+        ("--seconds", next(filter(parameters.__contains__, LENGTHS), ""), options.seconds),
     ]
     arguments: dict[str, Any] = dict(demo.SETTINGS) if options.model is None else {}
     for flag, name, value in wanted:
@@ -198,13 +166,7 @@ def as_command_error() -> Iterator[None]:
         raise CommandError(f"{first_line(error)} Try --offload.") from error
 
 
-@contextmanager
-def _attempt(action: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the Hub, the file formats and each library raise types of their own
-        raise CommandError(f"cannot {action}: {first_line(error)}") from error
+def _parameters(pipe: Any) -> dict[str, Any]:
+    from ..diffusers.signature import call_defaults  # here, so that --help and a mistyped flag are answered at once
 
-
-def _parameters(pipe: Any) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(pipe.__call__).parameters
+    return call_defaults(pipe)

@@ -1,14 +1,13 @@
 """Calls a user's pipeline many times over, and leaves it as it was."""
 
 import copy
-import inspect
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -19,6 +18,8 @@ from ..common.randomness import RandomState
 from ..common.trees import map_tensors
 from ..diffusers import internals, pipeline
 from ..diffusers.batching import Arguments
+from ..diffusers.signature import call_defaults
+from .outputs import Outputs, check_outputs, read_outputs
 
 
 @dataclass(eq=False)
@@ -58,11 +59,11 @@ class WorkingCopy:
     def __init__(self, pipe: Any) -> None:
         self.pipe = copy.copy(pipe)
         self.is_quiet = internals.hides_progress(pipe)
-        self.parameters = inspect.signature(self.pipe.__call__).parameters
+        self._defaults, self._is_modular = call_defaults(self.pipe), bool(internals.modular_blocks(pipe))
         # Some pipelines draw on the device with it, and FreeNoise on the host.
         self._noise_device = "cpu" if getattr(pipe, "free_noise_enabled", False) else internals.execution_device(pipe)
         internals.own_blocks(self.pipe)
-        stateful = {name: part for name, part in vars(pipe).items() if name.endswith(("scheduler", "guider"))}
+        stateful = {name: part for name, part in vars(pipe).items() if re.search(r"(scheduler|guider)(_\d)?$", name)}
         vars(self.pipe).update(copy.deepcopy(stateful))
         models = [part for part in vars(pipe).values() if isinstance(part, nn.Module)]
         modules = [module for model in models for module in model.modules()]
@@ -81,8 +82,7 @@ class WorkingCopy:
 
     def steps(self, sample: Sample) -> int | None:
         """The call's `num_inference_steps`, if that is what sets the length of its loop."""
-        default = getattr(self.parameters.get("num_inference_steps"), "default", None)
-        steps = sample.arguments.get("num_inference_steps", default)
+        steps = sample.arguments.get("num_inference_steps", self._defaults.get("num_inference_steps"))
         is_explicit = any(sample.arguments.get(name) is not None for name in ("sigmas", "timesteps"))
         return int(steps) if isinstance(steps, Integral) and not is_explicit else None
 
@@ -90,23 +90,26 @@ class WorkingCopy:
         """The length of a stock run that costs this share of the sample's own: the baseline for any budget."""
         return (steps := self.steps(sample)) and max(1, round(share * steps))
 
-    def draw(self, sample: Sample, context: Context | None, steps: int | None = None, **tools: Any) -> Tensor:
-        """The images, frames or latents, on the host. With no context, by stock's call."""
-        arguments = sample.arguments | {"generator": torch.Generator(self._noise_device).manual_seed(sample.seed)}
+    def draw(self, sample: Sample, context: Context | None, steps: int | None = None, **tools: Any) -> Outputs:
+        """With no context, by stock's call."""
+        arguments = {name: value for name, value in sample.arguments.items() if name not in ("output", "return_dict")}
+        arguments["generator"] = torch.Generator(self._noise_device).manual_seed(sample.seed)
         if steps:
             arguments["num_inference_steps"] = steps
-        if arguments.get("output_type") != "latent":
+        if arguments.get("output_type") != "latent" and ("output_type" in self._defaults or not self._is_modular):
             arguments["output_type"] = "np"
         if "latents" in arguments:  # some pipelines step them in place
             arguments["latents"] = map_tensors(Tensor.clone, arguments["latents"])
         torch.manual_seed(sample.seed)  # some pipelines sample their image latents without the generator
         try:
             if context is None:
-                return _result(self.pipe(**arguments))
-            return _result(pipeline.call(type(self.pipe), self.pipe, context, (), arguments, **tools))
+                result = self.pipe(**arguments)
+            else:
+                result = pipeline.call(type(self.pipe), self.pipe, context, (), arguments, **tools)
         except BaseException:
             self._restore()
             raise
+        return read_outputs(result, self.pipe, sample.arguments)
 
     def offload(self) -> None:
         """As the end of a call does. One that is cut short leaves its denoiser on the device."""
@@ -124,7 +127,9 @@ class WorkingCopy:
 
 
 @contextmanager
-def borrowed(pipe: Any) -> Iterator[WorkingCopy]:
+def borrowed(pipe: Any, samples: list[Sample]) -> Iterator[WorkingCopy]:
+    for sample in samples:
+        check_outputs(pipe, sample.arguments)
     random_state = RandomState()
     try:
         yield WorkingCopy(pipe)
@@ -136,18 +141,3 @@ def borrowed(pipe: Any) -> Iterator[WorkingCopy]:
 def _offload(pipe: Any) -> None:
     if hasattr(pipe, "maybe_free_model_hooks"):
         pipe.maybe_free_model_hooks()
-
-
-def peak_of(stock: Tensor) -> float:
-    """For PSNR: 1 for images, and for latents their range."""
-    low, high = stock.min().item(), stock.max().item()
-    return 1.0 if (low >= 0 and high <= 1) or low == high else high - low
-
-
-def _result(output: Any) -> Tensor:
-    if hasattr(output, "get_by_kwargs"):  # a modular pipeline's state
-        output = next(value for name in ("images", "videos", "latents") if (value := output.get(name)) is not None)
-    elif isinstance(output, (tuple, Mapping)):
-        output = output[0]
-    on_host = map_tensors(lambda tensor: tensor.detach().float().cpu().numpy(), output)
-    return torch.from_numpy(np.ascontiguousarray(on_host, dtype=np.float32))

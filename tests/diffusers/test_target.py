@@ -211,10 +211,10 @@ def test_a_profile_that_still_holds_is_kept(profile, change, tmp_path):
 @slow
 def test_beside_a_profile_a_target_takes_its_fit_or_only_its_offset(profile):
     entry = profile.entries[0]
-    near = entry.score.psnr - 10 - entry.misses.gain / 2
+    near = entry.score.psnr - 10 - entry.misses[0].gain / 2
     assert "steps predicted by a profile" in report_of(FASHION.pipe, {"profile": profile, "psnr": near})[1].applied
     doubtful = copy.deepcopy(profile)
-    vars(doubtful.entries[0].misses)["offset"] -= 12
+    vars(doubtful.entries[0].misses[0])["offset"] -= 12
     hopeful, careful = (report_of(FASHION.pipe, {"profile": x, "psnr": near + 10})[1] for x in (profile, doubtful))
     assert profile.budget < hopeful.spent < careful.spent and "only the profile's offset is used" in str(hopeful)
 

@@ -241,7 +241,7 @@ def test_latents_are_compared_but_not_drawn():
     case = build("sana")
     comparison = cfgcache.compare(case.pipe, case.inputs, num_inference_steps=2, output_type="latent", rounds=1)
     assert comparison.to_dict()["exact"]["max_difference"] < 0.05
-    with pytest.raises(ValueError, match="only images and videos"):
+    with pytest.raises(ValueError, match="only images, video and sound"):
         comparison.save("a.png")
 
 
@@ -255,7 +255,7 @@ def test_latents_are_compared_but_not_drawn():
     ],
 )
 def test_a_scale_with_no_negative_prompt_guides(name, scale, expected, note):
-    options = argparse.Namespace(model=name, negative_prompt=None, frames=None, scale=scale)
+    options = argparse.Namespace(model=name, negative_prompt=None, frames=None, seconds=None, scale=scale)
     arguments, notes = flags.call_arguments(build(name).pipe, options, [], None, None)
     assert arguments == expected and note in "".join(notes)
 
@@ -274,4 +274,4 @@ def test_the_sheet_names_what_ran(steps, label):
     profile = calibrated(case, num_inference_steps=4, budget=0.75)
     call = case.inputs | {"num_inference_steps": steps}
     comparison = cfgcache.compare(case.pipe, {}, profile=profile, rounds=1, **call)
-    assert comparison._columns(comparison.rows[1])[1].label.startswith(label)
+    assert comparison._columns(comparison.rows[1], "images")[1].label.startswith(label)

@@ -7,6 +7,7 @@ import transformers
 import cfgcache
 from cfgcache.integrations.diffusers import demo
 from cfgcache.integrations.tools.compare.perceptual import Perceptual, distances, frames_of
+from cfgcache.integrations.tools.outputs import Images
 from tests.fixtures import joint_pipelines as joint
 
 
@@ -29,7 +30,7 @@ def test_it_orders_the_runs_and_is_given_only_when_asked(folder):
 
 @pytest.mark.parametrize("shape", [(1, 20, 30, 40, 3), (2, 8, 600, 1), (16, 16, 4)])
 def test_video_grey_and_transparent_images(folder, shape):
-    judge, frames = Perceptual(folder), frames_of(torch.rand(shape))
+    judge, frames = Perceptual(folder), frames_of({"images": Images(torch.rand(shape))})
     assert 1 <= len(frames) <= 8 and distances(judge.features(frames), judge.features(1 - frames)).min() > 0
 
 

@@ -12,6 +12,7 @@ from cfgcache.budget.profile import MAX_ENTRIES
 from cfgcache.cli import CommandError
 
 from .. import flags
+from ..loading import load_pipeline
 from .limits import (
     MAX_SAMPLES,
     MIN_SAMPLES,
@@ -56,7 +57,7 @@ def run(options: argparse.Namespace) -> None:
     flags.check_input(options, texts or [], sizes)
     _check_output(options.out, options.prompts)
     images = [flags.open_image(path) for path in options.image]
-    pipe = flags.load_pipeline(options, *flags.placement(options))
+    pipe = load_pipeline(options, *flags.placement(options))
     if texts and not flags.takes_prompt(pipe):
         raise CommandError(f"{type(pipe).__name__} does not take a prompt; leave out {options.prompts}")
     prompts: list[Any] = texts or (demo_prompts() if options.model is None else BUILT_IN)

@@ -49,7 +49,7 @@ class Meter(Observer):
 
     def __init__(self, on_rows: Callable[[int], None]) -> None:
         self._on_rows, self.rows = on_rows, 0
-        self.readings: list[Reading] = []
+        self.readings: dict[str, Reading] = {}
 
     def __call__(self, call: DenoiserCall, forward: Forward) -> Any:
         output = forward(call)
@@ -58,7 +58,7 @@ class Meter(Observer):
             self._on_rows(call.rows)
         return output
 
-    def on_readings(self, readings: list[Reading]) -> None:
+    def on_readings(self, readings: dict[str, Reading]) -> None:
         self.readings = readings
 
     def on_overspend(self, reason: str) -> None:

@@ -12,7 +12,6 @@ from tqdm.auto import tqdm
 
 from cfgcache.budget.calibrated import Calibrated
 from cfgcache.budget.entry import MAX_STEPS, Entry, Score
-from cfgcache.budget.estimate import Reading
 from cfgcache.budget.fitting import closeness, fit_weights, points
 from cfgcache.budget.psnr import decibels
 from cfgcache.budget.solver import term_counts
@@ -20,8 +19,10 @@ from cfgcache.cache.prompts import PromptCache
 from cfgcache.context import Context, Options
 
 from ...diffusers.layers.budget.planner import ChoosePolicy
+from ..outputs import Outputs
 from ..schedulers import lenient
-from ..working_copy import Sample, WorkingCopy, peak_of
+from ..working_copy import Sample, WorkingCopy
+from .misses import Scored
 from .observers import CannotCalibrate, Fitter, Meter, Recorder, Stop, Trajectory
 
 PIXELS = 2**18  # of an output, from which its PSNR is estimated
@@ -34,9 +35,9 @@ class Runner:
         self.rows = 0  # that the denoiser has computed
         self._options = Options(prompt_cache=PromptCache(ENCODING_BYTES, is_for_fixed_models=True))
         self._first_outputs: dict[Sample, Tensor] = {}
-        self._references: dict[Sample, tuple[Tensor, float]] = {}  # stock's output and its peak
+        self._references: dict[Sample, dict[str, tuple[Tensor, float]]] = {}  # stock's outputs, with their peaks
         self._stock_rows: dict[Sample, int] = {}
-        self.readings: dict[Score, list[list[Reading]]] = {}  # by sample and stream
+        self.scored: dict[Score, list[Scored]] = {}
 
     def first_step(self, sample: Sample) -> Trajectory:
         """Shows the sample's loop, or what is wrong with it."""
@@ -53,17 +54,17 @@ class Runner:
 
     def stock(self, sample: Sample, held_out: bool) -> Trajectory:
         recorder = Recorder(self._count, 1 if held_out else MAX_STEPS, stop=False)
-        output, trajectory = self._draw(sample, recorder, recorder.policy), recorder.trajectory
+        outputs, trajectory = self._draw(sample, recorder, recorder.policy), recorder.trajectory
         self._stock_rows[sample] = recorder.rows
         first = self._first_outputs.pop(sample, trajectory.outputs[0])
         if not (trajectory.outputs[0] - first).norm() <= 0.02 * first.norm():
             raise CannotCalibrate("the same seed and arguments gave two different predictions")
         if len(trajectory.rows) < (length := len(trajectory.loop.steps)):
             raise CannotCalibrate(f"its loop ended after {len(trajectory.rows)} of {length} steps")
-        if not output.isfinite().all():
+        if not all(output.values.isfinite().all() for output in outputs.values()):
             raise CannotCalibrate("stock's output is not finite; try a wider dtype")
-        if held_out and output.min() < output.max():
-            self._references[sample] = points(output, PIXELS), peak_of(output)
+        if held_out and not all(output.is_blank for output in outputs.values()):
+            self._references[sample] = {name: (points(x.values, PIXELS), x.peak) for name, x in outputs.items()}
         return trajectory
 
     def stock_rows(self, samples: list[Sample]) -> int:
@@ -74,7 +75,7 @@ class Runner:
         return sample in self._references
 
     def fit(self, entry: Entry, stock: dict[Sample, Trajectory]) -> tuple[Entry, float]:
-        """The entry with weights, and how close it ends to stock's latents.
+        """The entry with weights, and how close its worst stream ends to stock's latents.
 
         Each segment is fitted on the latents and outputs that the earlier weights lead to. So every sample is called
         once a segment, and the denoiser runs only in that one.
@@ -93,7 +94,7 @@ class Runner:
             for known, each in zip(weights, grams, strict=True):
                 known[segment] = fit_weights(each)
         self.working.offload()
-        return replace(entry, weights=tuple(map(tuple, weights))), closeness(grams[0], weights[0][-1])
+        return replace(entry, weights=tuple(map(tuple, weights))), min(map(closeness, grams, (w[-1] for w in weights)))
 
     def score(self, method: str, entry: Entry, samples: list[Sample]) -> Score:
         """By the very policy that `enable` runs."""
@@ -108,17 +109,17 @@ class Runner:
         finally:
             self.working.use_scheduler(own)
 
-    def _score(self, method: str, samples: list[Sample], draw: Callable[[Sample, Meter], Tensor]) -> Score:
+    def _score(self, method: str, samples: list[Sample], draw: Callable[[Sample, Meter], Outputs]) -> Score:
         meters = {sample: Meter(self._count) for sample in samples}
         scores = [self._psnr(sample, draw(sample, meter)) for sample, meter in meters.items()]
         score = Score.of(method, max(meter.rows / self._stock_rows[sample] for sample, meter in meters.items()), scores)
-        self.readings[score] = [meter.readings for meter in meters.values()]
+        self.scored[score] = list(map(Scored, scores, (meter.readings for meter in meters.values())))
         return score
 
-    def _follow(self, entry: Entry, sample: Sample, observer: Meter) -> Tensor:
+    def _follow(self, entry: Entry, sample: Sample, observer: Meter) -> Outputs:
         return self._draw(sample, observer, lambda loop, _: Calibrated(loop, entry))
 
-    def _draw(self, sample: Sample, observer: Meter, policy: ChoosePolicy | None, steps: int | None = None) -> Tensor:
+    def _draw(self, sample: Sample, observer: Meter, policy: ChoosePolicy | None, steps: int | None = None) -> Outputs:
         # The exact mode's fallbacks change no result, so none warns.
         return self.working.draw(
             sample, Context.begin("", self._options, None), steps, policy=policy, observer=observer
@@ -130,7 +131,9 @@ class Runner:
             self.progress.total = max(self.progress.total, self.rows)
             self.progress.update(self.rows - self.progress.n)
 
-    def _psnr(self, sample: Sample, output: Tensor) -> float:
-        reference, peak = self._references[sample]
-        error = (points(output, PIXELS) - reference).double().square().mean().item()
-        return decibels(error / peak**2) if np.isfinite(error) else 0.0
+    def _psnr(self, sample: Sample, outputs: Outputs) -> dict[str, float]:
+        found = {}
+        for name, (reference, peak) in self._references[sample].items():
+            error = (points(outputs[name].values, PIXELS) - reference).double().square().mean().item()
+            found[name] = decibels(error / peak**2) if np.isfinite(error) else 0.0
+        return found

@@ -16,6 +16,7 @@ from cfgcache.budget.schedule import FULL
 
 from ...diffusers.batching import Arguments
 from ...diffusers.layers.budget.setting import SCALES
+from ..flags import LENGTHS
 from ..working_copy import Sample, borrowed, call_arguments, check_pipeline
 from .baselines import beside_baselines
 from .candidates import RECIPES, Candidates, Recipe
@@ -27,7 +28,7 @@ from .runner import Runner
 from .split import MIN_SCORED, Split
 
 DB_PER_DECADE = 60  # of cost, as a first guess
-REPEATED = re.compile(f"num_inference_steps|height|width|num_frames|strength|{SCALES.pattern}")
+REPEATED = re.compile(f"num_inference_steps|height|width|num_frames|strength|{'|'.join(LENGTHS)}|{SCALES.pattern}")
 BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} so far, at most about {remaining} left"
 
 
@@ -39,7 +40,7 @@ def calibrate(
     runs, calls = checked_runs(runs, budget), call_arguments(prompts, call)
     check_count(len(calls))
     samples = [Sample(arguments, Sample({}, seed).seed + index) for index, arguments in enumerate(calls)]
-    with borrowed(pipe) as working:
+    with borrowed(pipe, samples) as working:
         working.show_progress(disable=True)
         with tqdm(disable=True) as unseen:
             runner = Runner(working, unseen)
@@ -162,7 +163,7 @@ class Search:
             f"{target:g} dB is out of reach: the best fit gave {best.score.psnr:.1f} dB, at a cost of "
             f"{best.score.budget:.3g}. This profile runs every step. Ask for a lower psnr, or for a budget."
         )
-        exact = Score.of("this profile", 1.0, [MAX_PSNR] * len(self._scored))
+        exact = Score.of("this profile", 1.0, [dict.fromkeys(dict(best.score.outputs), MAX_PSNR)] * len(self._scored))
         scores = exact, replace(best.score, method="the best fit"), *best.scores[1 + (not best.weights) :]
         return Entry(self._setting, FULL * length, self._candidates.restarts, scores=scores, advice=(advice,))
 
@@ -198,7 +199,7 @@ class Search:
                 note = "The default rule clearly beat every fit at this cost, so this profile runs the rule."
                 entry = replace(rule, scores=scores, notes=(note,))
             entry = replace(entry, scores=(*entry.scores, rule.score))
-        entry = replace(entry, misses=misses_of(own, plain, self._runner.readings))
+        entry = replace(entry, misses=misses_of(self._runner.scored[own], self._runner.scored[plain]))
         rows = entry.score.budget * self._runner.stock_rows(self._scored)
         return beside_baselines(self._runner, entry, self._scored, lambda: self._pays_for(rows))
 

@@ -13,6 +13,7 @@ from cfgcache.context import PREDICTIONS
 from cfgcache.report import FallbackWarning
 
 from .. import flags
+from ..loading import load_pipeline
 from . import language
 from .perceptual import MODEL
 from .sheet import check_name
@@ -56,7 +57,7 @@ def run(options: argparse.Namespace) -> None:
         warnings.filterwarnings("ignore", "cfgcache is ", FallbackWarning)  # the reports give these reasons
         if options.model is not None and language.is_language_model(options.model):
             return language.run(options, device, dtype, settings)
-        pipe = flags.load_pipeline(options, device, dtype)
+        pipe = load_pipeline(options, device, dtype)
         if bool(options.prompts) != flags.takes_prompt(pipe):
             raise CommandError(f"{type(pipe).__name__} {'does not take' if options.prompts else 'needs'} a prompt")
         is_short = options.model is None and (options.budget or options.psnr) and not options.profile
@@ -74,4 +75,4 @@ def run(options: argparse.Namespace) -> None:
     comparison.notes += notes + [DEMO_NOTE] * (options.model is None) + [HALF_NOTE] * is_rounding
     if options.json:
         return print(json.dumps(comparison.to_dict() | {"files": files}, indent=2))
-    print(comparison, f"Saved {' and '.join(files)}", sep="\n")
+    print(comparison, f"Saved {(' and ' if len(files) < 3 else ', ').join(files)}", sep="\n")

@@ -12,10 +12,13 @@ from cfgcache.cli import table
 from cfgcache.context import Options
 from cfgcache.report import Report
 
+from ..outputs import Outputs, Sound, Video
+from ..sound import save_wav
 from .sheet import GAIN, Column, save_sheet
 
 SLACK = 0.02  # by which a run may pass its budget and keep its name
 HOW_TO_READ = "PSNR is closeness to stock: over 40 dB looks the same, at 30 fine details move, under 25 objects may."
+HOW_TO_HEAR = "Sound has its signal-to-noise ratio, and a log-mel distance, which ignores phase: 0 is identical."
 
 
 @dataclass(eq=False)
@@ -25,21 +28,31 @@ class Take:
     name: str
     options: Options | None = None  # None is stock's call
     seconds: float = 0.0  # over the samples, each in its fastest round
-    errors: list[float] = field(default_factory=list)  # each sample's mean squared one, for a peak of 1
+    errors: list[float] = field(default_factory=list)  # each sample's `Output.error`, of its worst output
+    errors_by_output: dict[str, list[float]] = field(default_factory=dict)
+    measures: dict[str, str] = field(default_factory=dict)  # by output
+    log_mel_distances: list[float] = field(default_factory=list)  # each sample's, if it has sound
     distances: list[float] = field(default_factory=list)  # each sample's perceptual one, if asked for
     max_difference: float = 0.0  # in levels of an 8-bit image
     reports: list[Report] = field(default_factory=list)
     warned: set[str] = field(default_factory=set)
 
-    def add(self, seconds: float, difference: np.ndarray) -> None:
+    def add(self, seconds: float, outputs: Outputs, stock: Outputs) -> None:
         self.seconds += seconds
-        self.errors.append(float(np.square(difference).mean(dtype=np.float64)))
-        self.max_difference = max(self.max_difference, 255 * float(np.abs(difference).max()))
+        for name, output in outputs.items():
+            self.measures[name], expected = output.measure, stock[name]
+            self.errors_by_output.setdefault(name, []).append(output.error(expected))
+            peak = 1 if isinstance(output, Sound) else expected.peak
+            difference = 255 * (output.values - expected.values).abs().max().item() / peak
+            self.max_difference = max(self.max_difference, difference)
+            if isinstance(output, Sound) and isinstance(expected, Sound):
+                self.log_mel_distances.append(output.log_mel_distance(expected))
+        self.errors.append(max(self.errors_by_output[name][-1] for name in outputs))
 
     @property
     def psnr(self) -> float | None:
         """None if every sample equals stock's."""
-        return mean_psnr(map(decibels, self.errors)) if any(self.errors) else None
+        return _mean(self.errors)
 
     @property
     def worst_psnr(self) -> float | None:
@@ -56,10 +69,22 @@ class Take:
         return float(np.mean(self.distances)) if self.distances else None
 
     @property
+    def log_mel_distance(self) -> float | None:
+        return float(np.mean(self.log_mel_distances)) if self.log_mel_distances else None
+
+    @property
     def closeness(self) -> str:
-        worst = f", worst {self.worst_psnr:.1f}" if self.psnr and len(self.errors) > 1 else ""
-        distance = "" if self.perceptual is None else f", perceptual distance {self.perceptual:.2g}"
-        return "identical" if self.psnr is None else f"{self.psnr:.1f} dB{worst}{distance}"
+        parts = []
+        for name, errors in self.errors_by_output.items():
+            text, measure = "identical", self.measures[name]
+            if any(errors):
+                text = f"{_mean(errors):.1f} dB" + f", worst {decibels(max(errors)):.1f}" * (len(errors) > 1)
+                if measure == Sound.measure:
+                    text += f", log-mel distance {self.log_mel_distance:.2g} dB"
+                elif self.perceptual is not None:
+                    text += f", perceptual distance {self.perceptual:.2g}"
+            parts.append(f"{name} " * (len(self.measures) > 1) + f"{measure}: {text}")
+        return "; ".join(parts)
 
 
 @dataclass(eq=False)
@@ -72,10 +97,7 @@ class Row:
     worst: int = 0  # its place among the samples
     prompt: str | None = None
     seed: int = 0
-    frames: dict[Take, np.ndarray] = field(default_factory=dict)  # stock's first
-    errors: dict[Take, float] = field(default_factory=dict)
-    is_video: bool = False
-    is_latent: bool = False
+    outputs: dict[Take, Outputs] = field(default_factory=dict)  # stock's first
 
     @property
     def report(self) -> Report:
@@ -89,9 +111,18 @@ class Comparison:
     notes: list[str]
 
     def save(self, path: str | os.PathLike[str]) -> list[Path]:
-        """Draws each row's worst sample, and returns the files. A video also gets an animation, as a .webp."""
-        sections = [(_title(row), self._columns(row)) for row in self.rows]
-        return save_sheet(sections, any(row.is_video for row in self.rows), Path(path))
+        """Draws each row's worst sample, and returns the files. Video also gets a .webp, and sound a .wav each."""
+        stock, path = self.rows[0].outputs[self.stock], Path(path)
+        if not (drawn := [name for name, output in stock.items() if output.frames(output) is not None]):
+            raise ValueError("only images, video and sound can be drawn, not latents or other numbers")
+        sections = [(_title(row), self._columns(row, name)) for row in self.rows for name in drawn]
+        files = save_sheet(sections, any(isinstance(output, Video) for output in stock.values()), path)
+        for number, row in enumerate(self.rows, 1):
+            for label, outputs in zip(("stock", "cfgcache", "fewer-steps"), row.outputs.values(), strict=False):
+                for clips in (output for output in outputs.values() if isinstance(output, Sound)):
+                    files.append(path.with_name(f"{path.stem}.{number}.{label}.wav"))
+                    save_wav(np.concatenate(clips.values.numpy(), 1), clips.rate, files[-1])
+        return files
 
     def speedup(self, take: Take) -> float:
         return self.stock.seconds / take.seconds
@@ -101,7 +132,9 @@ class Comparison:
 
         def scores(take: Take) -> dict[str, Any]:
             closeness = {"max_difference": take.max_difference, "psnr": take.psnr, "worst_psnr": take.worst_psnr}
-            return {"seconds": take.seconds, "speedup": self.speedup(take), **closeness, "perceptual": take.perceptual}
+            closeness |= {"perceptual": take.perceptual, "log_mel_distance": take.log_mel_distance}
+            outputs = {name: {take.measures[name].lower(): _mean(x)} for name, x in take.errors_by_output.items()}
+            return {"seconds": take.seconds, "speedup": self.speedup(take), **closeness, "outputs": outputs}
 
         def summary(row: Row) -> dict[str, Any]:
             worst = {"prompt": row.prompt, "seed": row.seed}
@@ -122,15 +155,16 @@ class Comparison:
             "stock": f"{self.stock.seconds:.2f} s" + f" for {count} samples" * (count > 1),
             "exact mode": f"{exact.seconds:.2f} s",
             "speed-up": f"{self.speedup(exact):.2f}x",
-            "difference": f"at most {exact.max_difference:.2g} of 255 (PSNR: {exact.closeness})",
+            "difference": f"at most {exact.max_difference:.2g} of 255 ({exact.closeness})",
         }
         report = replace(self.rows[0].report, next_step=None) if self.rows[1:] else self.rows[0].report
+        legend = [{"PSNR": HOW_TO_READ, "SNR": HOW_TO_HEAR}[each] for each in dict.fromkeys(exact.measures.values())]
         blocks = [table(head), str(report), *map(self._block, self.rows[1:])]
-        return "\n\n".join([*blocks, "\n".join([HOW_TO_READ, *self.notes])])
+        return "\n\n".join([*blocks, "\n".join([*legend, *self.notes])])
 
     def _block(self, row: Row) -> str:
         def line(take: Take) -> str:
-            return f"{take.name:<17} {take.seconds:.2f} s, {self.speedup(take):.2f}x, PSNR: {take.closeness}"
+            return f"{take.name:<17} {take.seconds:.2f} s, {self.speedup(take):.2f}x, {take.closeness}"
 
         report = row.report
         passes = f"spent {report.spent:.3g}: {report.passes} passes run, {report.passes_predicted} predicted"
@@ -143,7 +177,9 @@ class Comparison:
             details.append(f"{reached} of {len(row.ours.errors)} reached the target")
             details += [note for note in report.notes if note not in self.rows[0].report.notes]
         if report.expected_psnr is not None:
-            details.append(f"expected {report.expected_psnr:.1f} dB on average")
+            outputs = [f"{name} {psnr:.1f}" for name, psnr in report.expected_psnr_by_output.items()]
+            each = f" ({', '.join(outputs)})" * (len(outputs) > 1)
+            details.append(f"expected {report.expected_psnr:.1f} dB on average{each}")
         if len(row.ours.errors) > 1:
             details.append(f"worst: sample {row.worst + 1}, seed {row.seed}" + f", {row.prompt!r}" * bool(row.prompt))
         if row.fewer and (row.fewer.psnr or MAX_PSNR) > (row.ours.psnr or MAX_PSNR):
@@ -154,20 +190,22 @@ class Comparison:
             [line(row.ours), *(" " * 18 + each for each in details), *map(line, filter(None, [row.fewer]))]
         )
 
-    def _columns(self, row: Row) -> list[Column]:
-        shape = row.frames[self.stock].shape
-        if row.is_latent or len(shape) < 3 or shape[-1] not in (1, 3, 4):
-            raise ValueError(
-                f"only images and videos can be drawn, not latents or sound: the output's shape is {shape}"
-            )
-        (_, stock), *others = ((take, frames.reshape(-1, *shape[-3:])) for take, frames in row.frames.items())
-        columns = [Column(f"stock, {self.stock.seconds / len(self.stock.errors):.2f} s", stock)]
-        for take, frames in others:
-            closeness = f"{decibels(row.errors[take]):.1f} dB" if row.errors[take] else "identical"
-            name = _what_ran(row) if take is row.ours else take.name
-            columns.append(Column(f"{name}: {closeness}, {self.speedup(take):.2f}x", frames))
-            columns.append(Column(f"its difference x{GAIN} (black: none)", frames, stock))
+    def _columns(self, row: Row, name: str) -> list[Column]:
+        (_, stock), *others = ((take, outputs[name]) for take, outputs in row.outputs.items())
+        expected = stock.frames(stock)
+        assert expected is not None
+        columns = [Column(f"stock, {self.stock.seconds / len(self.stock.errors):.2f} s", expected)]
+        for take, output in others:
+            closeness = f"{decibels(error):.1f} dB" if (error := output.error(stock)) else "identical"
+            label, frames = _what_ran(row) if take is row.ours else take.name, output.frames(stock)
+            assert frames is not None
+            columns.append(Column(f"{label}: {closeness}, {self.speedup(take):.2f}x", frames))
+            columns.append(Column(f"its difference x{GAIN} (black: none)", frames, expected))
         return columns
+
+
+def _mean(errors: list[float]) -> float | None:
+    return mean_psnr(map(decibels, errors)) if any(errors) else None
 
 
 def _title(row: Row) -> str:

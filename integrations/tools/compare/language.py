@@ -22,6 +22,7 @@ IMAGE_FLAGS = (
     "image",
     "size",
     "frames",
+    "seconds",
     "budget",
     "out",
     "profile",

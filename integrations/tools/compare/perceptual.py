@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..outputs import Images, Outputs
+
 MODEL = "facebook/dinov2-small"
 MIN_SIDE, MAX_SIDE = 112, 518  # of the longer side, in pixels; the model was trained up to 518
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
@@ -39,11 +41,11 @@ class Perceptual:
         return F.normalize(torch.stack(states[:: -max(len(states) // LAYERS, 1)], 1)[:, :, -patches:], dim=-1)
 
 
-def frames_of(output: Tensor) -> Tensor:
+def frames_of(outputs: Outputs) -> Tensor:
     """A few images of a batch or a video, evenly spread."""
-    if output.ndim < 3 or output.shape[-1] not in (1, 3, 4):
-        raise ValueError(f"a perceptual distance is for images and videos: the output's shape is {tuple(output.shape)}")
-    frames = output.reshape(-1, *output.shape[-3:])
+    if not isinstance(output := next(iter(outputs.values())), Images):
+        raise ValueError(f"a perceptual distance is for images and videos, not for {', '.join(outputs)} of this shape")
+    frames = torch.from_numpy(output.frames(output))
     return frames[torch.linspace(0, len(frames) - 1, min(len(frames), MAX_FRAMES)).round().long()]
 
 

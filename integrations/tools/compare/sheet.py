@@ -64,15 +64,16 @@ def _draw(sections: list[tuple[str, list[Column]]], times: Sequence[float], wide
         has_wide_letters = any(unicodedata.east_asian_width(letter) in "WF" for letter in text)
         lines = textwrap.wrap(text, width=most * (14 if has_wide_letters else 25), max_lines=3, placeholder=" ...")
         count, rows, across, _ = columns[0].frames.shape
+        shown = times[:1] if count == 1 else times
         height, top, last_title = max(1, rows * width // across), gap + line * len(lines), title
-        part = Image.new("RGB", (gap + most * (width + gap), top + line + len(times) * (height + gap)), "white")
+        part = Image.new("RGB", (gap + most * (width + gap), top + line + len(shown) * (height + gap)), "white")
         draw = ImageDraw.Draw(part)
         for index, text in enumerate(lines):
             draw.text((gap, gap + index * line), text, "black", title_font)
         for place, column in enumerate(columns):
             left = gap + place * (width + gap)
             draw.text((left, top), column.label, "dimgray", font)
-            for row, time in enumerate(times):
+            for row, time in enumerate(shown):
                 tile = column.tile(round(time * (count - 1)), (width, height))
                 part.paste(tile, (left, top + line + row * (height + gap)))
         parts.append(np.asarray(part))

@@ -15,7 +15,9 @@ from cfgcache.plugin import check_profile
 
 from ...diffusers.batching import Arguments
 from ...diffusers.comparisons import same
-from ..working_copy import Sample, WorkingCopy, borrowed, call_arguments, check_pipeline, peak_of
+from ...diffusers.signature import SOUND, stream_names
+from ..outputs import Outputs
+from ..working_copy import Sample, WorkingCopy, borrowed, call_arguments, check_pipeline
 from .comparison import Comparison, Row, Take
 from .perceptual import MODEL, Perceptual, distances, frames_of
 
@@ -55,15 +57,15 @@ def compare(
 
     if not isinstance(perceptual, (bool, str)):
         raise TypeError(f"perceptual must be True, False or the name of a DINOv2 model, got {perceptual!r}")
-    if perceptual and any(arguments.get("output_type") == "latent" for arguments in calls):
-        raise ValueError("a perceptual distance is for images and videos, not for latents")
+    if perceptual and any(x.get("output_type") == "latent" or stream_names(pipe, x)[0] == SOUND for x in calls):
+        raise ValueError("a perceptual distance is for images and videos, not for latents or sound")
     judge = Perceptual(MODEL if perceptual is True else perceptual) if perceptual else None
 
     rows = [Row(Take(name, options)) for name, options in {"cfgcache": exact, **lossy}.items()]
     comparison = Comparison(Take("stock"), rows, notes)
     # The first sample speaks for all, if they differ only in their prompts.
     is_uniform = all(same(calls[0] | {"prompt": None}, each | {"prompt": None}) for each in calls)
-    with borrowed(pipe) as working:
+    with borrowed(pipe, samples) as working:
         for index, sample in enumerate(samples):
             place = f", sample {index + 1}/{len(samples)}" * (len(samples) > 1)
             _try(working, comparison, sample, rounds, place, judge, may_merge=is_uniform and not index)
@@ -105,7 +107,7 @@ def _try(
     judge: Perceptual | None,
     may_merge: bool,
 ) -> None:
-    outputs: dict[Take, Any] = {}
+    outputs: dict[Take, Outputs] = {}
     seconds: dict[Take, float] = {}
     steps: dict[Take, int] = {}  # of the shorter runs
 
@@ -117,8 +119,8 @@ def _try(
             outputs[take] = working.draw(sample, context, steps.get(take))
             taken = time.perf_counter() - start  # the images are on the host, so the device has finished
             seconds[take] = min(seconds.get(take, math.inf), taken)
-            if not outputs[take].isfinite().all():
-                raise ValueError(f"the {take.name} image holds NaN; try a wider dtype")
+            if not all(output.values.isfinite().all() for output in outputs[take].values()):
+                raise ValueError(f"the {take.name} result holds NaN; try a wider dtype")
             if context and not index:
                 take.reports.append(context.report)
             if context:
@@ -144,7 +146,7 @@ def _try(
 
     stock = outputs[comparison.stock]
     for take, output in outputs.items():
-        take.add(seconds[take], ((output - stock) / peak_of(stock)).numpy())
+        take.add(seconds[take], output, stock)
     if judge:
         reference = judge.features(frames_of(stock))
         for take, output in outputs.items():
@@ -156,7 +158,4 @@ def _try(
             row.prompt, row.seed = prompt if isinstance(prompt, str) else None, sample.seed
             row.worst = len(row.ours.errors) - 1
             takes = comparison.stock, row.ours, row.fewer
-            row.frames = {take: outputs[take].numpy() for take in takes if take in outputs and take}
-            row.errors = {take: take.errors[-1] for take in row.frames}
-            row.is_video = "num_frames" in working.parameters or stock.ndim > 4
-            row.is_latent = sample.arguments.get("output_type") == "latent"
+            row.outputs = {take: outputs[take] for take in takes if take in outputs and take}

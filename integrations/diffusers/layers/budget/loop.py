@@ -92,7 +92,10 @@ class Budget(Layer):
         result, *others = tensors(output)
         given = arguments["sample"], crop(arguments["model_output"], arguments["sample"].shape), result
         step = SchedulerStep(index, stream, restart, *given)
-        self._loops[-1].observe(scheduler, arguments, step, is_computed=kind == FULL)
+        if reason := attempt(partial(self._loops[-1].observe, scheduler, arguments, step, kind == FULL), None)[1]:
+            self.close()
+            self._give_up(None, reason)
+            return output
         if self._observer:
             self._observer.on_step(step)
         moved = self._on_course(partial(policy.move, index, stream, *given)) if policy else None
@@ -123,7 +126,7 @@ class Budget(Layer):
         allowed = min(self.context.options.budget + QUIET_EXCESS, 1)
         if self._obstacle and not self._given_up and self._rows_run >= allowed * self._rows_asked:
             self._overspend(self._obstacle)
-        loops = {loop: loop.read_own() for loop in self._loops}
+        loops = {loop: loop.read_by_name() for loop in self._loops}
         give_verdict(self.context, loops, self._samples)
         if self._observer and loops:
             self._observer.on_readings(next(iter(loops.values())))
@@ -267,7 +270,7 @@ class Budget(Layer):
         calls = [history for history in self._histories.values() if not history.spec.is_controlnet]
         index, restart, self._restarted = self._index, self._restarted, None
         if not index:
-            self._loops.append(Streams(sampler, calls, self._planner.decoder_gain(), self._group))
+            self._loops.append(Streams(sampler, calls, self._planner.destinations(), self._group))
         if self._policy:
             self._on_course(partial(self._policy.check, index, restart))
         if calls and all(history.values for history in calls):

@@ -35,7 +35,7 @@ class Observer(Layer):
     def on_step(self, step: SchedulerStep) -> None:
         """A scheduler has stepped."""
 
-    def on_readings(self, readings: list[Reading]) -> None:
+    def on_readings(self, readings: dict[str, Reading]) -> None:
         """Of the first loop, as the call ends."""
 
     def on_overspend(self, reason: str) -> None:

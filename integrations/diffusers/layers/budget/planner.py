@@ -12,17 +12,19 @@ from cfgcache.budget.calibrated import Calibrated
 from cfgcache.budget.entry import Entry, Setting
 from cfgcache.budget.placement import computed_steps
 from cfgcache.budget.policy import FallsShort, MissesDiffer
-from cfgcache.budget.profile import estimate_offset, find_entry
+from cfgcache.budget.profile import estimate_offsets, find_entry
 from cfgcache.budget.rule import Rule
 from cfgcache.budget.schedule import CONDITIONAL, MIN_COMPUTED_STEPS, SKIPPED, as_passes, computed_count
 from cfgcache.budget.target import MARGIN, PROFILE_MARGIN, Target
 from cfgcache.context import Context
 
 from ...batching import Arguments
-from .decoders import decoder_gain
+from ...internals import modular_blocks
+from .decoders import destinations
 from .history import BranchHistory
 from .sampler import Sampler
 from .setting import named_arguments, read_setting
+from .streams import Destination
 
 # With fewer full steps, predict="guidance" loses to a shorter run. The second is a share, for multistep solvers.
 GUIDANCE_STEPS, MULTISTEP_GUIDANCE = 10, 0.45
@@ -41,26 +43,34 @@ class Planner:
         self._pipe, self._context, self._is_by_hand, self._given = pipe, context, args is None, given
         self._arguments, options = named_arguments(pipe, args, keywords), context.options
         self._aim = options.psnr and float(options.psnr) + (PROFILE_MARGIN if options.profile else MARGIN)
-        self._offset = estimate_offset(options.profile) if options.profile else 0.0
+        self._offsets = estimate_offsets(options.profile) if options.profile else ()
+        self._keywords = keywords
         self._is_withdrawn = False  # the profile's PSNR, for the whole call
         self._scale: Any = None
 
     def sampler(self, scheduler: Any, arguments: Arguments) -> Sampler:
         pipe = None if self._is_by_hand else self._pipe  # by hand, its step count is an earlier call's
-        return Sampler(pipe, scheduler, arguments, self._arguments.get("denoising_end"))
+        sampler = Sampler(pipe, scheduler, arguments, self._arguments.get("denoising_end"))
+        sound = vars(self._pipe).get("audio_scheduler", scheduler)
+        if sound is not scheduler and (times := getattr(sound, "timesteps", None)) is not None:
+            sampler.second = Sampler(None, sound, {"timestep": times[0]}, None)
+        return sampler
 
-    def decoder_gain(self) -> float | None:
-        return decoder_gain(self._pipe, self._arguments)
+    def destinations(self) -> list[Destination]:
+        return destinations(self._pipe, self._arguments)
 
     def choose(self, sampler: Sampler, index: int, calls: list[BranchHistory], sample: Tensor) -> Policy | None:
         """After a computed step, which made these calls. None if a later step must tell."""
         rows, loop = [call.rows for call in calls], sampler.loop(any(call.is_conditioned for call in calls))
         branches, profile = sum(rows) / len(sample), self._context.options.profile
-        setting = partial(read_setting, self._pipe, self._arguments, sampler, branches, sample)
+        setting = partial(read_setting, self._pipe, sampler=sampler, branches=branches, sample=sample)
         if self._given:
-            return self._given(loop, setting)
+            return self._given(loop, partial(setting, self._arguments))
         if profile and not index:
-            if not isinstance(entry := find_entry(profile, found := setting()), Entry):
+            # Version 2 recorded none of a modular pipeline's defaults.
+            is_bare = modular_blocks(self._pipe) and not any(entry.misses for entry in profile.entries)
+            found = setting(self._keywords if is_bare else self._arguments)
+            if not isinstance(entry := find_entry(profile, found), Entry):
                 self.leave_profile(OffCourse(entry))
             elif self._is_best_for_target(entry):
                 return self._calibrated(loop, entry, found)
@@ -79,7 +89,7 @@ class Planner:
         self.withdraw_psnr()
         if isinstance(cause, FallsShort):
             return self._context.explain(str(cause))
-        self._offset = min(self._offset, 0)  # a cause for doubt still holds, but none for hope
+        self._offsets = tuple(min(each, 0) for each in self._offsets)  # a cause for doubt still holds, but no hope
         reason = f"the profile does not fit this call: {cause}"
         outcome = "running the default rule " + ("to the target" if self._aim else "at the profile's budget")
         if not isinstance(cause, MissesDiffer):
@@ -89,6 +99,7 @@ class Planner:
 
     def withdraw_psnr(self) -> None:
         self._is_withdrawn, self._context.report.expected_psnr = True, None
+        self._context.report.expected_psnr_by_output = {}
 
     def note_step(self, index: int) -> None:
         """A callback may change the guidance scale, and a profile records only the first."""
@@ -107,7 +118,7 @@ class Planner:
             return True
         if not entry.misses:
             self._context.explain("a target cannot use a profile from before estimates; calibrate again")
-        elif not entry.score.psnr - max(entry.misses.gain, 0) <= self._aim <= entry.score.psnr:
+        elif not entry.score.psnr - max(0, *(each.gain for each in entry.misses)) <= self._aim <= entry.score.psnr:
             self._context.explain(
                 f"the profile's steps were fitted for {entry.score.psnr:.0f} dB and this target aims at "
                 f"{self._aim:.0f}, so only the profile's offset is used"
@@ -121,7 +132,7 @@ class Planner:
         if (affordable := self._context.options.ceiling * length) + 1e-6 < min(MIN_COMPUTED_STEPS, length):
             self._context.overspend(f"a run of {length} steps needs {MIN_COMPUTED_STEPS} of them in full")
         target = Target(loop, aim, computed_count(affordable, length) - 1 - index, index)
-        target.offset = self._offset
+        target.offsets = self._offsets
         return target
 
     def _calibrated(self, loop: Loop, entry: Entry, setting: Setting) -> Policy:
@@ -130,6 +141,7 @@ class Planner:
             context.explain("the profile was measured without kv_bits, so its PSNR is not to be expected")
         elif not self._is_withdrawn:
             context.report.expected_psnr = entry.score.psnr
+            context.report.expected_psnr_by_output = dict(entry.score.outputs)
         if fitted.latents != setting.latents:
             context.explain(f"the profile was measured on latents of {fitted.size}, not {setting.size}")
         if fitted.adapters != setting.adapters:
@@ -137,7 +149,7 @@ class Planner:
         if not entry.misses:
             context.explain("the profile is from before estimates, so nothing checks that it still suits the model")
         policy = Calibrated(loop, entry, self._aim)
-        policy.offset = entry.misses.offset + entry.misses.gain if entry.misses else 0.0
+        policy.offsets = tuple(each.offset + each.gain for each in entry.misses)
         return policy
 
     def _rule(self, loop: Loop, affordable: float, overhead: float = 0, least: int = MIN_COMPUTED_STEPS) -> Policy:
@@ -157,5 +169,5 @@ class Planner:
             context.warn(NOISE_WARNING)
         rule = Rule(loop, as_passes(full, length, CONDITIONAL if is_guidance else SKIPPED))
         rule.saving = "guidance predicted" if is_guidance else rule.saving
-        rule.offset = self._offset
+        rule.offsets = self._offsets
         return rule

@@ -24,6 +24,7 @@ NOISY = {  # each with the nearest that adds no noise
     **dict.fromkeys(("EulerAncestralDiscrete", "LTXEulerAncestralRF"), "EulerDiscrete"),
     **dict.fromkeys(("DPMSolverSDE", "SASolver"), "DPMSolverMultistep"),
     "CogVideoXDPM": "CogVideoXDDIM",
+    "CosineDPMSolverMultistep": "",  # Stable Audio's timesteps suit no other
     "KDPM2AncestralDiscrete": "KDPM2Discrete",
 }
 FLOW = {"FlowMatchEulerDiscrete", "FlowMatchHeunDiscrete", "Helios", "LTXEulerAncestralRF", "MiniMaxH3"}
@@ -60,6 +61,7 @@ class Sampler:
             raise Unsupported(f"{type(scheduler).__name__} adds noise, and scales its latents in a way of its own")
         self.scheduler, self.timesteps = scheduler, scheduler.timesteps  # its own tensor, which a new loop replaces
         self.times, self.start, self.steps = times, start, steps_between(levels)  # `start` indexes `times`
+        self.second: Sampler | None = None  # of the sound, if the pipeline keeps a scheduler for it
         self._response = None
         if HIGHER_ORDER.fullmatch(name) and self.prediction and not self.noisy and can_measure(scheduler, self.steps):
             self._response = measure_response(scheduler, start, self.steps, self.prediction)
@@ -70,7 +72,9 @@ class Sampler:
 
     def loop(self, conditioned: bool) -> Loop:
         exploding = not is_flow(self.scheduler) and bool(getattr(self.scheduler, "init_noise_sigma", 1) > 1)
-        return Loop(self.steps, self.prediction, self.noisy, conditioned, exploding, self._response)
+        is_own = self.second and self.second.steps != self.steps and len(self.second.steps) == len(self.steps)
+        second = self.second.loop(conditioned) if self.second and is_own else None
+        return Loop(self.steps, self.prediction, self.noisy, conditioned, exploding, self._response, second)
 
     def is_at(self, index: int, timestep: Any) -> bool:
         position = position_in(self.timesteps, timestep)
@@ -96,11 +100,11 @@ def is_flow(scheduler: Any) -> bool:
 
 
 def _quiet_twin(scheduler: Any, arguments: Arguments) -> str | None:
-    """The nearest sampler that adds no noise, if this one does."""
+    """The nearest sampler that adds no noise, or "" if there is none. None if this one adds none."""
     name, config = _name(scheduler), scheduler.config
     if name in NOISY:
         twin = "FlowMatchEulerDiscrete" if is_flow(scheduler) else NOISY[name]
-        return f"{twin}Scheduler"
+        return twin and f"{twin}Scheduler"
     settings = {
         'algorithm_type="dpmsolver++"': config.get("algorithm_type", "").startswith("sde"),
         "stochastic_sampling=False": config.get("stochastic_sampling"),
@@ -114,6 +118,9 @@ def _prediction(scheduler: Any) -> Any:
     """What the denoiser predicts; None where that and the noise level do not give the clean image."""
     if _name(scheduler).startswith(("EDM", "MiniMax")) or scheduler.config.get("invert_sigmas"):
         return None
+    if _name(scheduler).startswith("Cosine"):  # EDM's scaling is then that of a v-prediction
+        is_plain = scheduler.config.sigma_data == 1 and scheduler.config.prediction_type == "v_prediction"
+        return "v_prediction" if is_plain else None
     if is_flow(scheduler):
         return "flow_prediction" if scheduler.sigmas.max() <= 1 else None
     prediction = scheduler.config.get("prediction_type")

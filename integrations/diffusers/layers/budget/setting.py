@@ -15,9 +15,11 @@ from cfgcache.budget.entry import Setting
 from ....common.modules import library_class
 from ...batching import Arguments
 from ...families import specs_of
+from ...signature import call_defaults
 from .sampler import Sampler
 
 SCALES = re.compile(r"eta|\w*(guidance|cfg)\w*|\w*(pag|stg|modality)\w*_scale")
+SIDE_PARTS = re.compile(r"audio_scheduler|\w+_guider|guider_\w+")
 # A quantiser's config is an object until it has been saved.
 UNRECORDED = re.compile(r"_.*|quantization_config|.*(name_or|_)path")
 
@@ -29,9 +31,9 @@ def denoisers(pipe: Any) -> tuple[str, ...]:
 
 def named_arguments(pipe: Any, args: tuple[Any, ...] | None, keywords: Arguments) -> Arguments:
     """With the pipeline's defaults. A loop written by hand has no `args`, and none of those."""
-    parameters = {} if args is None else inspect.signature(pipe.__call__).parameters
-    defaults = {name: each.default for name, each in parameters.items()}
-    return defaults | dict(zip(parameters, args or (), strict=False)) | keywords
+    if args is None:
+        return keywords
+    return call_defaults(pipe) | dict(zip(inspect.signature(pipe.__call__).parameters, args, strict=False)) | keywords
 
 
 def read_setting(pipe: Any, arguments: Arguments, sampler: Sampler, branches: float, sample: Tensor) -> Setting:
@@ -45,6 +47,7 @@ def read_setting(pipe: Any, arguments: Arguments, sampler: Sampler, branches: fl
         **{name: value for name, value in scales.items() if value and _is_numeric(value)},
     }
     parts = models | {"scheduler": sampler.scheduler}
+    parts |= {name: part for name, part in vars(pipe).items() if SIDE_PARTS.fullmatch(name) and part is not None}
     if (guider := getattr(pipe, "guider", None)) is not None:
         call["the guider"], parts["guider"] = _class_name(guider), guider
     configs = {name: _config(part) for name, part in parts.items()}

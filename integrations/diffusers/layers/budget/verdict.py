@@ -1,5 +1,7 @@
 """Puts a call's estimate in its report, and says what it means for a target."""
 
+from collections import defaultdict
+
 import numpy as np
 
 from cfgcache.budget.estimate import Reading
@@ -9,18 +11,19 @@ from cfgcache.context import Context
 from .streams import Streams
 
 MOSTLY_COMPUTED = 0.9
-MISSED = "an image is estimated to be below the psnr target; the report has each estimate"
+MISSED = "a sample is estimated to be below the psnr target; the report has each estimate"
 
 
-def give_verdict(context: Context, loops: dict[Streams, list[Reading]], samples: int) -> None:
-    """Each sample has its worst stream's estimate. `samples` counts them if no loop could be followed."""
-    report, target = context.report, context.options.psnr
-    found = [each.psnr(loop.policy.offset if loop.policy else 0) for loop in loops for each in loops[loop]]
+def give_verdict(context: Context, loops: dict[Streams, dict[str, Reading]], samples: int) -> None:
+    """Each sample has the estimate of its worst loop and stream. `samples` counts them if no loop was followed."""
+    report, target, found = context.report, context.options.psnr, defaultdict(list)
+    for name, reading in (each for readings in loops.values() for each in readings.items()):
+        found[name].append(reading.psnr())
     if not found and (report.passes_predicted or report.passes_shrunk):
         return context.explain("the PSNR cannot be estimated, since the scheduler's output and latents differ in shape")
-    count = len(found[0]) if found else samples
-    by_stream = [each if len(each) == count else np.full(count, each.min()) for each in found]
-    report.estimated_psnr = np.min([*by_stream, np.full(count, MAX_PSNR)], 0).round(1).tolist()
+    count = next((len(estimates[0]) for estimates in found.values()), samples)
+    report.estimated_psnr_by_output = {name: _worst(estimates, count) for name, estimates in found.items()}
+    report.estimated_psnr = _worst([each for estimates in found.values() for each in estimates], count)
     if context.options.kv_bits:
         context.explain("the estimated PSNR leaves out what kv_bits changes")
     if target is None:
@@ -35,10 +38,14 @@ def give_verdict(context: Context, loops: dict[Streams, list[Reading]], samples:
             context.warn(MISSED)
 
 
-def _why_costly(loop: Streams, readings: list[Reading]) -> str | None:
-    policy = loop.policy
-    for reading in readings:
-        if policy and policy.aim and (floor := decibels(reading.rounding.max()) + policy.offset) <= policy.aim:
+def _worst(estimates: list[np.ndarray], count: int) -> list[float]:
+    by_sample = [each if len(each) == count else np.full(count, each.min()) for each in estimates]
+    return np.min([*by_sample, np.full(count, MAX_PSNR)], 0).round(1).tolist()
+
+
+def _why_costly(loop: Streams, readings: dict[str, Reading]) -> str | None:
+    for reading in readings.values():
+        if loop.policy and loop.policy.aim and (floor := decibels(reading.rounding.max())) <= loop.policy.aim:
             return (
                 f"once any step is predicted, rounding in {str(reading.dtype).removeprefix('torch.')} alone leaves "
                 f"about {floor:.0f} dB, too little to be sure of the target; lower it, or use a wider dtype"
