@@ -1,4 +1,4 @@
-"""Finds diffusers' guided pipeline classes."""
+"""Finds diffusers' guided pipeline classes, and all of its modular ones."""
 
 import functools
 import importlib
@@ -47,3 +47,13 @@ def guided_pipelines():
         except ImportError:
             unknown.add(name)
     return guided, unknown
+
+
+def modular_pipelines():
+    """The names leave out "Pipeline"."""
+    for path in _ROOT.with_name("modular_pipelines").glob("*/modular_pipeline*.py"):
+        importlib.import_module(f"diffusers.modular_pipelines.{path.parent.name}.{path.stem}")
+    found = [diffusers.ModularPipeline]
+    for kind in found:
+        found += [each for each in kind.__subclasses__() if each.__module__.startswith("diffusers.")]
+    return {kind.__name__.removesuffix("Pipeline") for kind in found} - {"Modular"}

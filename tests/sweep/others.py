@@ -126,7 +126,7 @@ _add("ShapEImg2Img", None, None, NO_DENOISER, **_SHAP_E, image_encoder={})
 
 _SEQUENCES = _both("prompt_cu_seqlens", torch.tensor([0, SLOTS], dtype=torch.int32))
 _add("Kandinsky5T2V", inputs=_SEQUENCES)
-_add("Kandinsky5I2V", {"visual_cond": True}, _SEQUENCES)
+_add("Kandinsky5I2V", {"visual_cond": True}, _SEQUENCES | {"num_frames": 17})  # with fewer, stock returns NaN
 _add("Kandinsky5T2I", inputs=_SEQUENCES, prepare=_set("resolutions", [(32, 32)]))
 _add("Kandinsky5I2I", {"visual_cond": True}, _SEQUENCES, prepare=_set("resolutions", [(32, 32)]))
 

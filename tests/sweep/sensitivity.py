@@ -10,6 +10,8 @@ from tests.fixtures.harness import worst_error
 from tests.fixtures.pipelines import words
 
 _INPUTS = ("prompt", "prompt_embeds", "image", "video", "control_image")
+# What the encoders of a modular pipeline hand to its denoising blocks.
+_INPUTS += ("qwen_prompt_embeds", "connector_prompt_embeds", "frame_hiddens", "image_latents", "image_embeds")
 
 
 class _Enough(Exception):

@@ -1,10 +1,5 @@
-"""Diffusers' guided pipelines, built small, give stock's result, and the report says how.
+"""Diffusers' guided pipelines and its modular ones, built small, give stock's result, and the report says how."""
 
-Modular pipelines, whose `__call__` names no arguments, are not swept. The harness has four.
-"""
-
-import gc
-import importlib.util
 import warnings
 
 import diffusers
@@ -13,15 +8,16 @@ import pytest
 import cfgcache
 from tests.fixtures.harness import predictions, worst_error
 
-from . import families, others, unets
-from .assembly import assemble, expand
-from .discovery import guided_pipelines
+from .assembly import expand
+from .catalogue import MODULAR, ORDINARY, RECIPES, build, classes, lacking
+from .discovery import guided_pipelines, modular_pipelines
 from .sensitivity import unheeded_inputs
 
 pytestmark = pytest.mark.slow
 
-RECIPES = unets.RECIPES | families.RECIPES | others.RECIPES
-NEED_TORCHVISION = expand("OmniGen Cosmos{TextToWorld,VideoToWorld,2TextToImage,2VideoToWorld,2_5_PredictBase}")
+THIS_RELEASE = pytest.mark.skipif(
+    not diffusers.__version__.startswith("0.43."), reason="the lists are those of diffusers 0.43"
+)
 # Of these, LongCat-Image and Kandinsky 6 are of supported families, and have cases in the fixtures.
 NOT_SWEPT = {
     "audio stacks, whose encoders and projections have no tiny config here": "AceStep AudioLDM2 StableAudio{,3}",
@@ -31,24 +27,22 @@ NOT_SWEPT = {
 }
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _cheap_collections():
-    """Building models sets off full collections, each of which would walk all that the imports made."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
+def _latents(case):
+    """Echo has no scheduler to watch."""
+    return list(case(output=["latents", "audio_latents"]).values())
 
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_pipeline_gives_stocks_predictions(name):
-    if name in NEED_TORCHVISION and not importlib.util.find_spec("torchvision"):
-        pytest.skip("the stock pipeline needs torchvision")
+    if reason := lacking(name):
+        pytest.skip(reason)
     outcome = RECIPES[name].outcome
-    case = assemble(name, RECIPES[name])
-    expected = predictions(case)
+    case = build(name)
+    watch = predictions if hasattr(case.pipe, "scheduler") else _latents
+    expected = watch(case)
     with cfgcache.enable(case.pipe) as handle, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", cfgcache.FallbackWarning)
-        got = predictions(case)
+        got = watch(case)
 
     # LTX-2 HDR steps its unused audio with zeros, which have no relative error.
     pairs = [(a, b) for a, b in zip(got, expected, strict=True) if a.any() or b.any()]
@@ -62,14 +56,19 @@ def test_pipeline_gives_stocks_predictions(name):
     warned = any(warning.category is cfgcache.FallbackWarning for warning in caught)
     assert warned == bool(outcome.reason and not outcome.applied)
     assert any("nothing exact" in note for note in report.notes) == (not (outcome.applied or report.fallbacks))
-    if outcome.applied:
+    if outcome.applied or (name in MODULAR and watch is predictions):
         assert not unheeded_inputs(case, expected[0]), "an error in these would go unseen"
 
 
-@pytest.mark.skipif(not diffusers.__version__.startswith("0.43."), reason="the lists are those of diffusers 0.43")
+@THIS_RELEASE
 def test_every_guided_pipeline_is_swept_or_listed():
     guided, unimportable = guided_pipelines()
-    swept = {name.partition("-")[0] for name in RECIPES}
+    swept = classes(ORDINARY)
     listed = set(expand(" ".join(NOT_SWEPT.values())))
     assert not swept & listed
     assert (swept | listed) - unimportable == guided
+
+
+@THIS_RELEASE
+def test_every_modular_pipeline_is_swept():
+    assert classes(MODULAR) == modular_pipelines()

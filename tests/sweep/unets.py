@@ -94,8 +94,8 @@ RECIPES |= {
 
 
 # LEDITS++ swaps the attention processors when it inverts an image.
-def _invert(case):
-    case.pipe.invert(noise_image(64), num_inversion_steps=3, skip=0.0, generator=torch.Generator().manual_seed(0))
+def invert(case, steps=3):
+    case.pipe.invert(noise_image(64), num_inversion_steps=steps, skip=0.0, generator=torch.Generator().manual_seed(0))
 
 
 _EDITS = {"prompt": ..., "editing_prompt": [words(4), words(2, 1)], "reverse_editing_direction": [False, True]}
@@ -107,8 +107,8 @@ _THREE_LEVELS = {  # its masks come from the attention at a quarter of the resol
 }
 _HALVES = {"text_encoder": {"hidden_size": 16}, "text_encoder_2": {"hidden_size": 16, "projection_dim": 16}}
 RECIPES |= {
-    "LEditsPPStableDiffusion": Recipe(_OTHER_PROCESSOR, partial(_sd, **_THREE_LEVELS), _DPM, _EDITS, _invert),
-    "LEditsPPStableDiffusionXL": Recipe(_OTHER_PROCESSOR, _xl, _DPM | _HALVES, _EDITS, _invert),
+    "LEditsPPStableDiffusion": Recipe(_OTHER_PROCESSOR, partial(_sd, **_THREE_LEVELS), _DPM, _EDITS, invert),
+    "LEditsPPStableDiffusionXL": Recipe(_OTHER_PROCESSOR, _xl, _DPM | _HALVES, _EDITS, invert),
 }
 
 # AnimateDiff turns the UNet into a model of another class.
