@@ -6,7 +6,6 @@ then the sum, over its gaps, of the usual error times the roughness. Gaps that a
 """
 
 import functools
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,8 +37,6 @@ class Usual(NamedTuple):
 SMOOTH = Usual(PowerLaw(-5.54, 1.99, 0.95, -3.72, -4.11), PowerLaw(-7.23, 4.91, 0.07, -2.81, -4.45), 1, 4.9, 8.5)
 NOISY = Usual(PowerLaw(1.41, 0.71, 0, -0.1, -0.65), PowerLaw(1.28, 2.7, 0, 2.42, -1.3), 1.5, 0, 0)
 SECOND_ORDER = 6.2  # dB more error, where a solver takes two steps at each noise level
-OPEN_ENDED = 8.0  # dB more, where no prompt pins the image down and errors grow
-MOST_MEASURED = 4096  # values in a sample's latents. No prompt pins a larger image down, so it counts as open-ended.
 LOOP_ROUNDING, DECODER_ROUNDING = 0.3, 0.06  # squared errors, over the dtype's squared epsilon
 CAUTION = 6.0  # dB of roughness to expect at the start, since no later step makes up for a gap that was too wide
 TREND_MEMORY, TREND_DOUBT = 0.25, 0.5  # in noise levels: how long a gap counts, and what the start counts for
@@ -110,11 +107,6 @@ class Reading:
 def usual_errors(loop: Loop) -> np.ndarray:
     """[i, k] is the final latents' squared error from computing step i and predicting all before k."""
     return _usual(loop).errors
-
-
-def growth(loop: Loop, values: int) -> float:
-    """Of squared errors, beside the usual ones, for latents with so many values in a sample."""
-    return 1 if loop.conditioned and values <= MOST_MEASURED else math.pow(10, OPEN_ENDED / 10)
 
 
 class _Tables(NamedTuple):

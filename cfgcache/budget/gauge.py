@@ -5,10 +5,12 @@ import torch
 from torch import Tensor
 
 from .curve import output_mix
-from .estimate import Gap, Reading, growth
+from .estimate import Gap, Reading
 from .schedule import Loop, Step
 
 POINTS = 2**14  # of each sample
+OPEN_ENDED = 8.0  # dB more error, where no prompt pins the image down
+MOST_MEASURED = 4096  # values in a sample's latents. A larger image is taken to be open-ended too.
 
 
 class Gauge:
@@ -21,7 +23,7 @@ class Gauge:
         self._jumps: list[Tensor] = []  # of the gaps that were mended
         self._start = 0  # of the open gap
         self._last: tuple[Step, Tensor, Tensor | None] | None = None  # with its velocity and latents
-        self._values = 0
+        self.is_open_ended = not loop.conditioned
 
     def observe(self, index: int, is_computed: bool, is_restart: bool, latents: Tensor, output: Tensor) -> None:
         if latents.shape != output.shape or latents.numel() % self._samples:  # the batch has changed
@@ -37,7 +39,8 @@ class Gauge:
             self._gaps.append(Gap(self._start, index, is_mended))
             self._jumps += [torch.linalg.vector_norm(velocity - self._last[1], dim=1)] if is_mended else []
         self._start = index if is_computed else self._start
-        self._last, self._values = (step, velocity, kept), latents.numel() // self._samples
+        self._last = step, velocity, kept
+        self.is_open_ended |= latents.numel() > MOST_MEASURED * self._samples
 
     def read(self, offset: float = 0) -> Reading:
         """With `offset` dB added to the estimate. A gap that is still open counts as far as it has come."""
@@ -52,7 +55,7 @@ class Gauge:
         jumps = np.ones((self._samples, len(gaps)))
         jumps[:, [gap.is_mended for gap in gaps]] = squares[:, : len(self._jumps)] / velocity.shape[1]
         gain = 1 / squares[:, -1].clip(1e-12) if self._gain is None else np.full(self._samples, 10 ** (self._gain / 10))
-        gain = gain * growth(self._loop, self._values) / 10 ** (offset / 10)
+        gain = gain * 10 ** ((OPEN_ENDED * self.is_open_ended - offset) / 10)
         return Reading(self._loop, tuple(gaps), jumps, gain, self._gain is not None, self._dtype)
 
     def _points(self, tensor: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from .spec import DenoiserSpec
 from .survey import Survey
 from .user_code import UserCode
 
+BRANCH_ADDED = "a branch was added"
 MAX_BRANCHES = 4  # that are run together, or looked for in one batch
 MAX_CALLS = 64  # in one step
 
@@ -185,12 +186,12 @@ class Tracker:
             self._times[spec] = _time(spec, arguments)
         elif self._scheduler is not None and getattr(self._scheduler, "timesteps", None) is not self._timesteps:
             self._start_loop()
-        outline = {name: _outline(value) for name, value in arguments.items() if spec.moves(name)}
+        outline = {name: _outline(value, name == spec.time) for name, value in arguments.items() if spec.moves(name)}
         condition = {name: value for name, value in arguments.items() if name not in outline}
         branch, change = self._match(survey, outline, condition), None
         if branch is None:
             branch = self._add(survey, outline, condition)
-            change = _difference(self._due[0], branch) if self._due else "a branch was added"
+            change = _difference(self._due[0], branch) if self._due else BRANCH_ADDED
         else:
             self._due.remove(branch)
             branch.settled = True
@@ -312,8 +313,9 @@ def _time(spec: DenoiserSpec, arguments: Arguments) -> Any:
     return time.max().item() if isinstance(time, Tensor) and time.numel() else repr(time)
 
 
-def _outline(value: Any) -> list[tuple[torch.Size, torch.dtype, torch.device]] | bool:
-    return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors(value)] or value is None
+def _outline(value: Any, is_time: bool) -> list[tuple[Any, torch.dtype, torch.device]] | bool:
+    """MiniMax-H3 lists its streams' distinct timesteps, which are fewer in the first step."""
+    return [(1 if is_time and x.ndim == 1 else x.shape, x.dtype, x.device) for x in tensors(value)] or value is None
 
 
 def _difference(old: Branch, new: Branch) -> str:

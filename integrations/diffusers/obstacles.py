@@ -43,6 +43,8 @@ def _once(find: Obstacle) -> Obstacle:
 def to_skipping(survey: Survey) -> str | None:
     """A pass, or running it on another rank."""
     cache = survey.block_cache and f"the denoiser has a cache of its own ({survey.block_cache})"
+    for processor in filter(lambda each: {"attnstore", "attention_store"} & vars(each).keys(), survey.processors):
+        cache = f"the pipeline reads the attention that {type(processor).__name__} stores"
     return _training(survey) or (cache and f"{cache}, which must see every pass")
 
 

@@ -74,6 +74,7 @@ def call(stock: Any, pipe: Any, context: Context, args: tuple[Any, ...], kwargs:
         opened = Run(pipe, context, user_code, args, kwargs, group, comparisons, **tools)
         with opened.scope():
             result = stock.__call__(pipe, *args, **opened.keywords)
+            opened.note_result(result)
     if random_state is None or comparisons.held():
         return result
     del result

@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+from diffusers.utils import BaseOutput
 from torch import nn
 
 from cfgcache.context import Context
@@ -78,6 +79,7 @@ class Run:
         self._interception = Interception(self)
         self._inside = False  # a model's forward
         self._rows = 0  # that the pipeline has asked its denoisers for
+        self._delivered: int | None = None
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -89,7 +91,7 @@ class Run:
             if self.by_hand and self._specs and not report.passes:
                 report.notes.append(NO_PASS)
             elif self._budget:
-                self._budget.finish()
+                self._budget.finish(self._delivered)
             elif not (report.applied or report.fallbacks):
                 report.notes.append(NOTHING_TO_SAVE)
             report.next_step = self._next_step()
@@ -102,6 +104,10 @@ class Run:
                 self._budget.close()
             self._release()
             del self._interception  # a cycle would keep the pipeline alive
+
+    def note_result(self, result: Any) -> None:
+        first: Any = result[0] if isinstance(result, (tuple, BaseOutput)) and len(result) else None
+        self._delivered = len(first) if isinstance(first, list) or getattr(first, "ndim", 0) else None
 
     def forward(self, module: nn.Module, stock: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         spec = self._specs.get(module)

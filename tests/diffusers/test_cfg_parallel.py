@@ -105,7 +105,7 @@ def test_with_a_budget(name, predict, three):
 def steered():
     """The second rank's own gauge is 20 dB off, and it alone returns latents."""
     case, is_second = make("flux"), dist.get_rank() == 1
-    with mock.patch.object(gauge, "growth", lambda *_: 100 if is_second else 1):
+    with mock.patch.multiple(gauge, OPEN_ENDED=20 * is_second, MOST_MEASURED=0):
         with cfgcache.enable(case.pipe, group=pairs["first"], psnr=25) as handle, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "an image is estimated")
             case(num_inference_steps=20, output_type="latent" if is_second else "np")

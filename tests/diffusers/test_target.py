@@ -11,6 +11,8 @@ import pytest
 import torch
 
 import cfgcache
+from cfgcache.budget import gauge
+from tests.fixtures import composed_pipelines as composed
 from tests.fixtures import joint_pipelines as joint
 from tests.fixtures import language
 from tests.fixtures.counting import count_ops
@@ -153,6 +155,16 @@ def test_each_image_of_a_batch_has_an_estimate():
     with cfgcache.enable(case.pipe, budget=0.5) as handle:
         case(num_inference_steps=12)
     assert len(handle.report().estimated_psnr) == 2
+
+
+def test_guidance_that_starts_late_lowers_the_estimate(monkeypatch):
+    case, estimates = composed.modular_sdxl(guider=diffusers.ClassifierFreeGuidance(start=0.2)), []
+    for allowance in (gauge.OPEN_ENDED, 0):
+        monkeypatch.setattr(gauge, "OPEN_ENDED", allowance)
+        with cfgcache.enable(case.pipe, budget=0.6) as handle:
+            case(num_inference_steps=STEPS, output_type="latent")
+        estimates += handle.report().estimated_psnr
+    assert estimates[1] - estimates[0] == pytest.approx(8, abs=0.11)
 
 
 @pytest.fixture(scope="module")

@@ -111,7 +111,7 @@ RECIPES = {
     "Flux2Klein": Blocks(NOTHING, more.flux2),
     "Flux2KleinBase": Blocks(PACKED, more.flux2),
     "Flux3": Blocks(TEXT_STAGES | IMAGE_STAGES, more.flux3),
-    "Flux3Distilled": Blocks(TEXT_STAGES, partial(more.flux3, flow_map=True)),
+    "Flux3Distilled": Blocks(NOTHING, partial(more.flux3, flow_map=True)),
     "Ideogram4": Blocks(
         TEXT_STAGES | PADDING, joint.ideogram4, inputs={"guidance_schedule": [4.0] * 3}, keeps="text_encoder"
     ),

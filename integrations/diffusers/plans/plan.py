@@ -39,7 +39,9 @@ class Plan:
     def __init__(self, call: DenoiserCall, text_stages: tuple[Stage, ...] = ()) -> None:
         assert call.spec.family
         self.survey, self.context, self.family = call.survey, call.context, call.spec.family
-        self.text_stages = (*self.family.text_stages, *text_stages)
+        # A distilled Flux3's text blocks read the timestep that the step jumps to.
+        is_timed = any(call.spec.moves(name) and call.arguments.get(name) is not None for name in self.family.condition)
+        self.text_stages = () if is_timed else (*self.family.text_stages, *text_stages)
         self.stages: dict[Any, Any] = {}  # the outputs of those
         self.applied: list[str] = []  # its savings, in the report's words
         self.filled = False

@@ -10,7 +10,7 @@ from .streams import Destination
 
 # In dB: the squared error of pixels from 0 to 1, over that of the scheduler's latents.
 PIXELS = -6.0  # latents that are the pixels, from -1 to 1
-# By scaling factor, as `python -m benchmarks.decoders` measures them: Stable Diffusion's, SDXL's and the demo's.
+# By scaling factor: Stable Diffusion's and SDXL's from `python -m benchmarks.decoders`, and the demo's from its calls.
 MEASURED = {0.18215: -10.0, 0.13025: -3.0, 1.36178: -13.5}
 UNKNOWN = -8.0  # midway
 WAVEFORM = 0.0  # over the sound's own power, which is taken to err as much as its latents of unit variance do

@@ -17,7 +17,7 @@ from ....common.fallback import Unsupported, as_unsupported, attempt
 from ....common.trees import fill, tensors
 from ... import obstacles
 from ...batching import Arguments, crop
-from ...branches import Branch, DenoiserCall, Forward
+from ...branches import BRANCH_ADDED, Branch, DenoiserCall, Forward
 from ...self_check import check_rows
 from ...spec import DenoiserSpec
 from ..layer import Layer
@@ -51,7 +51,7 @@ class Budget(Layer):
         super().__init__(context)
         self._planner, self._observer, self._group = planner, observer, group
         self._loops: list[Streams] = []
-        self._samples = 0  # in the latents that a scheduler was last given
+        self._samples = self._last_rows = 1  # in what a scheduler, and a denoiser, were last given
         self._given_up: set[Any] = set()  # schedulers; None stands for the whole call
         self._checked: set[DenoiserSpec] = set()  # whose conditional rows have run alone
         self._rows_asked = self._rows_run = 0
@@ -64,7 +64,7 @@ class Budget(Layer):
         history = self._follow(call)
         if call.spec.is_controlnet:
             return self._controlnets.forward(call.branch, lambda: forward(call), skip=self._kind == SKIPPED)
-        self._rows_asked += call.rows
+        self._rows_asked, self._last_rows = self._rows_asked + call.rows, call.rows
         if history is None:
             return self._run(call, forward)
         return (self._computed if self._kind == FULL else self._predicted)(history, call, forward)
@@ -77,7 +77,8 @@ class Budget(Layer):
         return watch_callbacks(keywords, lambda: self._restart("a callback edited the latents"))
 
     def end_step(self, scheduler: Any, arguments: Arguments) -> None:
-        self._samples = len(arguments.get("sample", ())) or self._samples
+        if rows := len(arguments.get("sample", ())):
+            self._samples = 1 if self._last_rows % rows else rows
         if scheduler is None or scheduler in self._given_up or not self._made:
             return self.close()
         if reason := attempt(lambda: self._advance(scheduler, arguments), None)[1]:
@@ -122,12 +123,13 @@ class Budget(Layer):
         self._has_restarted = False
         self._ended = None
 
-    def finish(self) -> None:
+    def finish(self, delivered: int | None) -> None:
+        """The call has returned so many samples, if that is known."""
         allowed = min(self.context.options.budget + QUIET_EXCESS, 1)
         if self._obstacle and not self._given_up and self._rows_run >= allowed * self._rows_asked:
             self._overspend(self._obstacle)
         loops = {loop: loop.read_by_name() for loop in self._loops}
-        give_verdict(self.context, loops, self._samples)
+        give_verdict(self.context, loops, self._samples, delivered)
         if self._observer and loops:
             self._observer.on_readings(next(iter(loops.values())))
 
@@ -167,7 +169,7 @@ class Budget(Layer):
             self._open_step(self._policy)
         state = call.state_of(lambda: call.survey.everything, glance=True)
         if (history := self._histories.get(call.branch)) is None:
-            self._restart(call.change or "a branch was added")
+            self._restart(call.change or BRANCH_ADDED)
             history = self._histories[call.branch] = BranchHistory(call)
         elif history.state not in (None, state):
             self._restart("the weights changed")

@@ -13,6 +13,7 @@ from cfgcache.distributed import Group
 from ....common.fallback import Unsupported, as_unsupported
 from ....common.trees import tensors
 from ...batching import Arguments
+from ...branches import BRANCH_ADDED
 from .history import BranchHistory
 from .observer import SchedulerStep
 from .sampler import Sampler
@@ -49,6 +50,7 @@ class Streams:
             self._gauges[step.stream] = Gauge(loop, self._count_samples(step.latents), gain, narrowest)
             self._device = step.latents.device
         if gauge := self._gauges.get(step.stream):
+            gauge.is_open_ended |= step.restart == BRANCH_ADDED  # the layout was settled with no guidance
             gauge.observe(step.index, is_computed, step.restart is not None, step.latents, step.output)
 
     def read(self) -> list[Reading]:

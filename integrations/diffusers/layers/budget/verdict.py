@@ -14,7 +14,9 @@ MOSTLY_COMPUTED = 0.9
 MISSED = "a sample is estimated to be below the psnr target; the report has each estimate"
 
 
-def give_verdict(context: Context, loops: dict[Streams, dict[str, Reading]], samples: int) -> None:
+def give_verdict(
+    context: Context, loops: dict[Streams, dict[str, Reading]], samples: int, delivered: int | None
+) -> None:
     """Each sample has the estimate of its worst loop and stream. `samples` counts them if no loop was followed."""
     report, target, found = context.report, context.options.psnr, defaultdict(list)
     for name, reading in (each for readings in loops.values() for each in readings.items()):
@@ -22,6 +24,8 @@ def give_verdict(context: Context, loops: dict[Streams, dict[str, Reading]], sam
     if not found and (report.passes_predicted or report.passes_shrunk):
         return context.explain("the PSNR cannot be estimated, since the scheduler's output and latents differ in shape")
     count = next((len(estimates[0]) for estimates in found.values()), samples)
+    if delivered and not (found and count % delivered):  # DiT steps a copy of each sample for each branch
+        count = delivered
     report.estimated_psnr_by_output = {name: _worst(estimates, count) for name, estimates in found.items()}
     report.estimated_psnr = _worst([each for estimates in found.values() for each in estimates], count)
     if context.options.kv_bits:
@@ -39,7 +43,9 @@ def give_verdict(context: Context, loops: dict[Streams, dict[str, Reading]], sam
 
 
 def _worst(estimates: list[np.ndarray], count: int) -> list[float]:
-    by_sample = [each if len(each) == count else np.full(count, each.min()) for each in estimates]
+    by_sample = [
+        np.full(count, each.min()) if len(each) % count else each.reshape(-1, count).min(0) for each in estimates
+    ]
     return np.min([*by_sample, np.full(count, MAX_PSNR)], 0).round(1).tolist()
 
 
