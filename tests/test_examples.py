@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 from cfgcache import NaiveCache
+from tests.fixtures import bounce
 from tests.fixtures.harness import build
 from tests.fixtures.pipelines import noise_image
 
@@ -44,6 +45,14 @@ def test_omnigen_edit(run):
     noise_image(48).save("photo.png")
     assert "2 reused a cache" in run("omnigen_edit.py", "photo.png", "w1 w2", "--model", "model", "--steps", "3")
     assert Image.open("edited.png").size == (48, 48)
+
+
+@pytest.mark.slow
+def test_modular_sound(run, capsys):
+    pipe, call = bounce.modular(torch.tensor([0]))
+    runpy.run_path(str(EXAMPLES / "modular_sound.py"))["main"](pipe, **call, num_inference_steps=16)
+    printed = capsys.readouterr().out
+    assert "sound SNR: " in printed and "video: about" in printed and Path("compare.2.cfgcache.wav").exists()
 
 
 def test_own_model(run):

@@ -107,7 +107,7 @@ class Run:
 
     def note_result(self, result: Any) -> None:
         first: Any = result[0] if isinstance(result, (tuple, BaseOutput)) and len(result) else None
-        self._delivered = len(first) if isinstance(first, list) or getattr(first, "ndim", 0) else None
+        self._delivered = len(first) if isinstance(first, list) or getattr(first, "ndim", 0) > 0 else None
 
     def forward(self, module: nn.Module, stock: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         spec = self._specs.get(module)

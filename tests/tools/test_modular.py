@@ -11,7 +11,7 @@ from diffusers.modular_pipelines.components_manager import CustomOffloadHook, cu
 
 import cfgcache
 from cfgcache.cli import main
-from tests.fixtures import prompted
+from tests.fixtures import bounce, prompted
 from tests.fixtures.composed_pipelines import ModularCase, _silence
 from tests.fixtures.harness import assert_exact, build, predictions, worst_error
 from tests.fixtures.offloaded_pipelines import minimax_h3
@@ -90,6 +90,12 @@ def test_the_tools_take_the_defaults_of_its_blocks_and_its_guider():
         case.pipe.update_components(guider=diffusers.ClassifierFreeGuidance(2.0))
         with pytest.warns(cfgcache.FallbackWarning, match=r"guider.config.guidance_scale is 2.0, not 7.5"):
             case(num_inference_steps=12, output_type="latent")
+
+
+def test_a_state_that_holds_only_sound_is_scored():
+    pipe, call = bounce.modular(torch.tensor([0]))
+    result = cfgcache.compare(pipe, call, budget=0.7, rounds=1, num_inference_steps=9, output="audio").to_dict()
+    assert list(result["budgets"][0]["outputs"]) == ["sound"] and result["budgets"][0]["log_mel_distance"] > 0
 
 
 def test_a_state_of_latents_has_each_of_them_scored():
