@@ -12,12 +12,13 @@ import cfgcache
 from cfgcache.budget.psnr import decibels
 from cfgcache.integrations.tools.outputs import Outputs, read_outputs
 from tests.fixtures import bounce
-from tests.fixtures.trained import TEST_SEED, TUNING_SEED
+from tests.fixtures.trained import TUNING_SEED
 
 from .measure import silence
 from .tables import show
 
 STEPS, BUDGET, TARGET = 40, 0.5, 35
+FIRST_SEED = 5000  # no constant was set on these
 STREAMS = {"video": "Video, PSNR", "sound": "Sound, SNR"}
 
 
@@ -27,7 +28,7 @@ def call(seed: int) -> dict[str, Any]:
 
 def draw(pipe: Any, clips: int, steps: int = STEPS, **options: Any) -> Iterator[tuple[Outputs, Any]]:
     with cfgcache.enable(pipe, **options) if options else nullcontext() as handle:
-        for seed in range(TEST_SEED, TEST_SEED + clips):
+        for seed in range(FIRST_SEED, FIRST_SEED + clips):
             result = pipe(**call(seed), num_inference_steps=steps, generator=torch.Generator().manual_seed(seed))
             yield read_outputs(result, pipe, {}), handle and handle.report()
 

@@ -1,4 +1,4 @@
-"""An image service on any text-to-image pipeline, with a quality or a budget for each request, and the prompt cache.
+"""An image service on any text-to-image `DiffusionPipeline`, with a quality or a budget for each request.
 
     pip install ".[server]" && CFGCACHE_MODEL=HUB_ID_OR_FOLDER uvicorn examples.server:app   # or unset, for the demo
     curl localhost:8000/images -H 'content-type: application/json' -d '{"prompt": "a red boat", "psnr": 40}'
@@ -48,6 +48,11 @@ class Job(BaseModel, extra="forbid", strict=True):
     budget: float = Field(1.0, gt=0, le=1)
     cache_salt: str | None = Field(None, min_length=16, max_length=200)  # too long to guess
 
+    @property
+    def arguments(self) -> dict[str, Any]:
+        named = {"prompt": self.prompt, "negative_prompt": self.negative_prompt, "num_inference_steps": self.steps}
+        return {name: value for name, value in named.items() if value is not None}
+
 
 class Abandoned(Exception):
     """The client has gone."""
@@ -64,18 +69,16 @@ def draw(job: Job, gone: threading.Event) -> str:
     stateful = {name: part for name, part in pipe.components.items() if "scheduler" in name or "tokenizer" in name}
     vars(own).update(copy.deepcopy(stateful))
     handle.add(own)
-    wanted = {"negative_prompt": job.negative_prompt, "num_inference_steps": job.steps}
-    wanted["callback_on_step_end"] = stop_if_gone
-    given = {name: value for name, value in wanted.items() if value is not None and name in parameters}
-    image = own(prompt=job.prompt, generator=torch.Generator().manual_seed(job.seed), **given, **settings).images[0]
+    callback = {"callback_on_step_end": stop_if_gone} if "callback_on_step_end" in parameters else {}
+    image = own(**job.arguments, generator=torch.Generator().manual_seed(job.seed), **callback, **settings).images[0]
     image.save(png := io.BytesIO(), "PNG")
     return base64.b64encode(png.getvalue()).decode()
 
 
 @app.post("/images")
 async def images(job: Job, request: Request) -> Any:
-    if job.negative_prompt is not None and "negative_prompt" not in parameters:
-        return JSONResponse({"detail": "this model takes no negative_prompt"}, 422)
+    if unknown := job.arguments.keys() - parameters.keys():
+        return JSONResponse({"detail": f"this model takes no {min(unknown)}"}, 422)
     gone = threading.Event()
     async with workers:
         cache = {"cache_salt": job.cache_salt} if job.cache_salt else {"prompt_cache": None}

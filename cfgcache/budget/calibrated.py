@@ -9,7 +9,7 @@ from .entry import Entry
 from .estimate import Reading, usual_errors
 from .policy import FallsShort, History, MissesDiffer, OffCourse, Read, Values
 from .rule import Rule
-from .schedule import Loop, Step, segments
+from .schedule import SKIPPED, Loop, Step, segments
 from .solver import Solver, moved
 
 HORIZON = 0.17  # the time on `_clock` after which a line's slope counts by half
@@ -53,7 +53,7 @@ class Calibrated(Rule):
         return moved(terms, self._weights[stream][segment])
 
     def steer(self, index: int, read: Read) -> None:
-        if not self._misses or not (index in self._checks or (self.aim and index)):
+        if not self._misses or SKIPPED not in self.passes or not (index in self._checks or (self.aim and index)):
             return
         for reading, calibrated in zip(read(), self._misses, strict=False):
             drift, limit = _drift(reading, calibrated.roughness), MAX_DRIFT + SAMPLE_DRIFT / len(reading.gain) ** 0.5
@@ -64,7 +64,7 @@ class Calibrated(Rule):
                 )
             usual = usual_errors(reading.loop)
             ahead = sum(usual[gap.start, gap.stop] for gap in self._segments if gap.start >= index)
-            forecast = reading.error + reading.outlook * ahead
+            forecast = reading.committed + reading.outlook * ahead
             if self.aim and not forecast.max() <= 10 ** (-self.aim / 10):
                 raise FallsShort(f"from step {index + 1} on, the target needed more steps than the profile has")
 

@@ -38,6 +38,7 @@ SMOOTH = Usual(PowerLaw(-5.54, 1.99, 0.95, -3.72, -4.11), PowerLaw(-7.23, 4.91, 
 NOISY = Usual(PowerLaw(1.41, 0.71, 0, -0.1, -0.65), PowerLaw(1.28, 2.7, 0, 2.42, -1.3), 1.5, 0, 0)
 SECOND_ORDER = 6.2  # dB more error, where a solver takes two steps at each noise level
 LOOP_ROUNDING, DECODER_ROUNDING = 0.3, 0.06  # squared errors, over the dtype's squared epsilon
+ROUNDING_WEIGHT = 0.3  # against an aim: rounding varies little among images, so it needs 5 dB less margin
 CAUTION = 6.0  # dB of roughness to expect at the start, since no later step makes up for a gap that was too wide
 TREND_MEMORY, TREND_DOUBT = 0.25, 0.5  # in noise levels: how long a gap counts, and what the start counts for
 
@@ -84,14 +85,24 @@ class Reading:
     def has_predicted(self) -> bool:
         return any(gap.stop > gap.start + 1 for gap in self.gaps)
 
-    @functools.cached_property
+    @property
     def error(self) -> np.ndarray:
         """The squared error of the final output that the gaps so far will leave."""
+        return self.missed + self.rounding * self.has_predicted
+
+    @functools.cached_property
+    def missed(self) -> np.ndarray:
+        """The part of `error` that is not rounding."""
         law, usual, length = _law(self.loop), _usual(self.loop).errors, len(self.loop.steps)
         before_restart = [not gap.is_mended and gap.stop < length for gap in self.gaps]
         decibels = law.power * self.roughness + law.unmended * np.array(before_restart)
         total = 10 ** (decibels / 10) @ np.array([usual[gap.start, gap.stop] for gap in self.gaps])
-        return self.gain * total + self.rounding * self.has_predicted
+        return self.gain * total
+
+    @property
+    def committed(self) -> np.ndarray:
+        """What counts against a target's aim, if any step is or will be predicted."""
+        return self.missed + ROUNDING_WEIGHT * self.rounding
 
     @property
     def outlook(self) -> np.ndarray:

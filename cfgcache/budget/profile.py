@@ -79,10 +79,10 @@ def find_entry(profile: Profile, setting: Setting) -> Entry | str:
     return nearest.fitted_for.difference(setting, nearest.tolerance) or nearest
 
 
-def estimate_offsets(profile: Profile) -> tuple[float, ...]:
-    """By stream, for the default rule on this model, whatever the call."""
+def doubts(profile: Profile) -> tuple[float, ...]:
+    """By stream, the estimate's offsets below 0. One above 0 is trusted only while a fit's misses are checked."""
     by_stream = zip(*(entry.misses for entry in profile.entries if entry.misses), strict=False)
-    return tuple(statistics.fmean(misses.offset for misses in stream) for stream in by_stream)
+    return tuple(min(statistics.fmean(misses.offset for misses in stream), 0) for stream in by_stream)
 
 
 def is_per_branch(profile: Profile) -> bool:

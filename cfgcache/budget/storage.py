@@ -55,7 +55,9 @@ def read(path: Path) -> tuple[Entry, ...]:
         if document.get("checksum") != checksum(document.get("entries")):
             raise ValueError("it was edited or damaged, so its checksum and its PSNR no longer hold; calibrate again")
         entries = msgspec.convert(document.get("entries"), tuple[Entry, ...])
-        return tuple(dataclasses.replace(x, predictor="line") if version == 1 and x.weights else x for x in entries)
+        if version == 1:
+            return tuple(dataclasses.replace(x, predictor="line" if x.weights else "curve") for x in entries)
+        return entries
     except msgspec.ValidationError as error:
         raise ValueError(f"a field is missing or of the wrong type ({error})") from None
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:

@@ -44,9 +44,8 @@ def steps_needed(loop: Loop, index: int, readings: Sequence[Reading], aim: float
     counts = []
     for reading in readings:
         ahead = _errors_ahead(loop, reading.loop)[: len(loop.steps) - index, index]
-        spent = reading.error if reading.has_predicted else reading.rounding
         leeway = LEEWAY * (1 - index / len(loop.steps)) * reading.has_predicted
-        allowed = np.maximum(10 ** (-aim / 10) - spent, leeway * spent)
+        allowed = np.maximum(10 ** (-aim / 10) - reading.committed, leeway * reading.committed)
         is_enough = ahead <= np.min(allowed / reading.outlook)
         counts.append(int(is_enough.argmax()) if is_enough.any() else len(ahead) - 1)
     return max(counts, default=len(loop.steps) - 1 - index)

@@ -30,6 +30,7 @@ from .layers import blockwise
 from .layers.budget.loop import Budget
 from .layers.budget.observer import Observer
 from .layers.budget.planner import ChoosePolicy, Planner
+from .layers.budget.verdict import EACH_LOOP
 from .layers.stack import LayerStack
 from .plans import compiled
 from .prompt_cache import PromptCacheScope
@@ -79,7 +80,7 @@ class Run:
         self._interception = Interception(self)
         self._inside = False  # a model's forward
         self._rows = 0  # that the pipeline has asked its denoisers for
-        self._delivered: int | None = None
+        self._delivered: int | None = EACH_LOOP if self.by_hand else None  # samples
 
     @contextmanager
     def scope(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ from .batching import Arguments
 IMAGES, VIDEO, SOUND, VALUES = "images", "video", "sound", "values"
 # What each field of a result holds, in the order in which a loop steps them.
 FIELDS = {
-    **dict.fromkeys(("images", "image", "prediction"), IMAGES),
+    **dict.fromkeys(("images", "image", "rgb", "prediction"), IMAGES),
     **dict.fromkeys(("frames", "videos", "video"), VIDEO),
     **dict.fromkeys(("audio", "audios", "sound"), SOUND),
     **dict.fromkeys(("action", "image_embeds", "image_embeddings"), VALUES),
@@ -30,9 +30,11 @@ def call_defaults(pipe: Any) -> Arguments:
     return defaults
 
 
-def result_fields(pipe: Any) -> list[str] | None:
-    """Of what its call returns. None if its code does not tell."""
+def result_fields(pipe: Any, arguments: Arguments) -> list[str] | None:
+    """Of what this call returns. None if its code does not tell."""
     if blocks := internals.modular_blocks(pipe):
+        if asked := arguments.get("output"):
+            return [asked] if isinstance(asked, str) else list(asked)
         made = [each.name for each in blocks[0].intermediate_outputs if each.name not in _PREPARED]
         return [name for name in made if name in FIELDS] or [name for name in made if name in LATENT_FIELDS] or made
     for call in (inspect.unwrap(vars(kind)["__call__"]) for kind in type(pipe).__mro__ if "__call__" in vars(kind)):
@@ -44,7 +46,7 @@ def result_fields(pipe: Any) -> list[str] | None:
 
 def stream_names(pipe: Any, arguments: Arguments) -> list[str]:
     """What its loop's schedulers make, in the order of their steps."""
-    fields = result_fields(pipe) or ()
+    fields = result_fields(pipe, {}) or ()
     names = dict.fromkeys(name for field, name in (FIELDS | LATENT_FIELDS).items() if field in fields)
     if VIDEO in names:
         names.pop(IMAGES, None)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..common.trees import map_tensors
 from ..diffusers.batching import Arguments
-from ..diffusers.signature import FIELDS, IMAGES, LATENT_FIELDS, SOUND, VALUES, VIDEO, result_fields
+from ..diffusers.signature import FIELDS, IMAGES, LATENT_FIELDS, SOUND, VALUES, VIDEO, result_fields, stream_names
 from . import sound
 
 SPECTROGRAM = 256  # columns at most
@@ -83,18 +83,19 @@ Outputs = dict[str, Output]
 
 def check_outputs(pipe: Any, arguments: Arguments) -> None:
     """Raises, before anything has run, if the call makes nothing that can be scored."""
-    fields = _fields(pipe, arguments)
+    fields = result_fields(pipe, arguments)
     if fields is None:
         return
-    if not (names := {(FIELDS | LATENT_FIELDS).get(field) for field in fields} - {None}):
+    if not (FIELDS | LATENT_FIELDS).keys() & fields:
         raise ValueError(_cannot_score(pipe, fields))
-    if names == {SOUND} and arguments.get("output_type") != "latent":
+    is_decoded = any(FIELDS.get(field) == SOUND for field in fields) and SOUND in stream_names(pipe, arguments)
+    if is_decoded and arguments.get("output_type") != "latent":
         sound.sampling_rate(pipe)
 
 
 def read_outputs(result: Any, pipe: Any, arguments: Arguments) -> Outputs:
     if hasattr(result, "get_by_kwargs"):  # a modular pipeline's state
-        result = {field: result.get(field) for field in _fields(pipe, arguments) or ()}
+        result = {field: result.get(field) for field in result_fields(pipe, arguments) or ()}
     elif not isinstance(result, Mapping):
         result = {"images": result[0] if isinstance(result, tuple) else result}
     outputs: Outputs = {}
@@ -119,12 +120,6 @@ def _decoded(values: Tensor, field: str, pipe: Any) -> Output:
     if name == VALUES or values.ndim < 3 or values.shape[-1] not in (1, 3, 4):
         return Output(values)
     return Video(values) if name == VIDEO or (name == IMAGES and values.ndim > 4) else Images(values)
-
-
-def _fields(pipe: Any, arguments: Arguments) -> list[str] | None:
-    """A modular pipeline's call may name them."""
-    asked = arguments.get("output")
-    return [asked] if isinstance(asked, str) else list(asked) if asked else result_fields(pipe)
 
 
 def _cannot_score(pipe: Any, fields: list[str]) -> str:

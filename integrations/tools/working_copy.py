@@ -92,7 +92,9 @@ class WorkingCopy:
 
     def draw(self, sample: Sample, context: Context | None, steps: int | None = None, **tools: Any) -> Outputs:
         """With no context, by stock's call."""
-        arguments = {name: value for name, value in sample.arguments.items() if name not in ("output", "return_dict")}
+        arguments = {name: value for name, value in sample.arguments.items() if name != "return_dict"}
+        if self._is_modular and isinstance(arguments.get("output"), str):  # so that it comes with its name
+            arguments["output"] = [arguments["output"]]
         arguments["generator"] = torch.Generator(self._noise_device).manual_seed(sample.seed)
         if steps:
             arguments["num_inference_steps"] = steps

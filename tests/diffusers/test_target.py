@@ -108,6 +108,27 @@ def test_a_target_above_the_rounding_runs_every_pass_and_says_why():
     assert "rounding in bfloat16 alone" in str(report)
 
 
+def test_a_large_bf16_model_can_still_be_asked_for_40_db(monkeypatch):
+    monkeypatch.setattr(gauge, "MOST_MEASURED", 0)
+    case = build("sana").to("cpu", torch.bfloat16)
+    with cfgcache.enable(case.pipe, psnr=40) as handle:
+        case(num_inference_steps=40)
+    assert handle.report().spent < 0.9 and not handle.report().notes and handle.report().estimated_psnr[0] > 40
+
+
+def test_each_loop_by_hand_adds_its_own_images():
+    case = build("sd")
+    unet, scheduler = case.denoiser, case.pipe.scheduler
+    with cfgcache.enable(case.pipe, budget=0.5) as handle, handle.run(), torch.no_grad():
+        for images in (1, 3):
+            latents, text = torch.randn(images, 4, 8, 8), torch.randn(images, 5, unet.config.cross_attention_dim)
+            scheduler.set_timesteps(12)
+            for time in scheduler.timesteps:
+                output = unet(scheduler.scale_model_input(latents, time), time, text).sample
+                latents = scheduler.step(output, time, latents).prev_sample
+    assert len(handle.report().estimated_psnr) == 4 and max(handle.report().estimated_psnr) < 150
+
+
 def test_it_reads_the_device_once_for_each_computed_step():
     waits = {}
     for name, options in {"budget": {"budget": 0.5}, "target": {"psnr": 35}}.items():
@@ -228,6 +249,8 @@ def test_beside_a_profile_a_target_takes_its_fit_or_only_its_offset(profile):
     doubtful = copy.deepcopy(profile)
     vars(doubtful.entries[0].misses[0])["offset"] -= 12
     hopeful, careful = (report_of(FASHION.pipe, {"profile": x, "psnr": near + 10})[1] for x in (profile, doubtful))
+    vars(doubtful.entries[0].misses[0])["offset"] += 40  # nothing would check such a hope
+    assert report_of(FASHION.pipe, {"profile": doubtful, "psnr": near + 10})[1].spent >= hopeful.spent - 0.1
     assert profile.budget < hopeful.spent < careful.spent and "only the profile's offset is used" in str(hopeful)
 
 

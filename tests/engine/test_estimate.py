@@ -95,4 +95,4 @@ def test_under_a_ceiling_that_binds_it_is_the_budget():
 
 
 def test_an_aim_above_the_rounding_computes_every_step():
-    assert "." in steered(55)[0] and "." not in steered(55, dtype=torch.bfloat16)[0]
+    assert "." in steered(60)[0] and "." not in steered(60, dtype=torch.bfloat16)[0]

@@ -165,7 +165,7 @@ class Search:
         )
         exact = Score.of("this profile", 1.0, [dict.fromkeys(dict(best.score.outputs), MAX_PSNR)] * len(self._scored))
         scores = exact, replace(best.score, method="the best fit"), *best.scores[1 + (not best.weights) :]
-        return Entry(self._setting, FULL * length, self._candidates.restarts, scores=scores, advice=(advice,))
+        return replace(best, passes=FULL * length, weights=(), scores=scores, notes=(), advice=(advice,))
 
     def _rank(self, budget: float, recipes: list[Recipe], reserved_rows: float) -> dict[Recipe, Entry]:
         """The different fits that these recipes give, best first."""

@@ -68,11 +68,12 @@ def run(options: argparse.Namespace) -> None:
         comparison = cfgcache.compare(
             pipe, options.prompts or {}, seed=seeds, perceptual=options.perceptual, **trials, **settings, **call
         )
-        files = [str(path) for path in comparison.save(sheet)]
+        files = [str(path) for path in (comparison.save(sheet) if comparison.drawable else ())]
 
     exact = comparison.rows[0]
     is_rounding = dtype.itemsize < 4 and exact.report.exact and exact.ours.max_difference > 0
     comparison.notes += notes + [DEMO_NOTE] * (options.model is None) + [HALF_NOTE] * is_rounding
     if options.json:
         return print(json.dumps(comparison.to_dict() | {"files": files}, indent=2))
-    print(comparison, f"Saved {(' and ' if len(files) < 3 else ', ').join(files)}", sep="\n")
+    saved = f"Saved {(' and ' if len(files) < 3 else ', ').join(files)}" if files else "It made nothing to draw."
+    print(comparison, saved, sep="\n")

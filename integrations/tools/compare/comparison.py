@@ -65,6 +65,10 @@ class Take:
         return [round(decibels(np.mean(10 ** (-batch / 10))), 1) for batch in batches]
 
     @property
+    def estimated_psnr(self) -> float | None:
+        return mean_psnr(self.estimates) if min(self.estimates, default=MAX_PSNR) < MAX_PSNR else None
+
+    @property
     def perceptual(self) -> float | None:
         return float(np.mean(self.distances)) if self.distances else None
 
@@ -110,10 +114,14 @@ class Comparison:
     rows: list[Row]  # the exact mode's first
     notes: list[str]
 
+    @property
+    def drawable(self) -> list[str]:
+        return [name for name, each in self.rows[0].outputs[self.stock].items() if each.frames(each) is not None]
+
     def save(self, path: str | os.PathLike[str]) -> list[Path]:
         """Draws each row's worst sample, and returns the files. Video also gets a .webp, and sound a .wav each."""
         stock, path = self.rows[0].outputs[self.stock], Path(path)
-        if not (drawn := [name for name, output in stock.items() if output.frames(output) is not None]):
+        if not (drawn := self.drawable):
             raise ValueError("only images, video and sound can be drawn, not latents or other numbers")
         sections = [(_title(row), self._columns(row, name)) for row in self.rows for name in drawn]
         files = save_sheet(sections, any(isinstance(output, Video) for output in stock.values()), path)
@@ -142,7 +150,7 @@ class Comparison:
 
         budgets = [
             {"budget": row.report.budget, "profile": row.report.profile, "spent": row.report.spent, **summary(row)}
-            | {"target_psnr": row.report.target_psnr, "estimated_psnr": mean_psnr(row.ours.estimates)}
+            | {"target_psnr": row.report.target_psnr, "estimated_psnr": row.ours.estimated_psnr}
             | {"fewer_steps": row.fewer and {"steps": row.fewer_steps, **scores(row.fewer)}}
             for row in self.rows[1:]
         ]
@@ -169,9 +177,10 @@ class Comparison:
         report = row.report
         passes = f"spent {report.spent:.3g}: {report.passes} passes run, {report.passes_predicted} predicted"
         details = [passes + f", {report.passes_shrunk} on the conditional branch alone" * bool(report.passes_shrunk)]
-        if min(estimates := row.ours.estimates, default=MAX_PSNR) < MAX_PSNR:
+        if row.ours.estimated_psnr is not None:
+            estimates = row.ours.estimates
             lowest = f", lowest {min(estimates):.1f}" * (len(estimates) > 1)
-            details.insert(0, f"its own estimate: {mean_psnr(estimates):.1f} dB{lowest}")
+            details.insert(0, f"its own estimate: {row.ours.estimated_psnr:.1f} dB{lowest}")
         if report.target_psnr:
             reached = sum(decibels(error) >= report.target_psnr for error in row.ours.errors)
             details.append(f"{reached} of {len(row.ours.errors)} reached the target")

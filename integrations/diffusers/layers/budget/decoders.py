@@ -13,12 +13,12 @@ PIXELS = -6.0  # latents that are the pixels, from -1 to 1
 # By scaling factor: Stable Diffusion's and SDXL's from `python -m benchmarks.decoders`, and the demo's from its calls.
 MEASURED = {0.18215: -10.0, 0.13025: -3.0, 1.36178: -13.5}
 UNKNOWN = -8.0  # midway
-WAVEFORM = 0.0  # over the sound's own power, which is taken to err as much as its latents of unit variance do
+WAVEFORM = 4.0  # over the sound's own power, on the one model of sound that was measured
 
 
 def destinations(pipe: Any, call: Arguments) -> list[Destination]:
     """Of each stream."""
-    is_latent = call.get("output_type") == "latent" or set(result_fields(pipe) or [""]) <= LATENT_FIELDS.keys()
+    is_latent = call.get("output_type") == "latent" or set(result_fields(pipe, call) or [""]) <= LATENT_FIELDS.keys()
     gains = {SOUND: WAVEFORM, VALUES: None}
     names = stream_names(pipe, call)
     return [Destination(name, None if is_latent else gains.get(name, _pixel_gain(pipe))) for name in names]

@@ -12,7 +12,7 @@ from cfgcache.budget.calibrated import Calibrated
 from cfgcache.budget.entry import Entry, Setting
 from cfgcache.budget.placement import computed_steps
 from cfgcache.budget.policy import FallsShort, MissesDiffer
-from cfgcache.budget.profile import estimate_offsets, find_entry
+from cfgcache.budget.profile import doubts, find_entry
 from cfgcache.budget.rule import Rule
 from cfgcache.budget.schedule import CONDITIONAL, MIN_COMPUTED_STEPS, SKIPPED, as_passes, computed_count
 from cfgcache.budget.target import MARGIN, PROFILE_MARGIN, Target
@@ -29,6 +29,7 @@ from .streams import Destination
 # With fewer full steps, predict="guidance" loses to a shorter run. The second is a share, for multistep solvers.
 GUIDANCE_STEPS, MULTISTEP_GUIDANCE = 10, 0.45
 SURE_STEPS = 6  # with fewer computed, a run of that many steps came closer to stock on some of the trained models
+FIT_SURPLUS = 3  # dB over a target's aim, besides what a fit gains, past which the rule gets there with fewer steps
 FEW_STEPS = "only {0} steps are computed, so a shorter run may be closer to stock; cfgcache.compare shows both"
 NOISE_WARNING = "the scheduler adds noise, so under a budget the result can differ much from stock's"
 
@@ -43,7 +44,7 @@ class Planner:
         self._pipe, self._context, self._is_by_hand, self._given = pipe, context, args is None, given
         self._arguments, options = named_arguments(pipe, args, keywords), context.options
         self._aim = options.psnr and float(options.psnr) + (PROFILE_MARGIN if options.profile else MARGIN)
-        self._offsets = estimate_offsets(options.profile) if options.profile else ()
+        self._offsets = doubts(options.profile) if options.profile else ()
         self._keywords = keywords
         self._is_withdrawn = False  # the profile's PSNR, for the whole call
         self._scale: Any = None
@@ -89,7 +90,6 @@ class Planner:
         self.withdraw_psnr()
         if isinstance(cause, FallsShort):
             return self._context.explain(str(cause))
-        self._offsets = tuple(min(each, 0) for each in self._offsets)  # a cause for doubt still holds, but no hope
         reason = f"the profile does not fit this call: {cause}"
         outcome = "running the default rule " + ("to the target" if self._aim else "at the profile's budget")
         if not isinstance(cause, MissesDiffer):
@@ -118,7 +118,7 @@ class Planner:
             return True
         if not entry.misses:
             self._context.explain("a target cannot use a profile from before estimates; calibrate again")
-        elif not entry.score.psnr - max(0, *(each.gain for each in entry.misses)) <= self._aim <= entry.score.psnr:
+        elif not 0 <= entry.score.psnr - self._aim <= FIT_SURPLUS + max(0, *(each.gain for each in entry.misses)):
             self._context.explain(
                 f"the profile's steps were fitted for {entry.score.psnr:.0f} dB and this target aims at "
                 f"{self._aim:.0f}, so only the profile's offset is used"
@@ -130,7 +130,7 @@ class Planner:
     def _target(self, loop: Loop, aim: float, index: int) -> Policy:
         length = len(loop.steps)
         if (affordable := self._context.options.ceiling * length) + 1e-6 < min(MIN_COMPUTED_STEPS, length):
-            self._context.overspend(f"a run of {length} steps needs {MIN_COMPUTED_STEPS} of them in full")
+            self._context.overspend(f"a run of {length} steps needs {min(MIN_COMPUTED_STEPS, length)} of them in full")
         target = Target(loop, aim, computed_count(affordable, length) - 1 - index, index)
         target.offsets = self._offsets
         return target

@@ -14,6 +14,7 @@ from ....common.fallback import Unsupported, as_unsupported
 from ....common.trees import tensors
 from ...batching import Arguments
 from ...branches import BRANCH_ADDED
+from ...signature import SOUND, VIDEO
 from .history import BranchHistory
 from .observer import SchedulerStep
 from .sampler import Sampler
@@ -48,6 +49,8 @@ class Streams:
             narrowest = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
             loop, gain = self._loop_of(scheduler, arguments, step.stream), self._destination(step.stream).gain
             self._gauges[step.stream] = Gauge(loop, self._count_samples(step.latents), gain, narrowest)
+            # A prompt does not say when things happen.
+            self._gauges[step.stream].is_open_ended |= self._destination(step.stream).name in (VIDEO, SOUND)
             self._device = step.latents.device
         if gauge := self._gauges.get(step.stream):
             gauge.is_open_ended |= step.restart == BRANCH_ADDED  # the layout was settled with no guidance
