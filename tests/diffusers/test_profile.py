@@ -37,6 +37,7 @@ def profile():
         ("version1.json", "FFFFF.F.", 47.42, 49.06),
         ("version1_per_branch.json", "FFFFFcFcF.c.", 45.77, 42.42),
         ("version2.json", "FFFFF.F.", 49.47, 50.25),
+        ("version3.json", "FFFFF.F.", 44.23, 48.4),
     ],
 )
 def test_a_released_file_still_gives_its_quality(file, passes, promised, got):

@@ -23,7 +23,9 @@ def resealed(change):
     return edit
 
 
-@pytest.mark.parametrize(("file", "predictor"), [("version1.json", "line"), ("version2.json", "curve")])
+@pytest.mark.parametrize(
+    ("file", "predictor"), [("version1.json", "line"), ("version2.json", "curve"), ("version3.json", "curves")]
+)
 def test_a_saved_profile_is_the_same_when_loaded(file, predictor, tmp_path):
     profile = Profile.load(RELEASED.with_name(file))
     assert profile.entries[0].predictor == predictor

@@ -20,7 +20,7 @@ THIS_RELEASE = pytest.mark.skipif(
 )
 # Of these, LongCat-Image and Kandinsky 6 are of supported families, and have cases in the fixtures.
 NOT_SWEPT = {
-    "audio stacks, whose encoders and projections have no tiny config here": "AceStep AudioLDM2 StableAudio{,3}",
+    "of no family; tests/tools/test_sound.py runs them, exact and under a budget": "AceStep AudioLDM2 StableAudio{,3}",
     "they need a working vision-language processor": "DreamLite{,Mobile} JoyImageEditPlus LongCatImage{,Edit}",
     "their configs or inputs need a recipe of their own": "BriaFibo2 Cosmos2_5_Transfer Kandinsky6TI2VA SanaWM",
     "stock raises TypeError, passing encode_prompt a keyword that it lacks": "EasyAnimateControl",

@@ -60,6 +60,8 @@ def test_an_audio_pipeline_takes_a_budget_a_profile_and_compare(name, tmp_path):
         list(budget["report"]["estimated_psnr_by_output"]) == list(dict(profile.entries[0].score.outputs)) == ["sound"]
     )
 
+    assert result.to_dict()["exact"]["psnr"] is None
+
     stock = case(**call)[0]
     with cfgcache.enable(case.pipe, budget=0.5):
         assert snr(case(**call)[0], stock) == pytest.approx(budget["outputs"]["sound"]["snr"], abs=0.01)
