@@ -137,7 +137,6 @@ def _usual(loop: Loop) -> _Tables:
     span, steps, middle = elapsed - elapsed[:, None], places - places[:, None], (levels + levels[:, None]) / 2
     logs = np.log([span.clip(0) + 1e-4, steps.clip(1), middle + 0.05, levels[0] - middle + 0.02])
     jumps, errors = (np.exp(scale + np.tensordot(exponents, logs, 1)) for scale, *exponents in (law.jump, law.error))
-    is_second_order = len(set(loop.levels)) < 0.75 * len(levels)
-    errors *= (steps > 1) * 10 ** ((SECOND_ORDER * is_second_order + law.unmended * (places == places[-1])) / 10)
+    errors *= (steps > 1) * 10 ** ((SECOND_ORDER * loop.is_second_order + law.unmended * (places == places[-1])) / 10)
     errors[0] *= 10 ** (law.first / 10)
     return _Tables(elapsed, jumps, errors)
