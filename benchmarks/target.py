@@ -64,18 +64,18 @@ class Trial:
         profile = self.profile if with_profile else None
         return self._outcome(f"{target} dB{' with a profile' * with_profile}", 1, psnr=target, profile=profile)
 
-    def in_hindsight(self, target: float, outcome: Outcome) -> int:
+    def in_hindsight(self, target: float, outcome: Outcome, tries: int) -> str:
         """The cheapest fixed budget that gets as many images there, by a walk from the target's own cost."""
 
         def is_as_good(count: int) -> bool:
             return count == STEPS or self.fixed(count).reaching(target) >= outcome.reaching(target)
 
-        count = round(outcome.steps)
-        while not is_as_good(count):
-            count += 1
-        while count > 2 and is_as_good(count - 1):
-            count -= 1
-        return count
+        start = round(outcome.steps)
+        way = -1 if is_as_good(start) else 1
+        for count in range(start + way, start + way * tries, way):
+            if is_as_good(count) != (way < 0):
+                return f"{count + (way < 0)} ({outcome.steps / (count + (way < 0)) - 1:+.0%})"
+        return f"{'at most' if way < 0 else 'over'} {start + way * (tries - 1)}"
 
     def _outcome(self, name: str, batch: int, **options: Any) -> Outcome:
         def measure() -> tuple[list[float], list[float], float]:
@@ -103,8 +103,7 @@ def target_row(trial: Trial, target: float, options: argparse.Namespace) -> dict
     row = {"Model": trial.subject.title, "Target": target, "Reach it": f"{ours.reaching(target):.0%}"}
     row["Steps"] = f"{ours.steps:.1f}"
     if options.hindsight:
-        fixed = trial.in_hindsight(target, ours)
-        row["Fixed, in hindsight"] = f"{fixed} ({ours.steps / fixed - 1:+.0%})"
+        row["Fixed, in hindsight"] = trial.in_hindsight(target, ours, options.hindsight)
     if options.profile:
         fitted = trial.steered(target, with_profile=True)
         row["With a profile"] = f"{fitted.reaching(target):.0%} at {fitted.steps:.1f}"
@@ -153,7 +152,7 @@ def main() -> None:
     add("--scheduler", help="one of the models' other schedulers")
     add("--dtype", default="float32")
     add("--device", default="cpu")
-    add("--hindsight", action=argparse.BooleanOptionalAction, default=True, help="find the cheapest fixed budgets")
+    add("--hindsight", type=int, default=4, help="fixed budgets to try for each target; 0 for none")
     add("--profile", action=argparse.BooleanOptionalAction, default=True, help="also run beside a profile")
     add("--figure", type=Path, help="draw estimate against truth; it needs matplotlib")
     options = parser.parse_args()

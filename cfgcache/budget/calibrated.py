@@ -13,7 +13,7 @@ from .schedule import SKIPPED, Loop, Step, segments
 from .solver import Solver, moved
 
 HORIZON = 0.17  # the time on `_clock` after which a line's slope counts by half
-CHECKS = (0.35, 0.6, 0.85)  # of the computed steps, after which the misses are read
+CHECKS = (0.4, 0.67, 0.9)  # of the computed steps, after which the misses are read
 MAX_DRIFT, SAMPLE_DRIFT = 3.5, 3.0  # dB by which misses may differ from the calibrated ones, and one sample's more
 
 
@@ -30,7 +30,8 @@ class Calibrated(Rule):
         if self._is_linear:
             self.memory = 2
         self.aim, self._misses, self._segments = aim, entry.misses, segments(entry.passes)
-        self._checks = {self._segments[int(share * len(self._segments))].start for share in CHECKS}
+        self._checks = {self._segments[int(share * (len(self._segments) - 1))].start for share in CHECKS}
+        self._departure: OffCourse | None = None
 
     def predict(self, history: History, step: Step) -> Values:
         if not self._is_linear or self.loop.noisy:
@@ -58,15 +59,20 @@ class Calibrated(Rule):
         for reading, calibrated in zip(read(), self._misses, strict=False):
             drift, limit = _drift(reading, calibrated.roughness), MAX_DRIFT + SAMPLE_DRIFT / len(reading.gain) ** 0.5
             if index in self._checks and drift > limit:
-                raise MissesDiffer(
+                self._departure = MissesDiffer(
                     "its predictions miss otherwise than the calibrated ones did, as they may after a LoRA, a "
                     "fine-tune or quantising, or with prompts of another kind"
                 )
             usual = usual_errors(reading.loop)
             ahead = sum(usual[gap.start, gap.stop] for gap in self._segments if gap.start >= index)
             forecast = reading.committed + reading.outlook * ahead
-            if self.aim and not forecast.max() <= 10 ** (-self.aim / 10):
-                raise FallsShort(f"from step {index + 1} on, the target needed more steps than the profile has")
+            if self.aim and not self._departure and not forecast.max() <= 10 ** (-self.aim / 10):
+                self._departure = FallsShort(f"after step {index}, the target needed more steps than the profile has")
+
+    def begin(self, index: int) -> None:
+        # A segment's move takes back what the rule's correction counted twice, so none is left half done.
+        if self._departure and self.passes[index] != SKIPPED:
+            raise self._departure
 
     def check(self, index: int, restart: str | None) -> None:
         if restart and index not in self.restarts:

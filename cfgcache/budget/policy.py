@@ -67,7 +67,10 @@ class Policy:
         return result
 
     def steer(self, index: int, read: Read) -> None:
-        """Called between a computed step and the next. It may change the later `passes`, or raise `OffCourse`."""
+        """Called between a computed step and the next. It may change the later `passes`."""
+
+    def begin(self, index: int) -> None:
+        """Called after that, as each step but the first begins. It may raise `OffCourse`."""
 
     def check(self, index: int, restart: str | None) -> None:
         """Called as each step ends, with the reason if its history was lost. It may raise `OffCourse`."""

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import cfgcache
-from cfgcache.budget import gauge
+from cfgcache.budget import calibrated, gauge
+from cfgcache.budget.schedule import segments
 from tests.fixtures import composed_pipelines as composed
 from tests.fixtures import joint_pipelines as joint
 from tests.fixtures import language
@@ -252,6 +253,17 @@ def test_beside_a_profile_a_target_takes_its_fit_or_only_its_offset(profile):
     vars(doubtful.entries[0].misses[0])["offset"] += 40  # nothing would check such a hope
     assert report_of(FASHION.pipe, {"profile": doubtful, "psnr": near + 10})[1].spent >= hopeful.spent - 0.1
     assert profile.budget < hopeful.spent < careful.spent and "only the profile's offset is used" in str(hopeful)
+
+
+@slow
+@pytest.mark.filterwarnings("ignore:cfgcache is running the default rule")
+def test_a_fit_is_left_only_where_a_segment_ends(profile, monkeypatch):
+    monkeypatch.setattr(calibrated, "MAX_DRIFT", -9)
+    images, report = report_of(FASHION.pipe, {"profile": profile}, 8)
+    passes = profile.entries[0].passes
+    after_check = segments(passes)[3].start + 1
+    assert report.expected_psnr is None and report.steps[:after_check] == passes[:after_check]
+    assert each_psnr(images, drawn(FASHION.pipe, 8)).min() > 25  # 18 if it is left a segment sooner, half done
 
 
 @slow

@@ -185,7 +185,8 @@ class Budget(Layer):
     def _open_step(self, policy: Policy) -> None:
         """Decide what it computes, now that every scheduler has taken the last one."""
         if self._kind_before == FULL:
-            self._on_course(partial(policy.steer, self._index - 1, self._loops[-1].read))
+            policy.steer(self._index - 1, self._loops[-1].read)
+        self._on_course(partial(policy.begin, self._index))
         needs = policy.needs if self._has_restarted else 1  # the passes were placed for an unbroken run
         is_ready = all(len(each.computed) >= needs for each in self._histories.values() if not each.spec.is_controlnet)
         kind = self._ahead[:1] if is_ready and self._policy else FULL
