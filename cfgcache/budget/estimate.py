@@ -37,6 +37,8 @@ class Usual(NamedTuple):
 SMOOTH = Usual(PowerLaw(-5.54, 1.99, 0.95, -3.72, -4.11), PowerLaw(-7.23, 4.91, 0.07, -2.81, -4.45), 1, 4.9, 8.5)
 NOISY = Usual(PowerLaw(1.41, 0.71, 0, -0.1, -0.65), PowerLaw(1.28, 2.7, 0, 2.42, -1.3), 1.5, 0, 0)
 SECOND_ORDER = 6.2  # dB more error, where a solver takes two steps at each noise level
+MULTISTEP = 3.0  # and where its step reads earlier outputs
+SOLVER_MARGIN = 4.0  # dB more against a target's aim with either, since more images then stray
 LOOP_ROUNDING, DECODER_ROUNDING = 0.3, 0.06  # squared errors, over the dtype's squared epsilon
 ROUNDING_WEIGHT = 0.3  # against an aim: rounding varies little among images, so it needs 5 dB less margin
 CAUTION = 6.0  # dB of roughness to expect at the start, since no later step makes up for a gap that was too wide
@@ -97,17 +99,26 @@ class Reading:
         before_restart = [not gap.is_mended and gap.stop < length for gap in self.gaps]
         decibels = law.power * self.roughness + law.unmended * np.array(before_restart)
         total = 10 ** (decibels / 10) @ np.array([usual[gap.start, gap.stop] for gap in self.gaps])
-        return self.gain * total
+        return self._gain_of_misses * total
 
     @property
     def committed(self) -> np.ndarray:
         """What counts against a target's aim, if any step is or will be predicted."""
-        return self.missed + ROUNDING_WEIGHT * self.rounding
+        return self._margin * self.missed + ROUNDING_WEIGHT * self.rounding
 
     @property
     def outlook(self) -> np.ndarray:
-        """The output's squared error for each unit of `usual_errors` that is yet to come."""
-        return self.gain * 10 ** (_law(self.loop).power * self.average(self.roughness, before=CAUTION) / 10)
+        """What will count against a target's aim, for each unit of `usual_errors` that is yet to come."""
+        trend = _law(self.loop).power * self.average(self.roughness, before=CAUTION)
+        return self._margin * self._gain_of_misses * 10 ** (trend / 10)
+
+    @property
+    def _gain_of_misses(self) -> np.ndarray:
+        return self.gain * 10 ** (MULTISTEP * (self.loop.response is not None and not self.loop.is_second_order) / 10)
+
+    @property
+    def _margin(self) -> float:
+        return 10 ** (SOLVER_MARGIN * (self.loop.response is not None) / 10)
 
     def psnr(self) -> np.ndarray:
         if not self.has_predicted:

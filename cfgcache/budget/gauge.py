@@ -10,7 +10,6 @@ from .schedule import Loop, Step
 
 POINTS = 2**14  # of each sample
 OPEN_ENDED = 8.0  # dB more error, where no prompt pins the image down
-MULTISTEP = 3.0  # dB more error, where a solver's step also reads earlier outputs
 MOST_MEASURED = 4096  # values in a sample's latents. A larger image is taken to be open-ended too.
 
 
@@ -56,8 +55,7 @@ class Gauge:
         jumps = np.ones((self._samples, len(gaps)))
         jumps[:, [gap.is_mended for gap in gaps]] = squares[:, : len(self._jumps)] / velocity.shape[1]
         gain = 1 / squares[:, -1].clip(1e-12) if self._gain is None else np.full(self._samples, 10 ** (self._gain / 10))
-        is_multistep = self._loop.response is not None and not self._loop.is_second_order
-        gain = gain * 10 ** ((OPEN_ENDED * self.is_open_ended + MULTISTEP * is_multistep - offset) / 10)
+        gain = gain * 10 ** ((OPEN_ENDED * self.is_open_ended - offset) / 10)
         return Reading(self._loop, tuple(gaps), jumps, gain, self._gain is not None, self._dtype)
 
     def _points(self, tensor: Tensor) -> Tensor:

@@ -13,7 +13,6 @@ from .schedule import FULL, Loop, as_passes
 
 MARGIN = 8.0  # dB above the target, since the truth scatters about the estimate
 PROFILE_MARGIN = 10.0  # and a profile's offset was measured on few samples
-SOLVER_MARGIN = 4.0  # dB more where a solver reads earlier outputs, since more images then stray
 # Where the error so far has used up what is allowed, a whole loop may add this share of it. To add none costs far more.
 LEEWAY = 0.2
 LEAST_STEPS = 6  # computed, or half of a short loop; the estimate was not fitted on fewer
@@ -28,7 +27,7 @@ class Target(Rule):
     def __init__(self, loop: Loop, aim: float, most: int, start: int = 0) -> None:
         """`most` steps may be computed after step `start`."""
         super().__init__(loop, FULL * len(loop.steps), is_fixed=False)
-        self.aim, self._most, self._start = aim + SOLVER_MARGIN * (loop.response is not None), most, start
+        self.aim, self._most, self._start = aim, most, start
         self._least = min(LEAST_STEPS, len(loop.steps) // 2 + 1) - 1 - start
 
     def steer(self, index: int, read: Read) -> None:

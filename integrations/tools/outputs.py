@@ -11,7 +11,17 @@ from torch import Tensor
 
 from ..common.trees import map_tensors
 from ..diffusers.batching import Arguments
-from ..diffusers.signature import FIELDS, IMAGES, LATENT_FIELDS, SOUND, VALUES, VIDEO, result_fields, stream_names
+from ..diffusers.signature import (
+    FIELDS,
+    IMAGES,
+    LATENT_FIELDS,
+    SOUND,
+    VALUES,
+    VIDEO,
+    call_defaults,
+    result_fields,
+    stream_names,
+)
 from . import sound
 
 SPECTROGRAM = 256  # columns at most
@@ -88,7 +98,8 @@ def check_outputs(pipe: Any, arguments: Arguments) -> None:
         return
     if not (FIELDS | LATENT_FIELDS).keys() & fields:
         raise ValueError(_cannot_score(pipe, fields))
-    is_decoded = any(FIELDS.get(field) == SOUND for field in fields) and SOUND in stream_names(pipe, arguments)
+    given = call_defaults(pipe) | arguments
+    is_decoded = any(FIELDS.get(field) == SOUND for field in fields) and SOUND in stream_names(pipe, given)
     if is_decoded and arguments.get("output_type") != "latent":
         sound.sampling_rate(pipe)
 
