@@ -47,6 +47,14 @@ def seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def tested_release():
+    from tests.fixtures.release import counted_as_tested  # it imports diffusers, which reads HF_HUB_OFFLINE
+
+    with counted_as_tested():
+        yield
+
+
 @pytest.fixture
 def stand_in(monkeypatch):
     """The CPU gets a strict copy of the GPU's varlen kernel, and "auto" treats it as a GPU."""

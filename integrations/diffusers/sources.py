@@ -13,7 +13,7 @@ TESTED = Path(__file__).with_name("tested_sources.txt")
 
 def is_tested(kind: type) -> bool:
     """Other libraries' classes are for `obstacles` to judge."""
-    return not kind.__module__.startswith("diffusers.") or source_key(kind, entry_of(kind)) in _tested()
+    return not kind.__module__.startswith("diffusers.") or source_key(kind, entry_of(kind)) in tested_keys()
 
 
 def entry_of(kind: Any) -> Any:
@@ -46,5 +46,5 @@ def _is_installed(function: Any) -> bool:
 
 
 @functools.cache
-def _tested() -> frozenset[str]:
+def tested_keys() -> frozenset[str]:
     return frozenset(TESTED.read_text().split())

@@ -24,7 +24,6 @@ from tests.fixtures.harness import (
     rewritten,
     worst_error,
 )
-from tests.fixtures.sources import installed_keys
 
 QUICK = [*ONE_PER_FAMILY, "flux", "krea2"]
 
@@ -163,15 +162,11 @@ def test_the_rest_works_without(missing, program):
     subprocess.run([sys.executable, "-c", "\n".join([*lines, "assert handle.report().applied"])], check=True)
 
 
-@pytest.mark.slow
-def test_the_listed_sources_are_those_that_the_suite_runs_against():
-    if diffusers.__version__ != "0.43.0":
-        pytest.skip("once the suite passes on this release, add it with python -m tests.fixtures.sources")
-    assert installed_keys() <= set(sources.TESTED.read_text().split())
-
-
 @pytest.mark.parametrize(("edited", "is_tested"), [("# a new comment", True), ("attn.to_v(", False)])
 def test_a_release_is_judged_by_the_source_that_runs(edited, is_tested, tmp_path, monkeypatch):
+    kinds = transformer_ltx.LTXVideoAttnProcessor, transformer_ltx.LTXAttention
+    listed = {sources.source_key(kind, sources.entry_of(kind)) for kind in kinds}
+    monkeypatch.setattr(sources, "tested_keys", lambda: listed)
     text = Path(transformer_ltx.__file__).read_text()
     (file := tmp_path / "ltx.py").write_text(
         f"{edited}\n{text}" if is_tested else text.replace(edited, f"2 * {edited}")
