@@ -19,6 +19,7 @@ from tests.fixtures.harness import (
     STAGED,
     assert_exact,
     build,
+    noise_in_fp32,
     predictions,
     rewritten,
     worst_error,
@@ -52,29 +53,23 @@ def test_fp32_is_stock_with_less_work(name, device):
         assert count_flops(case) < stock_flops
 
 
-@pytest.fixture
-def noise_in_fp32(monkeypatch):
-    """One seed then gives one noise in every dtype."""
-    stock = torch.randn
-    monkeypatch.setattr(torch, "randn", lambda *args, dtype=None, **kwargs: stock(*args, **kwargs).to(dtype))
-
-
 def assert_as_close_to_fp32_as_stock(case, device, backend):
-    stock = predictions(case.to(device, torch.bfloat16))
-    with cfgcache.enable(case.pipe, backend=backend, strict=True) as handle:
-        ours = predictions(case)
-    truth = predictions(case.to(device, torch.float32))
+    with noise_in_fp32():
+        stock = predictions(case.to(device, torch.bfloat16))
+        with cfgcache.enable(case.pipe, backend=backend, strict=True) as handle:
+            ours = predictions(case)
+        truth = predictions(case.to(device, torch.float32))
     assert worst_error(ours, truth) <= 1.5 * worst_error(stock, truth)
     return handle.report()
 
 
 @pytest.mark.parametrize("name", [*ONE_PER_FAMILY, *JOINT, *STAGED, "sd", "wan-image", "flux", "chroma"])
-def test_bf16(name, device, noise_in_fp32):
+def test_bf16(name, device):
     assert assert_as_close_to_fp32_as_stock(build(name), device, "auto").applied
 
 
 @pytest.mark.parametrize("name", [*ONE_PER_FAMILY, *JOINT, "sd", "wan-image"])
-def test_bf16_on_the_fused_kernel(name, fused_device, noise_in_fp32):
+def test_bf16_on_the_fused_kernel(name, fused_device):
     report = assert_as_close_to_fp32_as_stock(build(name), fused_device, "fused")
     assert list(report.attention_calls) == ["fused"]
 

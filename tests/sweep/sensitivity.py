@@ -23,7 +23,7 @@ def _first_prediction(case, **changes):
 
     @functools.wraps(scheduler.step)
     def step(self, prediction, *args, **kwargs):
-        seen.append(prediction.double())
+        seen.append(prediction.cpu().double())
         raise _Enough
 
     with mock.patch.object(scheduler, "step", step), contextlib.suppress(_Enough):
