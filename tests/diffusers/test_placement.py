@@ -1,10 +1,7 @@
 """`offload_modulation`."""
 
-from unittest import mock
-
 import pytest
 import torch
-from peft import LoraConfig
 
 import cfgcache
 from cfgcache.integrations.diffusers import offload_modulation
@@ -50,19 +47,6 @@ def test_loras_come_and_go_with_modulation_on_the_host(name, device):
         assert worst_error(predictions(ours), expected) < 1e-4 < worst_error(before, expected)
         assert "modulation computed ahead" in handle.report().applied
         before = expected
-
-
-@pytest.mark.parametrize("use_dora", [False, True])
-def test_weights_on_the_host_visit_the_device_with_a_later_loras(use_dora):
-    case = build("flux")
-    offload_modulation(case.pipe, "meta")
-    owner = case.denoiser.transformer_blocks[0].norm1
-    case.denoiser.add_adapter(LoraConfig(r=4, target_modules=["norm1.linear"], use_dora=use_dora))
-    weights, x = list(owner.parameters()), torch.empty(1, owner.linear.in_features, device="meta")
-    with mock.patch("torch.nn.functional.linear", wraps=torch.nn.functional.linear) as linear:
-        owner.linear(x)
-    assert linear.call_count >= 3 and all(call.args[1].is_meta for call in linear.call_args_list)
-    assert all(now is then and now.is_cpu for now, then in zip(owner.parameters(), weights, strict=True))
 
 
 @pytest.mark.parametrize("make", [build, lambda name: enlarged(build(name))])

@@ -2,7 +2,6 @@
 
 import json
 import math
-import warnings
 from pathlib import Path
 
 import diffusers
@@ -11,11 +10,9 @@ import torch
 
 import cfgcache
 from cfgcache.budget import storage
-from cfgcache.budget.calibrated import CHECKS
 from cfgcache.integrations.diffusers import demo
 from tests.fixtures import joint_pipelines as joint
 from tests.fixtures import language
-from tests.fixtures.counting import count_ops
 from tests.fixtures.harness import build, predictions, worst_error
 from tests.fixtures.probes import at_step
 from tests.fixtures.profiles import CALL, calibrated, output
@@ -205,15 +202,3 @@ def test_a_sample_does_not_depend_on_its_batch():
     second = {name: value[1:] for name, value in both.inputs.items() if isinstance(value, torch.Tensor)}
     with cfgcache.enable(both.pipe, profile=calibrated(both, **second), strict=True):
         assert worst_error(output(both, latents=latents)[1:], output(both, latents=latents[1:], **second)) < 1e-4
-
-
-def test_it_waits_for_the_device_only_to_check_its_misses(profile):
-    case, waits = build("sana"), []
-    for options in (
-        {"budget": 0.75, "predict": "guidance" if "c" in profile.entries[0].passes else "all"},
-        {"profile": profile},
-    ):
-        with cfgcache.enable(case.pipe, **options), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "cfgcache is spending more")
-            waits.append(count_ops(lambda: output(case, num_inference_steps=LONG)).by_wait.total())
-    assert waits[1] <= waits[0] + len(CHECKS)

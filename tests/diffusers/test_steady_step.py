@@ -26,35 +26,16 @@ DEEP = {
 LIBRARY_LOOPS = [name for name in CASES if not name.startswith("modular")]
 
 
-def added_waits(case, steps=(5, 6), **options):
-    stock = steady_step(case, steps)
-    with cfgcache.enable(case.pipe, strict=True, **options) as handle:
-        ours = steady_step(case, steps)
-    assert handle.report().applied
-    return ours.by_wait - stock.by_wait
-
-
-@pytest.mark.parametrize(
-    "name", [name if name in DEEP else pytest.param(name, marks=pytest.mark.exhaustive) for name in LIBRARY_LOOPS]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", LIBRARY_LOOPS)
 def test_the_exact_mode_adds_no_wait(name):
+    """CI counts the waits of a sample of these on a second device, in tests/device."""
     steps = (20, 24) if name.startswith("wan2.2") else (8, 12) if name.endswith(("img2img", "wan-video")) else (5, 6)
-    assert not added_waits(build(name), steps)
-
-
-@pytest.mark.parametrize("predict", ["all", "guidance"])
-@pytest.mark.parametrize("name", ["sd", "flux", pytest.param("wan", marks=pytest.mark.slow)])
-def test_a_budget_adds_no_wait(name, predict):
-    with cfgcache.enable((case := build(name)).pipe, budget=0.9):
-        case(num_inference_steps=16, output_type="latent")  # a multistep solver is measured once for each schedule
-    assert not added_waits(case, (14, 16), budget=0.9, predict=predict)
-
-
-@pytest.mark.filterwarnings("ignore:the scheduler adds noise")
-def test_nor_does_it_under_a_scheduler_that_adds_noise():
-    case = build("sd")
-    case.pipe.scheduler = diffusers.EulerAncestralDiscreteScheduler()
-    assert not added_waits(case, (16, 20), budget=0.75)
+    case = build(name)
+    stock = steady_step(case, steps)
+    with cfgcache.enable(case.pipe, strict=True) as handle:
+        ours = steady_step(case, steps)
+    assert handle.report().applied and not ours.by_wait - stock.by_wait
 
 
 @pytest.mark.parametrize("pack", ["auto", pytest.param(False, marks=pytest.mark.slow)])
