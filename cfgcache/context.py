@@ -3,6 +3,7 @@
 import inspect
 import math
 import os
+import reprlib
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -23,6 +24,15 @@ from .distributed import check_group
 from .report import FallbackError, FallbackWarning, Report
 
 PREDICTIONS = ("all", "guidance")
+MAX_COUNT = 2**31 - 1  # of steps, tokens or runs; a larger one would overflow far from where it was given
+
+
+def is_finite(value: Any) -> bool:
+    """Returns whether it is a number that a float can hold."""
+    try:
+        return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    except OverflowError:
+        return False
 
 
 @dataclass(frozen=True)
@@ -53,19 +63,18 @@ class Options:
         if isinstance(self.budget, bool) or not isinstance(self.budget, Real):
             raise TypeError(f"budget must be a number, got {self.budget!r}")
         if not 0 < self.budget <= 1:
-            raise ValueError(f"budget must be above 0 and at most 1, got {self.budget!r}")
+            raise ValueError(f"budget must be above 0 and at most 1, got {reprlib.repr(self.budget)}")
         if self.predict not in PREDICTIONS:
             raise ValueError(f'predict must be "all" or "guidance", got {self.predict!r}')
-        is_number = isinstance(self.psnr, Real) and not isinstance(self.psnr, bool)
-        if self.psnr is not None and not (is_number and 0 < self.psnr < math.inf):
-            raise ValueError(f"psnr must be a finite number of dB above 0, or None, got {self.psnr!r}")
+        if self.psnr is not None and not (is_finite(self.psnr) and self.psnr > 0):
+            raise ValueError(f"psnr must be a finite number of dB above 0, or None, got {reprlib.repr(self.psnr)}")
         if self.psnr and self.predict != "all":
             raise ValueError('psnr chooses which whole steps to predict; leave out predict="guidance"')
         for name, value in (("pack", self.pack), ("tables", self.tables)):
             if not isinstance(value, bool) and value != "auto":
                 raise ValueError(f'{name} must be "auto", True or False, got {value!r}')
-        if self.page_size is not None:
-            as_count(self.page_size, "page_size", least=1)
+        if self.page_size is not None and as_count(self.page_size, "page_size", least=1) > MAX_COUNT:
+            raise ValueError(f"page_size must be at most {MAX_COUNT}, got {reprlib.repr(self.page_size)}")
         if self.cache_salt is not None and not (isinstance(self.cache_salt, str) and self.cache_salt):
             raise ValueError("cache_salt must be a string that is not empty, or None")
         if self.on_report is not None and (not callable(self.on_report) or inspect.iscoroutinefunction(self.on_report)):
@@ -87,8 +96,17 @@ class Options:
         return is_per_branch(self.profile) if self.profile else self.budget < 1 and self.predict == "guidance"
 
     def changed(self, **changes: Any) -> "Options":
-        """With keywords of `enable`. A budget takes the place of a profile, and a profile that of a budget."""
-        kept = None if "budget" in changes else self.profile
+        """Returns these options with keywords of `enable` applied.
+
+        A budget takes the place of a profile, and a profile that of a budget. A budget of 1 asks for stock's result,
+        so it also ends a target that is not given with it. A budget of None ends only an earlier budget.
+        """
+        budget = changes.get("budget")
+        if is_finite(budget) and budget == 1:
+            changes.setdefault("psnr", None)
+        if budget is None and "budget" in changes:
+            changes["budget"] = 1.0
+        kept = self.profile if budget is None else None
         if (profile := changes.get("profile", kept)) is not None:
             if changes.get("budget", 1) != 1 or changes.get("predict", "all") != "all":
                 raise ValueError("a profile sets the budget and what is predicted; leave out budget and predict")

@@ -87,7 +87,10 @@ class Handle:
 
     @contextmanager
     def options(self, **changes: Any) -> Iterator[None]:
-        """Override keywords of `enable` inside the block, and in the tasks and `to_thread` calls that it starts."""
+        """Override keywords of `enable` inside the block, and in the tasks and `to_thread` calls that it starts.
+
+        `budget=1` predicts nothing, whichever budget, `psnr` or profile was enabled.
+        """
         options = self._current_options().changed(**changes)  # raises on a bad one
         if changes.get("profile") is not None:
             changes["profile"] = options.profile  # read once
@@ -124,7 +127,12 @@ class Handle:
         self.disable()
 
     def _check_enabled(self, target: Any) -> None:
-        if target is not None and _handles.get(_resolve(target)[1]) is self:
+        if target is None:
+            raise RuntimeError(
+                f"this handle's {self._name} has been freed, since a handle does not keep it alive; "
+                "hold it in a variable of your own, and pass that to enable"
+            )
+        if _handles.get(_resolve(target)[1]) is self:
             return
         if target is self._target():
             raise RuntimeError("this handle has been disabled, or replaced by a later enable")
@@ -132,9 +140,11 @@ class Handle:
 
     def _check_fits_any(self, options: Options) -> None:
         """The others' calls then run the default rule, and say why."""
-        targets = (target for target, handle in list(_handles.items()) if handle is self)
+        targets = [target for target, handle in list(_handles.items()) if handle is self]
+        if not targets and self._target() is None:
+            self._check_enabled(None)
         if options.profile and not any(_denoisers(target) == _fitted_for(options.profile) for target in targets):
-            check_profile(self._target(), options)
+            check_profile(targets[0] if targets else self._target(), options)
 
     def _attach(self, target: Any) -> None:
         integration, target = _resolve(target)
@@ -196,7 +206,7 @@ def enable(
     backend: str = "auto",
     strict: bool = False,
     psnr: float | None = None,
-    budget: float = 1.0,
+    budget: float | None = None,
     predict: str = "all",
     pack: bool | str = "auto",
     page_size: int | None = None,

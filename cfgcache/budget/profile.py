@@ -40,13 +40,14 @@ class Profile:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As JSON. The file is replaced whole or not at all."""
-        storage.write(self.entries, Path(path))
+        storage.write(self.entries, _as_path(path))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Profile":
         """Raises `ValueError` for anything but a profile as it was saved."""
+        file = _as_path(path)
         try:
-            return cls(_checked(storage.read(Path(path))), Path(path).name)
+            return cls(_checked(storage.read(file)), file.name)
         except ValueError as error:
             raise ValueError(f"cannot use the profile {path}: {error}") from None
 
@@ -87,6 +88,12 @@ def doubts(profile: Profile) -> tuple[float, ...]:
 
 def is_per_branch(profile: Profile) -> bool:
     return any(CONDITIONAL in entry.passes for entry in profile.entries)
+
+
+def _as_path(path: str | os.PathLike[str]) -> Path:
+    if not os.fspath(path):  # `Path` would take it for the current folder
+        raise ValueError("a profile's path must not be empty; name a file, such as profile.json")
+    return Path(path)
 
 
 def _checked(entries: tuple[Entry, ...]) -> tuple[Entry, ...]:

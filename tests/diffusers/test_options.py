@@ -1,11 +1,14 @@
 """Whose options a call gets, and whose report a caller reads."""
 
 import asyncio
+import gc
 
 import pytest
+import torch
 
 import cfgcache
 from tests.fixtures.harness import build
+from tests.fixtures.profiles import calibrated
 
 STEPS = {"num_inference_steps": 20, "output_type": "latent"}
 
@@ -84,3 +87,80 @@ def test_a_task_does_not_overwrite_its_parents_report(served):
     case(**STEPS)
     asyncio.run(asyncio.to_thread(case, num_inference_steps=2))
     assert handle.report().passes == 20
+
+
+@pytest.fixture(scope="module")
+def profile():
+    return calibrated(build("sana", num_layers=1), runs=8)
+
+
+def asked(handle, **changes):
+    """The budget, the target and whether there is a profile, for a call under these options."""
+    with handle.options(**changes), handle.run():
+        pass
+    report = handle.report()
+    return report.budget, report.target_psnr, report.profile is not None
+
+
+@pytest.mark.parametrize("lossy", [("psnr",), ("profile",), ("psnr", "profile"), ("psnr", "budget")])
+def test_a_budget_of_one_is_exact_for_one_request(lossy, profile):
+    case, values = build("sana", num_layers=1), {"psnr": 30, "profile": profile, "budget": 0.5}
+    with cfgcache.enable(case.pipe):
+        expected = case(**STEPS)
+    with cfgcache.enable(case.pipe, **{name: values[name] for name in lossy}) as handle, handle.options(budget=1):
+        assert torch.equal(case(**STEPS), expected) and handle.report().exact
+
+
+@pytest.mark.filterwarnings("ignore::cfgcache.FallbackWarning")  # the blocks hold no loop
+@pytest.mark.parametrize(
+    ("enabled", "changes", "expected"),
+    [
+        ({"psnr": 30, "budget": 1}, {}, (1, 30)),
+        ({"psnr": 40, "budget": 0.5}, {"psnr": 30, "budget": 1}, (1, 30)),
+        ({"psnr": 30}, {"budget": 0.5}, (0.5, 30)),
+        ({"psnr": 30}, {"budget": 1}, (1, None)),
+        ({"budget": None}, {}, (1, None)),
+        ({"budget": 0.5}, {"budget": None}, (1, None)),
+        ({"psnr": 30, "budget": 0.5}, {"budget": None}, (1, 30)),
+    ],
+)
+def test_how_a_budget_and_a_target_combine(enabled, changes, expected):
+    case = build("sana", num_layers=1)
+    with cfgcache.enable(case.pipe, **enabled) as handle:
+        assert asked(handle, **changes) == (*expected, False)
+
+
+@pytest.mark.filterwarnings("ignore::cfgcache.FallbackWarning")
+def test_no_budget_leaves_a_profile_in_place(profile):
+    case = build("sana", num_layers=1)
+    with cfgcache.enable(case.pipe, profile=profile, budget=None) as handle:
+        assert asked(handle) == asked(handle, budget=None) == (profile.budget, None, True)
+
+
+@pytest.mark.parametrize("budget", [None, [None]])
+def test_compare_takes_no_budget(budget):
+    case = build("sana", num_layers=1)
+    result = cfgcache.compare(case.pipe, case.inputs, budget=budget, psnr=budget, profile=budget, rounds=1)
+    assert not result.to_dict()["budgets"]
+
+
+@pytest.mark.parametrize("bad", [{"psnr": 10**400}, {"budget": 10**400}, {"page_size": 10**400}, {"profile": ""}])
+def test_a_bad_keyword_is_refused_at_once_and_by_name(served, bad):
+    (case, handle), cause = served, f"{next(iter(bad))}.* must"
+    with pytest.raises(ValueError, match=cause) as caught:
+        cfgcache.enable(case.pipe, **bad)
+    with pytest.raises(ValueError, match=cause), handle.options(**bad):
+        pass
+    assert len(str(caught.value)) < 200
+
+
+def test_a_handle_says_that_its_pipeline_is_gone(profile):
+    handle, added = cfgcache.enable(build("sana").pipe), build("sana")
+    gc.collect()
+    cause = "SanaPipeline has been freed"
+    with pytest.raises(RuntimeError, match=cause), handle.run():
+        pass
+    with pytest.raises(RuntimeError, match=cause):
+        handle.add(added.pipe)
+    with pytest.raises(RuntimeError, match=cause), handle.options(profile=profile):
+        pass
