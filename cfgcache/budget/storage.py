@@ -5,10 +5,10 @@ import hashlib
 import json
 import math
 import re
-import uuid
 from pathlib import Path
 from typing import Any
 
+from ..files import replace_files
 from .entry import Entry
 
 FORMAT, VERSION = "cfgcache profile", 3
@@ -27,15 +27,7 @@ def write(entries: tuple[Entry, ...], path: Path) -> None:
     text = re.sub(r"\[\n[-+\d.e,\s]+\]", lambda numbers: json.dumps(json.loads(numbers[0])), text)  # on one line
     if len(text) >= MAX_BYTES:
         raise ValueError(f"the profile is over the limit of {MAX_BYTES:,} bytes; save fewer entries in one file")
-    path = path.resolve()
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        draft.write_text(text + "\n", encoding="utf-8")
-        draft.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None  # not the draft's name
-    finally:
-        draft.unlink(missing_ok=True)
+    replace_files({path: f"{text}\n".encode()})
 
 
 def read(path: Path) -> tuple[Entry, ...]:

@@ -2,8 +2,10 @@
 
 import argparse
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+import reprlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,29 +13,30 @@ import torch
 from PIL import Image, ImageOps
 
 from cfgcache.cli import CommandError, pick_device
-from cfgcache.context import Options
+from cfgcache.context import MAX_COUNT, Options
 from cfgcache.report import first_line
 
 from . import demo
 
 DEMO_STEPS = 40  # under a budget; its default of 20 leaves few steps to compute
+SEEDS = range(-(2**63), 2**64)  # that torch takes
 LENGTHS = ("audio_end_in_s", "audio_length_in_s", "audio_duration", "audio_duration_s", "duration")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", metavar="HUB_ID_OR_FOLDER", help="default: the bundled demo")
-    add("--lora", action="append", default=[], metavar="HUB_ID_OR_FILE", help="may be repeated")
-    add("--scheduler", metavar="NAME", help="another of diffusers' schedulers, such as DDIM or UniPC")
+    add("--model", type=name, metavar="HUB_ID_OR_FOLDER", help="default: the bundled demo")
+    add("--lora", action="append", default=[], type=name, metavar="HUB_ID_OR_FILE", help="may be repeated")
+    add("--scheduler", type=name, metavar="NAME", help="another of diffusers' schedulers, such as DDIM or UniPC")
     add("--offload", nargs="?", const="model", type=_offload, metavar="sequential", help="keep weights on the CPU")
     add("--dtype", choices=["float32", "float16", "bfloat16"], help="default: half for a --model on CUDA, else float32")
-    add("--device", help="default: the accelerator, if there is one")
+    add("--device", type=name, help="default: the accelerator, if there is one")
     add("--negative-prompt", metavar="TEXT")
-    add("--image", action="append", default=[], type=Path, metavar="FILE", help="an input image; may be repeated")
+    add("--image", action="append", default=[], type=file, metavar="FILE", help="an input image; may be repeated")
     add("--frames", type=positive, help="for video pipelines")
     add("--seconds", type=seconds, help="for audio pipelines")
-    add("--scale", type=float, help="the guidance scale")
-    add("--seed", type=int, default=0)
+    add("--scale", type=finite, help="the guidance scale")
+    add("--seed", type=seed, default=0)
 
 
 def budget(text: str) -> float:
@@ -51,15 +54,41 @@ def psnr(text: str) -> float | None:
 
 
 def positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
-    return int(text)
+    return _whole(text, 1, MAX_COUNT)
+
+
+def seed(text: str) -> int:
+    return _whole(text, SEEDS.start, SEEDS.stop - 1)
+
+
+def _whole(text: str, least: int, most: int) -> int:
+    with suppress(ValueError):
+        if least <= int(text) <= most:
+            return int(text)
+    raise argparse.ArgumentTypeError(f"expected a whole number from {least} to {most}, got {reprlib.repr(text)}")
+
+
+def finite(text: str) -> float:
+    with suppress(ValueError):
+        if math.isfinite(float(text)):
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a finite number, got {reprlib.repr(text)}")
 
 
 def seconds(text: str) -> float:
-    if not 0 < float(text) < math.inf:
+    if finite(text) <= 0:
         raise argparse.ArgumentTypeError(f"expected a number above 0, got {text!r}")
     return float(text)
+
+
+def name(text: str) -> str:
+    if not text.strip():  # as a shell's variable that is not set leaves it
+        raise argparse.ArgumentTypeError("expected a name, got an empty string")
+    return text
+
+
+def file(text: str) -> Path:
+    return Path(name(text))
 
 
 def size(text: str) -> tuple[int, int]:
@@ -78,6 +107,8 @@ def check_input(options: argparse.Namespace, prompts: list[str], sizes: list[Any
     for text in texts:
         if any("\ud800" <= character <= "\udfff" for character in text):  # how Python keeps undecodable bytes
             raise CommandError(f"the prompt {text!a} is not valid text in this terminal's encoding")
+    for source in filter(None, [options.model, *options.lora]):
+        _check_source(source)
     if options.model is not None:
         return
     if unknown := list(dict.fromkeys(demo.unknown_words(" ".join(texts)))):
@@ -89,9 +120,29 @@ def check_input(options: argparse.Namespace, prompts: list[str], sizes: list[Any
         )
 
 
-def check_folder(path: Path) -> None:
-    if not path.parent.is_dir():
-        raise CommandError(f"cannot write {path}: there is no folder {path.parent}")
+def _check_source(source: str) -> None:
+    """Refuses a path that is missing. The libraries would look for it on the Hub."""
+    from huggingface_hub.utils import validate_repo_id
+
+    if os.path.exists(source):
+        return
+    try:
+        validate_repo_id(source)
+    except ValueError:
+        raise CommandError(f"cannot load {source}: there is no such file or folder, and it is not a Hub id") from None
+
+
+def check_output(path: Path, content: str, inputs: Sequence[Path]) -> None:
+    """Refuses, before a long run, a file that could not be written after it, or that is one of the run's inputs."""
+    target = Path(os.path.realpath(path))
+    folder = target.parent if os.path.islink(path) else path.parent
+    with as_command_error():
+        if not folder.is_dir():
+            raise CommandError(f"cannot write {path}: there is no folder {folder}")
+        if (target.exists() and not target.is_file()) or str(target) in map(os.path.realpath, inputs):
+            raise CommandError(f"--out must name a file for {content}, and not a folder or an input; got {path}")
+    if not os.access(folder, os.W_OK):
+        raise CommandError(f"cannot write {path}: the folder {folder} is read-only")
 
 
 def open_image(path: Path) -> Image.Image:

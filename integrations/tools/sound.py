@@ -1,8 +1,8 @@
 """Sound's rate, its log-mel spectrogram and its file. Waveforms are [channels, samples], from -1 to 1."""
 
+import io
 import wave
 from operator import attrgetter
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,9 @@ def audible(decibels: np.ndarray, stock: np.ndarray) -> np.ndarray:
     return np.maximum((decibels - stock.max()) / RANGE + 1, 0)
 
 
-def save_wav(waveform: np.ndarray, rate: int, path: Path) -> None:
-    with wave.open(str(path), "wb") as file:
+def as_wav(waveform: np.ndarray, rate: int) -> bytes:
+    content = io.BytesIO()
+    with wave.open(content, "wb") as file:
         file.setparams((len(waveform), 2, rate, 0, "NONE", ""))
         file.writeframes((waveform.T.clip(-1, 1) * 32767).round().astype(np.int16).tobytes())
+    return content.getvalue()

@@ -19,6 +19,7 @@ from ..common.trees import map_tensors
 from ..diffusers import internals, pipeline
 from ..diffusers.batching import Arguments
 from ..diffusers.signature import call_defaults
+from .flags import SEEDS
 from .outputs import Outputs, check_outputs, read_outputs
 
 
@@ -30,7 +31,7 @@ class Sample:
     def __post_init__(self) -> None:
         if isinstance(self.seed, bool) or not isinstance(self.seed, Integral):
             raise TypeError(f"seed must be a whole number, got {self.seed!r}")
-        if not -(2**63) <= self.seed < 2**64:
+        if int(self.seed) not in SEEDS:
             raise ValueError(f"seed must fit in 64 bits, got {self.seed}")
         self.seed = int(self.seed)
 

@@ -8,6 +8,7 @@ import pytest
 
 from cfgcache import Profile
 from cfgcache.budget import storage
+from tests.engine.disks import full_disk
 
 RELEASED = Path(__file__).parents[1] / "fixtures" / "version1.json"
 
@@ -79,16 +80,10 @@ def test_a_damaged_file_is_refused_with_the_cause(damage, cause, tmp_path):
         Profile.load(tmp_path / "a.json")
 
 
-def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+def test_a_failed_save_leaves_the_old_file(tmp_path):
     profile, path = Profile.load(RELEASED), tmp_path / "a.json"
     path.write_text("old")
-
-    def fill_the_disk(self, text, **_):
-        self.write_bytes(text[:100].encode())
-        raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr(Path, "write_text", fill_the_disk)
-    with pytest.raises(OSError, match=r"No space.*a\.json"):
+    with pytest.raises(OSError, match=r"a\.json"), full_disk():
         profile.save(path)
     assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]
 
@@ -105,3 +100,9 @@ def test_merging():
         Profile.merge([profile, changed(denoisers=("Other",))])
     with pytest.raises(ValueError, match="1 to 32 entries, not 33"):
         Profile.merge(changed(latents=(size,)) for size in range(33))
+
+
+def test_an_empty_path_is_refused():
+    for use in (Profile.load, Profile.load(RELEASED).save):
+        with pytest.raises(ValueError, match="profile's path must not be empty"):
+            use("")

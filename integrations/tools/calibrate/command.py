@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import os
 import warnings
 from pathlib import Path
 from typing import Any
@@ -32,7 +31,8 @@ DEMO_NOTE = "The demo model is tiny, and its PSNR is not a real model's. Calibra
 def configure(parser: argparse.ArgumentParser) -> None:
     add, goal = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     limits = f"{MIN_SAMPLES} to {MAX_SAMPLES}"
-    add("prompts", nargs="?", type=Path, help=f"a UTF-8 file of {limits} prompts, one a line (default: a built-in set)")
+    source = f"a UTF-8 file of {limits} prompts, one a line (default: a built-in set)"
+    add("prompts", nargs="?", type=flags.file, help=source)
     goal("--budget", type=flags.budget, metavar="SHARE", help=f"the cost to keep to (default: {DEFAULT_BUDGET})")
     goal("--psnr", type=float, metavar="DB", help="the mean quality to reach, at the lowest cost")
     runs = f"default: {RUNS_AT_BUDGET}, or {RUNS_AT_PSNR} for --psnr"
@@ -40,7 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--steps", action="append", type=flags.positive, help="denoising steps; repeat it for an entry each")
     add("--size", action="append", type=flags.size, metavar="WxH", help="as 1024x768 or 1024; may be repeated too")
     flags.add_flags(parser)
-    add("--out", type=Path, default=Path("profile.json"), metavar="FILE", help="default: profile.json")
+    add("--out", type=flags.file, default=Path("profile.json"), metavar="FILE", help="default: profile.json")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -55,7 +55,7 @@ def run(options: argparse.Namespace) -> None:
     if len(settings) > MAX_ENTRIES:
         raise CommandError(f"a profile holds {MAX_ENTRIES} pairs of a size and a step count, got {len(settings)}")
     flags.check_input(options, texts or [], sizes)
-    _check_output(options.out, options.prompts)
+    flags.check_output(options.out, "the profile", [*filter(None, [options.prompts]), *options.image])
     images = [flags.open_image(path) for path in options.image]
     pipe = load_pipeline(options, *flags.placement(options))
     if texts and not flags.takes_prompt(pipe):
@@ -76,11 +76,3 @@ def run(options: argparse.Namespace) -> None:
     )
     if options.model is None:
         print(DEMO_NOTE)
-
-
-def _check_output(path: Path, prompts: Path | None) -> None:
-    flags.check_folder(path)
-    if path.is_dir() or (prompts and path.resolve() == prompts.resolve()):
-        raise CommandError(f"--out must name a file for the profile, such as model.json, got {path}")
-    if not os.access(path.parent, os.W_OK):
-        raise CommandError(f"cannot write {path}: the folder {path.parent} is read-only")

@@ -1,8 +1,11 @@
 """What `calibrate` takes. The command checks it before it imports diffusers."""
 
 import math
+import reprlib
 from numbers import Integral, Real
 from typing import Any
+
+from cfgcache.context import MAX_COUNT, is_finite
 
 MIN_SAMPLES, MAX_SAMPLES = 4, 256
 RUNS_AT_BUDGET, RUNS_AT_PSNR = 8, 24  # of stock: what calibrating may cost by default, and at the least
@@ -18,8 +21,9 @@ def check_goal(budget: Any, psnr: Any) -> None:
     name, value, limit = ("budget", budget, 1) if psnr is None else ("psnr", psnr, math.inf)
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    if not 0 < float(value) < limit:
-        raise ValueError(f"{name} must be above 0 and {'below 1' if psnr is None else 'finite'}, got {value!r}")
+    if not (is_finite(value) and 0 < float(value) < limit):
+        bound = "below 1" if psnr is None else "finite"
+        raise ValueError(f"{name} must be above 0 and {bound}, got {reprlib.repr(value)}")
 
 
 def checked_runs(runs: Any, budget: float | None) -> float:
@@ -30,6 +34,8 @@ def checked_runs(runs: Any, budget: float | None) -> float:
         raise ValueError(
             f"calibrating for a {'psnr' if budget is None else 'budget'} takes {least} runs or more, got {runs}"
         )
+    if runs is not None and int(runs) > MAX_COUNT:
+        raise ValueError(f"runs must be at most {MAX_COUNT}, got {reprlib.repr(runs)}")
     return least if runs is None else int(runs)
 
 

@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("prompts", nargs="*", metavar="PROMPT", help="one or more; none for an unconditional pipeline")
     add("--psnr", nargs="+", type=flags.psnr, default=[], metavar="DB", help="also try these targets")
     add("--budget", nargs="+", type=flags.budget, default=[], metavar="SHARE", help="also try these")
-    add("--profile", action="append", default=[], type=Path, metavar="FILE", help="also try this one, from calibrate")
+    add("--profile", action="append", default=[], type=flags.file, metavar="FILE", help="also try this calibrated one")
     add("--steps", "--tokens", type=flags.positive, help="denoising steps, or a language model's new tokens")
     add("--size", type=flags.size, metavar="WxH", help="as 1024x768, or one number for a square")
     flags.add_flags(parser)
@@ -37,7 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--predict", choices=PREDICTIONS, default="all", help="what a budget predicts (default: all)")
     add("--rounds", type=flags.positive, default=2, help="runs of each; the fastest counts (default: 2)")
     add("--perceptual", action="store_true", help=f"also give a perceptual distance; it downloads {MODEL}")
-    add("--out", type=Path, metavar="FILE", help="the sheet (default: compare.png)")
+    add("--out", type=flags.file, metavar="FILE", help="the sheet (default: compare.png)")
     add("--json", action="store_true", help="print JSON in place of the table")
 
 
@@ -48,7 +48,6 @@ def run(options: argparse.Namespace) -> None:
         check_name(sheet)
         for path in options.profile:  # before a model is loaded
             cfgcache.Profile.load(path)
-    flags.check_folder(sheet)
     images = [flags.open_image(path) for path in options.image]
     device, dtype = flags.placement(options)
     settings = {"backend": options.backend, "predict": options.predict, "kv_bits": options.kv_bits}
@@ -57,6 +56,7 @@ def run(options: argparse.Namespace) -> None:
         warnings.filterwarnings("ignore", "cfgcache is ", FallbackWarning)  # the reports give these reasons
         if options.model is not None and language.is_language_model(options.model):
             return language.run(options, device, dtype, settings)
+        flags.check_output(sheet, "the sheet", options.image)  # a language model needs none
         pipe = load_pipeline(options, device, dtype)
         if bool(options.prompts) != flags.takes_prompt(pipe):
             raise CommandError(f"{type(pipe).__name__} {'does not take' if options.prompts else 'needs'} a prompt")
@@ -68,12 +68,14 @@ def run(options: argparse.Namespace) -> None:
         comparison = cfgcache.compare(
             pipe, options.prompts or {}, seed=seeds, perceptual=options.perceptual, **trials, **settings, **call
         )
-        files = [str(path) for path in (comparison.save(sheet) if comparison.drawable else ())]
 
     exact = comparison.rows[0]
     is_rounding = dtype.itemsize < 4 and exact.report.exact and exact.ours.max_difference > 0
     comparison.notes += notes + [DEMO_NOTE] * (options.model is None) + [HALF_NOTE] * is_rounding
+    if not options.json:
+        print(comparison)  # first, so that a failed save does not lose the figures
+    with flags.as_command_error():
+        files = [str(path) for path in (comparison.save(sheet) if comparison.drawable else ())]
     if options.json:
         return print(json.dumps(comparison.to_dict() | {"files": files}, indent=2))
-    saved = f"Saved {(' and ' if len(files) < 3 else ', ').join(files)}" if files else "It made nothing to draw."
-    print(comparison, saved, sep="\n")
+    print(f"Saved {(' and ' if len(files) < 3 else ', ').join(files)}" if files else "It made nothing to draw.")

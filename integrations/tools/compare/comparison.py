@@ -10,11 +10,12 @@ import numpy as np
 from cfgcache.budget.psnr import MAX_PSNR, decibels, mean_psnr
 from cfgcache.cli import table
 from cfgcache.context import Options
+from cfgcache.files import replace_files
 from cfgcache.report import Report
 
 from ..outputs import Outputs, Sound, Video
-from ..sound import save_wav
-from .sheet import GAIN, Column, save_sheet
+from ..sound import as_wav
+from .sheet import GAIN, Column, sheet_files
 
 SLACK = 0.02  # by which a run may pass its budget and keep its name
 HOW_TO_READ = "PSNR is closeness to stock: over 40 dB looks the same, at 30 fine details move, under 25 objects may."
@@ -119,18 +120,22 @@ class Comparison:
         return [name for name, each in self.rows[0].outputs[self.stock].items() if each.frames(each) is not None]
 
     def save(self, path: str | os.PathLike[str]) -> list[Path]:
-        """Draws each row's worst sample, and returns the files. Video also gets a .webp, and sound a .wav each."""
+        """Draws each row's worst sample, and returns the files. Video also gets a .webp, and sound a .wav each.
+
+        If one cannot be written, every earlier file stays as it was.
+        """
         stock, path = self.rows[0].outputs[self.stock], Path(path)
         if not (drawn := self.drawable):
             raise ValueError("only images, video and sound can be drawn, not latents or other numbers")
         sections = [(_title(row), self._columns(row, name)) for row in self.rows for name in drawn]
-        files = save_sheet(sections, any(isinstance(output, Video) for output in stock.values()), path)
+        files = sheet_files(sections, any(isinstance(output, Video) for output in stock.values()), path)
         for number, row in enumerate(self.rows, 1):
             for label, outputs in zip(("stock", "cfgcache", "fewer-steps"), row.outputs.values(), strict=False):
                 for clips in (output for output in outputs.values() if isinstance(output, Sound)):
-                    files.append(path.with_name(f"{path.stem}.{number}.{label}.wav"))
-                    save_wav(np.concatenate(clips.values.numpy(), 1), clips.rate, files[-1])
-        return files
+                    wav = path.with_name(f"{path.stem}.{number}.{label}.wav")
+                    files[wav] = as_wav(np.concatenate(clips.values.numpy(), 1), clips.rate)
+        replace_files(files)
+        return list(files)
 
     def speedup(self, take: Take) -> float:
         return self.stock.seconds / take.seconds

@@ -1,5 +1,6 @@
 """The labelled image sheet, and for a video the same as an animation."""
 
+import io
 import textwrap
 import unicodedata
 from collections.abc import Sequence
@@ -35,21 +36,33 @@ class Column(NamedTuple):
 def check_name(path: Path) -> None:
     if Image.registered_extensions().get(path.suffix.lower()) not in Image.SAVE or path.is_dir():
         raise ValueError(f"the sheet's path must name an image file, such as sheet.png, got {path}")
+    try:
+        _encoded(Image.new("RGB", (16, 16)), path)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"a {path.suffix} file cannot hold a colour image ({error}); name a .png") from error
 
 
-def save_sheet(sections: list[tuple[str, list[Column]]], is_video: bool, path: Path) -> list[Path]:
-    """Each section has a title and its columns."""
+def sheet_files(sections: list[tuple[str, list[Column]]], is_video: bool, path: Path) -> dict[Path, bytes]:
+    """Returns the content of the sheet and of its animation, by path. Each section has a title and its columns."""
     check_name(path)
     count = max(len(columns[0].frames) for _, columns in sections)
-    moves = count > 1 and is_video
-    files = [] if moves and path.suffix.lower() in ANIMATED else [path]
-    if files:
-        _draw(sections, np.linspace(0, 1, min(count, MAX_FRAMES)).tolist(), None).save(path)
+    moves, files = count > 1 and is_video, {}
+    if not (moves and path.suffix.lower() in ANIMATED):
+        files[path] = _encoded(_draw(sections, np.linspace(0, 1, min(count, MAX_FRAMES)).tolist(), None), path)
     if moves:
-        files.append(path.with_suffix(ANIMATED[0]) if files else path)
+        animation = path.with_suffix(ANIMATED[0]) if files else path
         first, *rest = (_draw(sections, [time], MAX_MOVING_TILE) for time in np.linspace(0, 1, count))
-        first.save(files[-1], save_all=True, append_images=rest, duration=FRAME_MILLISECONDS, loop=0, lossless=True)
+        files[animation] = _encoded(
+            first, animation, save_all=True, append_images=rest, duration=FRAME_MILLISECONDS, loop=0, lossless=True
+        )
     return files
+
+
+def _encoded(image: Image.Image, path: Path, **settings: Any) -> bytes:
+    content = io.BytesIO()
+    content.name = path.name  # Pillow takes the format from it
+    image.save(content, **settings)
+    return content.getvalue()
 
 
 def _draw(sections: list[tuple[str, list[Column]]], times: Sequence[float], widest: int | None) -> Image.Image:

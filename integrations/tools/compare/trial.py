@@ -38,9 +38,9 @@ def compare(
     if isinstance(rounds, bool) or not isinstance(rounds, int) or rounds < 1:
         raise ValueError(f"rounds must be a whole number above 0, got {rounds!r}")
     exact = Options(**settings)
-    lossy = {f"psnr {each.psnr:g}": each for each in (exact.changed(psnr=target) for target in _listed(psnr))}
-    lossy |= {f"budget {each.budget:g}": each for each in (exact.changed(budget=share) for share in _listed(budget))}
-    for source in _listed(profile):
+    lossy = {f"psnr {each.psnr:g}": each for each in (exact.changed(psnr=target) for target in _given(psnr))}
+    lossy |= {f"budget {each.budget:g}": each for each in (exact.changed(budget=share) for share in _given(budget))}
+    for source in _given(profile):
         check_profile(pipe, options := exact.changed(profile=source))
         assert options.profile
         name = options.profile.name if isinstance(source, (str, os.PathLike)) else "profile"
@@ -57,6 +57,8 @@ def compare(
 
     if not isinstance(perceptual, (bool, str)):
         raise TypeError(f"perceptual must be True, False or the name of a DINOv2 model, got {perceptual!r}")
+    if perceptual == "":
+        raise ValueError("perceptual must not be an empty string; give True, or the name of a DINOv2 model")
     if perceptual and any(x.get("output_type") == "latent" or stream_names(pipe, x)[0] == SOUND for x in calls):
         raise ValueError("a perceptual distance is for images and videos, not for latents or sound")
     judge = Perceptual(MODEL if perceptual is True else perceptual) if perceptual else None
@@ -75,6 +77,11 @@ def compare(
 def _listed(value: Any) -> list[Any]:
     is_several = isinstance(value, (Sequence, np.ndarray)) and not isinstance(value, (str, bytes))
     return list(value) if is_several else [value] * (value is not None)
+
+
+def _given(value: Any) -> list[Any]:
+    """Returns the settings to try. None asks for the exact mode, which always has a row."""
+    return [each for each in _listed(value) if each is not None]
 
 
 def _fitted_arguments(profile: Profile, given: Arguments) -> Arguments:
