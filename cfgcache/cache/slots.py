@@ -1,5 +1,7 @@
 """What the static and the paged cache share: their interface, and its checks."""
 
+import heapq
+import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
@@ -29,6 +31,7 @@ class SlotCache(ABC):
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
         self._lengths: dict[int, int] = {}
+        self._freed: list[int] = []  # a heap of the numbers that were given out and came back
 
     @staticmethod
     def bytes_per_token(
@@ -65,14 +68,17 @@ class SlotCache(ABC):
 
     def allocate(self) -> int:
         """Open an empty sequence, and return its number: the lowest that is free."""
-        sequence = next(number for number in range(len(self._lengths) + 1) if number not in self._lengths)
+        sequence = self._freed[0] if self._freed else len(self._lengths)
         self._open(sequence)
+        if self._freed:
+            heapq.heappop(self._freed)
         self._lengths[sequence] = 0
         return sequence
 
     def free(self, sequence: int) -> None:
         self.crop(sequence, 0)
         del self._lengths[sequence]
+        heapq.heappush(self._freed, int(sequence))
 
     def reset(self) -> None:
         """Free every sequence."""
@@ -117,7 +123,8 @@ class SlotCache(ABC):
 
     def _length(self, sequence: int) -> int:
         if sequence not in self._lengths:
-            raise ValueError(f"sequence {sequence!r} is not allocated; these are: {sorted(self._lengths)}")
+            allocated = reprlib.repr(sorted(self._lengths))
+            raise ValueError(f"sequence {sequence!r} is not allocated; these are: {allocated}")
         return self._lengths[sequence]
 
     def _update(self, lengths: Mapping[int, int]) -> None:

@@ -1,5 +1,6 @@
 """The static and the paged cache."""
 
+import sys
 from collections import Counter
 
 import pytest
@@ -225,3 +226,56 @@ def test_a_decode_step_compiles_once(window, device):
     stale, _ = cache.decode(), cache.reset()
     with pytest.raises(RuntimeError, match="has changed since"):
         stale.attend(1, q, k[:4], v[:4])
+
+
+def lines_run(work):
+    """The lines of Python that it runs, which no other load on the machine changes."""
+    count, earlier = 0, sys.gettrace()
+
+    def trace(*_):
+        nonlocal count
+        count += 1
+        return trace
+
+    sys.settrace(trace)
+    try:
+        work()
+    finally:
+        sys.settrace(earlier)
+    return count
+
+
+@pytest.mark.parametrize("make", [lambda n: StaticCache(*SHAPE, [4] * n), lambda n: PagedCache(*SHAPE, 2 * n, 2)])
+def test_the_work_is_linear_in_the_sequences(make):
+    def serve(count):
+        cache = make(count)
+        sequences = [cache.allocate() for _ in range(count)]
+        cache.extend(dict.fromkeys(sequences, 1))
+        for sequence in sequences[1:]:
+            cache.copy({sequence: 0})
+            cache.extend({sequence: 2})
+            cache.crop(sequence, 1)
+            cache.free(sequence)
+            assert cache.allocate() == sequence
+        cache.grow(1)
+        cache.reset()
+
+    serve(2)  # for what is imported at first use
+    assert lines_run(lambda: serve(200)) < 4.1 * lines_run(lambda: serve(50))
+
+
+@each_cache
+def test_the_lowest_free_number_is_given_first(make):
+    cache = make()
+    for sequence in [cache.allocate() for _ in range(3)][::-2]:
+        cache.free(sequence)
+    assert [cache.allocate() for _ in range(3)] == [0, 2, 3]
+
+
+def test_an_error_does_not_list_every_sequence():
+    cache = PagedCache(*SHAPE, 1)
+    for _ in range(1000):
+        cache.allocate()
+    with pytest.raises(ValueError, match="sequence 1000 is not allocated") as caught:
+        cache.free(1000)
+    assert len(str(caught.value)) < 100
