@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 MIN_COMPUTED_STEPS = 2  # one to start from, and one to see what was missed
+MAX_PLANNED_STEPS = 1200  # the curve and the placement need memory that grows with the square of a loop's steps
 
 # A loop's passes are a string, with one of these for each step.
 FULL, CONDITIONAL, SKIPPED = "F", "c", "."

@@ -6,7 +6,7 @@ from typing import Any
 
 from cfgcache.patching import unpatched
 
-from ..diffusers.layers.budget.sampler import is_flow
+from ..diffusers.layers.budget.sampler import is_flow, own_config
 from ..diffusers.spec import parameter_names
 
 SOLVERS = {"UniPC": "UniPCMultistepScheduler", "DPM++": "DPMSolverMultistepScheduler"}
@@ -23,12 +23,13 @@ def scheduler_like(own: Any, name: str) -> Any:
         raise ValueError(f"{name!r} is not one of diffusers' schedulers" + f"; try {', '.join(found)}" * bool(found))
     kind, settings = getattr(diffusers, found[0]), {}
     takes = inspect.signature(kind.__init__).parameters
-    shift = own.config.get("flow_shift" if own.config.get("use_flow_sigmas") else "shift", 1.0)
-    if is_flow(own) and "use_flow_sigmas" in takes:
+    config = own_config(own)
+    flows, shift = is_flow(own, config), config.get("flow_shift" if config.get("use_flow_sigmas") else "shift", 1.0)
+    if flows and "use_flow_sigmas" in takes:
         settings = {"use_flow_sigmas": True, "prediction_type": "flow_prediction", "flow_shift": shift}
-    elif is_flow(own) and "shift" in takes:
+    elif flows and "shift" in takes:
         settings = {"shift": shift}
-    elif is_flow(own) or ("beta_schedule" in takes) != ("beta_schedule" in own.config):
+    elif flows or ("beta_schedule" in takes) != ("beta_schedule" in config):
         raise ValueError(f"{kind.__name__} cannot follow the noise schedule of {type(own).__name__}")
     return kind.from_config(own.config, **settings)
 

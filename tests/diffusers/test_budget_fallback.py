@@ -2,12 +2,14 @@
 
 import diffusers
 import pytest
+import torch
 from diffusers.hooks import FirstBlockCacheConfig
 
 import cfgcache
 from tests.fixtures import joint_pipelines as joint
 from tests.fixtures.harness import build, worst_error
 from tests.fixtures.probes import NOT_EXACT, budgeted, frozen, stock, wrapped
+from tests.fixtures.profiles import calibrated, output
 
 pytestmark = pytest.mark.filterwarnings(NOT_EXACT)
 
@@ -124,3 +126,48 @@ def test_perturbed_attention_is_not_shrunk():
     case.pipe = diffusers.StableDiffusionPAGPipeline(**case.pipe.components, requires_safety_checker=False)
     assert_spends_all(case, "may count on having every branch", 0.75, "guidance", pag_scale=3.0)
     assert budgeted(case, pag_scale=3.0)[1].spent == 0.5
+
+
+def test_a_loop_past_the_limit_runs_every_pass(monkeypatch):
+    monkeypatch.setattr("cfgcache.integrations.diffusers.layers.budget.sampler.MAX_PLANNED_STEPS", 3)
+    assert_spends_all(joint.sd3(), "the loop has 4 steps, and at most 3", num_inference_steps=4)
+
+
+def euler_case(**inherited):
+    case = build("sd")
+    case.pipe.scheduler = diffusers.EulerDiscreteScheduler.from_config({"steps_offset": 1} | inherited)
+    return case
+
+
+def test_an_inherited_setting_changes_neither_the_image_nor_which_profile_fits():
+    fresh, inheriting = euler_case(), euler_case(algorithm_type="sde-dpmsolver++")
+    assert worst_error(*(budgeted(case, num_inference_steps=12)[0] for case in (inheriting, fresh))) == 0
+    profile = calibrated(euler_case(algorithm_type="dpmsolver++"), runs=8)
+    with cfgcache.enable(fresh.pipe, profile=profile, strict=True) as handle:
+        handle.add(inheriting.pipe)
+        assert torch.equal(output(inheriting), output(fresh))
+
+
+@pytest.mark.parametrize("inherited", [{"algorithm_type": "sde-dpmsolver++"}, {"use_flow_sigmas": True}])
+def test_a_profile_that_was_fitted_under_an_inherited_setting_gives_the_same_image(inherited, monkeypatch):
+    case = euler_case(**inherited)
+
+    def drawn():
+        with cfgcache.enable(case.pipe, profile=profile, strict=True):
+            return output(case)
+
+    with monkeypatch.context() as patch:  # as the release that took every key for the scheduler's own
+        for module in ("sampler", "setting"):
+            path = f"cfgcache.integrations.diffusers.layers.budget.{module}.own_config"
+            patch.setattr(path, lambda scheduler: dict(scheduler.config))
+        profile = calibrated(case, runs=8)
+        expected = drawn()
+    assert torch.equal(drawn(), expected)
+
+
+@pytest.mark.filterwarnings("ignore:the scheduler adds noise")
+def test_kdpm2_ancestral_gets_a_budget():
+    case = build("sd")
+    settings = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
+    case.pipe.scheduler = diffusers.KDPM2AncestralDiscreteScheduler(**settings, timestep_spacing="leading")
+    assert budgeted(case, num_inference_steps=10)[1].spent == 9 / 19

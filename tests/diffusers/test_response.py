@@ -11,6 +11,7 @@ from cfgcache.budget.curve import output_mix
 from cfgcache.integrations.common.fallback import Unsupported
 from cfgcache.integrations.diffusers.layers.budget.response import measure_response
 from cfgcache.integrations.diffusers.layers.budget.sampler import Sampler
+from cfgcache.integrations.tools.schedulers import scheduler_like
 
 FLOW = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": 3.0}
 SOLVERS = [
@@ -94,3 +95,69 @@ def test_the_last_step_ends_where_the_scheduler_does(ends_clean):
     power = scheduler.final_alpha_cumprod.item()
     end = (1 - power) ** 0.5 / ((1 - power) ** 0.5 + power**0.5)
     assert loop.steps[-1].noise_level - loop.steps[-1].size == pytest.approx(end, abs=1e-6)
+
+
+def described(scheduler):
+    scheduler.set_timesteps(12)
+    sampler = Sampler(None, scheduler, {"timestep": scheduler.timesteps[0]}, None)
+    return sampler.loop(conditioned=True), sampler.multistep
+
+
+@pytest.mark.parametrize("name", ["EulerDiscrete", "DDIM", "UniPCMultistep", "FlowMatchEulerDiscrete", "PNDM"])
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"algorithm_type": "sde-dpmsolver++"},
+        {"use_flow_sigmas": True},
+        {"solver_order": 3},
+        {"stochastic_sampling": True},
+        {"invert_sigmas": True},
+    ],
+    ids=lambda setting: next(iter(setting)),
+)
+def test_a_setting_counts_only_for_a_scheduler_that_reads_it(name, setting):
+    kind = getattr(diffusers, f"{name}Scheduler")
+    is_read = setting.keys() <= kind().config.keys()
+    assert described(kind.from_config(setting)) == described(kind(**setting) if is_read else kind())
+
+
+def test_another_scheduler_follows_the_settings_that_the_models_own_reads():
+    own = diffusers.FlowMatchEulerDiscreteScheduler.from_config(FLOW | {"shift": 5.0})
+    assert scheduler_like(own, "UniPC").config.flow_shift == 5.0
+
+
+def test_a_subclass_reads_its_bases_settings():
+    class Mine(diffusers.DPMSolverMultistepScheduler):
+        def __init__(self):
+            super().__init__(algorithm_type="sde-dpmsolver++")
+
+    assert described(Mine())[0].noisy
+
+
+@pytest.mark.parametrize("name", ["KDPM2AncestralDiscrete", "KDPM2Discrete"])
+@pytest.mark.parametrize("spacing", ["linspace", "leading", "trailing"])
+@pytest.mark.parametrize("karras", [False, True])
+def test_a_level_that_rises_by_rounding_is_held(name, spacing, karras):
+    betas = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
+    for steps in (4, 20, 50):
+        _, loop = started(name, betas | {"timestep_spacing": spacing, "use_karras_sigmas": karras}, steps)
+        assert len(loop.steps) == 2 * steps - 1 and min(step.size for step in loop.steps) >= 0
+
+
+@pytest.mark.parametrize("name", ["DDIM", "FlowMatchEulerDiscrete"])
+def test_a_level_that_truly_rises_is_refused(name):
+    scheduler, _ = started(name, {})
+    scheduler.timesteps[3] = scheduler.timesteps[2] + 1
+    if hasattr(scheduler, "sigmas"):
+        scheduler.sigmas[3] = scheduler.sigmas[2] + 0.001
+    with pytest.raises(Unsupported, match="do not fall"):
+        Sampler(None, scheduler, {"timestep": scheduler.timesteps[0]}, None)
+
+
+@pytest.mark.parametrize(("name", "settings"), [("FlowMatchEulerDiscrete", {}), ("UniPCMultistep", FLOW)])
+def test_a_loop_past_the_limit_is_refused_before_it_is_measured(name, settings, monkeypatch):
+    measured = []
+    monkeypatch.setattr(f"{Sampler.__module__}.measure_response", lambda *arguments: measured.append(arguments))
+    with pytest.raises(Unsupported, match="has 1,201 steps, and at most 1,200"):
+        started(name, settings, 1201)
+    assert not measured and len(started(name, settings, 1200)[1].steps) == 1200

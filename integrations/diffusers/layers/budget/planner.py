@@ -22,8 +22,8 @@ from ...batching import Arguments
 from ...internals import modular_blocks
 from .decoders import destinations
 from .history import BranchHistory
-from .sampler import Sampler
-from .setting import named_arguments, read_setting
+from .sampler import Sampler, own_config
+from .setting import inherited_settings, named_arguments, read_setting
 from .streams import Destination
 
 # With fewer full steps, predict="guidance" loses to a shorter run. The second is a share, for multistep solvers.
@@ -51,7 +51,10 @@ class Planner:
 
     def sampler(self, scheduler: Any, arguments: Arguments) -> Sampler:
         pipe = None if self._is_by_hand else self._pipe  # by hand, its step count is an earlier call's
-        sampler = Sampler(pipe, scheduler, arguments, self._arguments.get("denoising_end"))
+        read = partial(Sampler, pipe, scheduler, arguments, self._arguments.get("denoising_end"))
+        sampler, profile = read(), self._context.options.profile
+        if profile and (inherited := inherited_settings(profile, sampler)):
+            sampler = read(own_config(scheduler) | inherited)
         sound = vars(self._pipe).get("audio_scheduler", scheduler)
         if sound is not scheduler and (times := getattr(sound, "timesteps", None)) is not None:
             sampler.second = Sampler(None, sound, {"timestep": times[0]}, None)

@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from diffusers import SchedulerMixin
 from torch import Tensor, nn
 
+from cfgcache.budget import Profile
 from cfgcache.budget.entry import Setting
 
 from ....common.modules import library_class
 from ...batching import Arguments
 from ...families import specs_of
 from ...signature import call_defaults
-from .sampler import Sampler
+from .sampler import Sampler, own_config
 
 SCALES = re.compile(r"eta|\w*(guidance|cfg)\w*|\w*(pag|stg|modality)\w*_scale")
 SIDE_PARTS = re.compile(r"audio_scheduler|\w+_guider|guider_\w+")
@@ -56,6 +58,21 @@ def read_setting(pipe: Any, arguments: Arguments, sampler: Sampler, branches: fl
     return Setting(denoisers(pipe), call, configs, sampler.noisy, levels, tuple(sample.shape[1:]), adapters)
 
 
+def inherited_settings(profile: Profile, sampler: Sampler) -> dict[str, Any]:
+    """Returns the settings that the scheduler holds but never reads, as far as the profile's entry for it has them too.
+
+    Only an older profile records these. It was fitted as if they were read, so its weights hold only on that reading.
+    """
+    scheduler, own = sampler.scheduler, own_config(sampler.scheduler)
+    unread = {key: _plain(value) for key, value in scheduler.config.items() if key not in own}
+    for fitted in (entry.fitted_for for entry in profile.entries):
+        recorded = {key: value for key, value in fitted.configs.get("scheduler", {}).items() if key in unread}
+        is_alike = fitted.call.get("the scheduler") == _class_name(scheduler) and recorded.items() <= unread.items()
+        if recorded and is_alike and len(fitted.levels) == len(sampler.steps):
+            return recorded
+    return {}
+
+
 def _models(pipe: Any) -> dict[str, nn.Module]:
     return {spec.name: spec.model for spec in specs_of(pipe) if spec.time and not spec.is_controlnet}
 
@@ -71,7 +88,7 @@ def _dtype(model: Any, device: torch.device) -> str:
 
 
 def _config(part: Any) -> dict[str, Any]:
-    config = getattr(part, "config", None)
+    config = own_config(part) if isinstance(part, SchedulerMixin) else getattr(part, "config", None)
     items = config.items() if isinstance(config, Mapping) else ()
     return {key: _plain(value) for key, value in sorted(items) if not UNRECORDED.fullmatch(key)}
 
