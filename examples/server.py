@@ -5,7 +5,7 @@
 
 The answer has the PNG in base64, its estimated PSNR (null for stock's image) and cfgcache's report. A hit in the prompt
 cache shows in the time and the report, so a request uses the cache only if it brings a secret `cache_salt`, and shares
-it only with those that bring the same.
+it only with those that bring the same. A body of over 32 KiB is refused with status 413.
 """
 
 import asyncio
@@ -24,9 +24,13 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 
 import cfgcache
 from cfgcache.integrations.diffusers import demo
+
+MAX_BODY_BYTES = 32 * 1024  # twice the longest job, with every letter escaped
+MAX_CAUSES, MAX_NAME_LENGTH = 3, 60  # in the answer to a bad request
 
 log = logging.getLogger("uvicorn.error")
 model, device = os.environ.get("CFGCACHE_MODEL"), torch.accelerator.current_accelerator(check_available=True)
@@ -37,6 +41,7 @@ pipe.set_progress_bar_config(disable=True)
 handle = cfgcache.enable(pipe, prompt_cache="1GB", on_report=lambda report: log.debug("%s", report))
 workers = asyncio.Semaphore(1 if device else 2)  # one call keeps a GPU busy
 app = FastAPI()
+app.add_middleware(RequestBodyLimitMiddleware, max_body_size=MAX_BODY_BYTES)
 
 
 class Job(BaseModel, extra="forbid", strict=True):
@@ -45,7 +50,7 @@ class Job(BaseModel, extra="forbid", strict=True):
     seed: int = Field(0, ge=0, lt=2**63)
     steps: int | None = Field(None, ge=1, le=100)
     psnr: float | None = Field(None, gt=0, allow_inf_nan=False)
-    budget: float = Field(1.0, gt=0, le=1)
+    budget: float | None = Field(None, gt=0, le=1)
     cache_salt: str | None = Field(None, min_length=16, max_length=200)  # too long to guess
 
     @property
@@ -98,5 +103,8 @@ async def images(job: Job, request: Request) -> Any:
 @app.exception_handler(RequestValidationError)
 def bad_request(_: Request, error: RequestValidationError) -> JSONResponse:
     """FastAPI's own answer repeats the input, and so fails on a NaN."""
-    causes = (f"{problem['loc']!a}: {problem['msg']}" for problem in error.errors())
+    problems = error.errors()
+    causes = [f"{problem['loc']!a:.{MAX_NAME_LENGTH}}: {problem['msg']}" for problem in problems[:MAX_CAUSES]]
+    if len(problems) > MAX_CAUSES:
+        causes.append(f"and {len(problems) - MAX_CAUSES} more")
     return JSONResponse({"detail": "; ".join(causes)}, 422)

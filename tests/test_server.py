@@ -6,6 +6,7 @@ import copy
 import functools
 import gc
 import io
+import json
 import random
 import runpy
 import socket
@@ -143,3 +144,34 @@ def test_a_client_learns_nothing_of_what_others_asked(service):
 def test_a_bad_request_is_told_the_cause(service, body, cause):
     answer = httpx.post(service[1], content=body, headers={"content-type": "application/json"}, trust_env=False)
     assert answer.status_code == 422 and cause in answer.json()["detail"]
+
+
+@pytest.mark.parametrize("is_chunked", [False, True])
+def test_a_body_over_the_limit_is_not_read(service, is_chunked):
+    example, chunk, read, sent = service[0], b" " * 1024, [], []
+    headers = [(b"content-type", b"application/json")]
+    if not is_chunked:
+        headers.append((b"content-length", b"%d" % (1000 * len(chunk))))
+
+    async def receive():
+        read.append(chunk)
+        return {"type": "http.request", "body": chunk, "more_body": len(read) < 1000}
+
+    async def send(message):
+        sent.append(message)
+
+    scope = {"type": "http", "method": "POST", "path": "/images", "query_string": b"", "headers": headers}
+    asyncio.run(example["app"](scope, receive, send))
+    assert sent[0]["status"] == 413 and len(read) == (33 if is_chunked else 0)
+
+
+def test_the_longest_job_is_within_the_limit(service):
+    job = {"prompt": "🌊" * 500, "negative_prompt": "🌊" * 500, "cache_salt": "🌊" * 200, "steps": 1, "budget": None}
+    headers = {"content-type": "application/json"}
+    assert httpx.post(service[1], content=json.dumps(job), headers=headers, trust_env=False).status_code == 200
+
+
+@pytest.mark.parametrize("unknown", [dict.fromkeys(range(2000), 0), {"灯" * 2000: 0}], ids=["many", "long"])
+def test_an_error_is_short(service, unknown):
+    answer = httpx.post(service[1], json={"prompt": "a boat"} | unknown, trust_env=False)
+    assert answer.status_code == 422 and len(answer.content) < 500
