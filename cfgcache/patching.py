@@ -9,6 +9,8 @@ from operator import attrgetter
 from types import MethodType
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from .undo import Undoing
+
 T = TypeVar("T")
 _lock = threading.RLock()
 
@@ -21,11 +23,9 @@ class PerThread(threading.local, Generic[T]):
 
     @contextmanager
     def set(self, value: T) -> Iterator[None]:
-        outer, self.value = self.value, value
-        try:
+        with Undoing(functools.partial(setattr, self, "value", self.value)):
+            self.value = value
             yield
-        finally:
-            self.value = outer
 
 
 class Patch:
@@ -39,23 +39,25 @@ class Patch:
     def __init__(self, stock: Any, shadows_class: bool) -> None:
         self.__wrapped__ = self.call = stock
         self.shadows_class = shadows_class
-        self.wrappers: dict[Callable[..., Any], list[tuple[Any, ...]]] = {}  # with what each of its users bound
+        self.wrappers: dict[Callable[..., Any], dict[object, tuple[Any, ...]]] = {}  # with what each user bound
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.call(*args, **kwargs)
 
-    def add(self, around: Callable[..., Any], bound: tuple[Any, ...] = ()) -> None:
+    def add(self, around: Callable[..., Any], bound: tuple[Any, ...], user: object = None) -> None:
         if around not in self.wrappers:
             self.call = self._wrap(self.call, around, bound)
-        self.wrappers.setdefault(around, []).append(bound)
+        self.wrappers.setdefault(around, {})[user] = bound
 
-    def remove(self, around: Callable[..., Any]) -> None:
-        self.wrappers[around].pop()
-        if not self.wrappers[around]:
-            del self.wrappers[around]
+    def remove(self, around: Callable[..., Any], user: object = None) -> None:
+        """It may be called again after an interrupt, or after an `add` that was cut short."""
+        users = self.wrappers.get(around, {})
+        users.pop(user, None)
+        if not users:
+            self.wrappers.pop(around, None)
             call = self.__wrapped__
-            for each, (bound, *_) in self.wrappers.items():
-                call = self._wrap(call, each, bound)
+            for each, its_users in self.wrappers.items():
+                call = self._wrap(call, each, next(iter(its_users.values())))
             self.call = call
 
     def _wrap(self, inner: Any, around: Callable[..., Any], bound: tuple[Any, ...]) -> Any:
@@ -134,26 +136,29 @@ def _as_patch(value: Any) -> Patch | None:
 
 @contextmanager
 def patched(slots: Iterable[Slot]) -> Iterator[None]:
-    held = []
-    try:
-        with _lock:
-            for table, key, around, bound, inherited, is_traced in slots:
-                current = table.get(key, inherited)
-                if (patch := _as_patch(current)) is None:
-                    kind = _signed(current.__class__, key == "processor" and not is_traced)
-                    patch = (_MethodPatch if isinstance(table, _ClassTable) else kind)(current, key not in table)
-                patch.add(around, bound)
-                held.append((table, key, patch, around))
-                # A graph is guarded on a method's code, but on any other `forward`'s identity.
-                table[key] = patch.__call__ if is_traced and key == "forward" else patch
-        yield
-    finally:
+    held: list[tuple[Any, Any, Patch, Callable[..., Any]]] = []
+
+    def restore() -> None:
         with _lock:
             for table, key, patch, around in held:
-                patch.remove(around)
+                patch.remove(around, user)
                 # Whoever replaced it meanwhile wins: model offload hooks the model again as each call ends.
                 if not patch.wrappers and _as_patch(table.get(key)) is patch:
                     if patch.shadows_class:
                         del table[key]
                     else:
                         table[key] = patch.__wrapped__
+
+    user = object()
+    with Undoing(restore):
+        with _lock:
+            for table, key, around, bound, inherited, is_traced in slots:
+                current = table.get(key, inherited)
+                if (patch := _as_patch(current)) is None:
+                    kind = _signed(current.__class__, key == "processor" and not is_traced)
+                    patch = (_MethodPatch if isinstance(table, _ClassTable) else kind)(current, key not in table)
+                held.append((table, key, patch, around))
+                patch.add(around, bound, user)
+                # A graph is guarded on a method's code, but on any other `forward`'s identity.
+                table[key] = patch.__call__ if is_traced and key == "forward" else patch
+        yield

@@ -16,6 +16,7 @@ from typing import Any, Protocol
 from .budget import Profile
 from .context import Begin, Context, Options
 from .report import Report, first_line
+from .undo import Ledger
 
 NOT_INSTALLED = "cfgcache finds its integrations through package metadata: install it with pip"
 
@@ -57,6 +58,7 @@ class Handle:
         self._options = options
         self._warned: set[str] = set()
         self._streamed: Report | None = None
+        self._failed: list[Ledger] = []  # of calls whose clean-up may have been interrupted twice
 
     def report(self) -> Report:
         """The last call of this thread or task, or of the `options` block that it is in. Empty before the first."""
@@ -115,6 +117,7 @@ class Handle:
 
     def disable(self) -> None:
         """Restore stock, and free the prompt cache. Does nothing once a later `enable` has replaced this one."""
+        self._settle_failed()
         for target in [target for target, handle in list(_handles.items()) if handle is self]:
             _detach(target)
         if self._options.prompt_cache:
@@ -170,20 +173,30 @@ class Handle:
 
     @contextmanager
     def _begin(self, target: Any) -> Iterator[Context]:
+        self._settle_failed()
         context = Context.begin(type(target).__name__, self._current_options(), self._warned)
         for scope in self._own_scopes():
             if scope.changes is not None:
                 scope.report = context.report
         self._keep(context.report)
         start = time.perf_counter()
+        ledger = Ledger()
         try:
-            yield context
+            with ledger.kept():
+                yield context
         except BaseException as error:
+            if ledger.pending:
+                self._failed.append(ledger)
             context.report.error = f"{type(error).__name__}: {first_line(error)}"
             raise
         finally:
             context.report.seconds = time.perf_counter() - start
             self._end(context)
+
+    def _settle_failed(self) -> None:
+        for ledger in self._failed:
+            ledger.settle()
+        self._failed = [ledger for ledger in self._failed if ledger.pending]
 
     def _end(self, context: Context) -> None:
         options, report = context.options, context.report

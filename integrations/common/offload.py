@@ -10,6 +10,8 @@ import torch
 from safetensors import safe_open
 from torch import nn
 
+from cfgcache.undo import Undoing
+
 from .modules import accelerate_hooks, customised, diffusers_hooks, own_weights
 
 
@@ -35,18 +37,40 @@ def is_offloaded(model: nn.Module) -> bool:
 def weights(module: nn.Module, buffers: bool = True) -> Iterator[tuple[str, Any]]:
     """Its own parameters and buffers. Those that accelerate has offloaded are found, or named if they are on disk."""
     for name, weight in own_weights(module, buffers):
-        stores = [getattr(hook, "weights_map", None) for hook in accelerate_hooks(module)] if weight.is_meta else []
-        store, key = next((each for each in stores if each is not None), None), name
+        store, prefix = _store(module) if weight.is_meta else (None, "")
+        key = prefix + name
         if store is None:
             yield name, weight
-            continue
-        while hasattr(store, "prefix"):
-            store, key = store.dataset, store.prefix + key
-        if key in (in_memory := getattr(store, "state_dict", store)):
+        elif key in (in_memory := _in_memory(store)):
             yield name, (weight.dtype, in_memory[key])
         else:
             file = Path(store.index[key].get("safetensors_file") or Path(store.save_folder, f"{key}.dat"))
             yield name, (weight.dtype, key, file, file.stat().st_mtime_ns)
+
+
+def stores_in_memory(modules: Iterable[nn.Module]) -> list[Any]:
+    """The tables in which accelerate keeps these modules' offloaded weights."""
+    return [_in_memory(store) for store, _ in map(_store, customised(modules)) if store is not None]
+
+
+def has_weights_on_disk(modules: Iterable[nn.Module]) -> bool:
+    hooked = customised(modules)
+    return bool(groups_on_disk(hooked)) or any(getattr(store, "index", None) for store, _ in map(_store, hooked))
+
+
+def _store(module: nn.Module) -> tuple[Any, str]:
+    """Where accelerate keeps this module's weights, if it does, and the start of their keys there."""
+    stores = (getattr(hook, "weights_map", None) for hook in accelerate_hooks(module))
+    store: Any = next((each for each in stores if each is not None), None)
+    prefix = ""
+    while hasattr(store, "prefix"):
+        prefix = store.prefix + prefix
+        store = store.dataset
+    return store, prefix
+
+
+def _in_memory(store: Any) -> Any:
+    return getattr(store, "state_dict", store)
 
 
 def weights_on_disk(modules: Iterable[nn.Module]) -> dict[int, Any]:
@@ -118,8 +142,8 @@ class Offloading:
             due[group] = stock
 
         def post_forward(hook: Any, stock: Any, module: nn.Module, output: Any) -> Any:
-            hook.offload = False
             due[hook] = partial(resume, hook, stock, module)
+            hook.offload = False
             return stock(module, output)
 
         def resume(hook: Any, stock: Any, module: nn.Module) -> None:
@@ -127,10 +151,10 @@ class Offloading:
             stock(module, None)
 
         def send_back() -> None:
-            while due:
-                owner, action = due.popitem()
+            for owner, action in reversed(list(due.items())):
                 loaded.discard(owner)
                 action()
+                del due[owner]
 
         with ExitStack() as stack:
             for group in self._groups:
@@ -141,7 +165,7 @@ class Offloading:
                 stack.enter_context(
                     _replaced(hook, post_forward=_Eager(partial(post_forward, hook, hook.post_forward)))
                 )
-            stack.callback(send_back)
+            stack.enter_context(Undoing(send_back))
             yield send_back
 
 
@@ -160,13 +184,15 @@ class _Eager:
 def _replaced(owner: Any, **fields: Any) -> Iterator[None]:
     own = vars(owner)
     before = {name: own[name] for name in fields if name in own}
-    own.update(fields)
-    try:
-        yield
-    finally:
-        for name in fields:
-            del own[name]
+
+    def restore() -> None:
+        for name in fields.keys() - before.keys():
+            own.pop(name, None)
         own.update(before)
+
+    with Undoing(restore):
+        own.update(fields)
+        yield
 
 
 def _thin(group: Any, unused: frozenset[nn.Module]) -> dict[str, Any]:

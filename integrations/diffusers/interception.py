@@ -11,6 +11,7 @@ from torch import nn
 
 from cfgcache.cache.prompts import PromptCache
 from cfgcache.patching import Slot, attribute, method, patched
+from cfgcache.undo import Undoing
 
 from ..common import modules
 from . import encoders
@@ -33,18 +34,18 @@ class Interception:
         slots = [attribute(decoder, "decode", _decode) for decoder in decoders]
         for entry in encoders.entries(pipe, cache.is_for_fixed_models) if cache else ():
             slots.append(attribute(entry.module, entry.method, _encode, entry))
-        with self._patches, patched(slots):
-            try:
-                self.thread = threading.get_ident()
-                _open.set((*_open.get(), self))
-                for module in denoisers:
-                    self.intercept(module)
-                if parts:
-                    self.intercept_schedulers()
-                yield
-            finally:
-                self.thread = None  # a generator may close it out of order, or in another context
-                _open.set(tuple(each for each in _open.get() if each.thread is not None))
+        with self._patches, patched(slots), Undoing(self._close):
+            self.thread = threading.get_ident()
+            _open.set((*_open.get(), self))
+            for module in denoisers:
+                self.intercept(module)
+            if parts:
+                self.intercept_schedulers()
+            yield
+
+    def _close(self) -> None:
+        self.thread = None  # a generator may close it out of order, or in another context
+        _open.set(tuple(each for each in _open.get() if each.thread is not None))
 
     def intercept(self, module: nn.Module) -> None:
         self._patches.enter_context(patched([attribute(module, modules.entry_point(module), _forward, module)]))

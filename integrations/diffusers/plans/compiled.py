@@ -9,13 +9,15 @@ import ast
 import functools
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from cfgcache.undo import Undoing
 
 from ...common.fallback import Unsupported
 from ...common.trees import leaves, tree_map
@@ -29,11 +31,13 @@ _stance = threading.RLock()  # it belongs to the process
 @contextmanager
 def eagerly(is_compiled: bool) -> Iterator[None]:
     """For a pass that happens once, and is not worth a graph."""
-    with ExitStack() as stack:
-        if is_compiled:
-            stack.enter_context(_stance)
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+    if not is_compiled:
         yield
+        return
+    with _stance:
+        stance = torch.compiler.set_stance("force_eager")
+        with Undoing(lambda: stance.__exit__(None, None, None)):
+            yield
 
 
 @contextmanager
@@ -41,11 +45,9 @@ def with_room_for_graphs() -> Iterator[None]:
     """Each of stock's graphs may come packed or not, and with or without modulation. Past the limit, torch raises."""
     config: Any = torch._dynamo.config  # its `patch` leaks a context variable each time
     limit = config.recompile_limit
-    config.recompile_limit = min(GRAPHS_PER_STOCKS * limit, config.accumulated_recompile_limit)
-    try:
+    with Undoing(functools.partial(setattr, config, "recompile_limit", limit)):
+        config.recompile_limit = min(GRAPHS_PER_STOCKS * limit, config.accumulated_recompile_limit)
         yield
-    finally:
-        config.recompile_limit = limit
 
 
 @functools.cache
