@@ -7,11 +7,12 @@ kernels, which is all the time that a call takes whenever a GPU keeps up with it
 import argparse
 import gc
 import inspect
+import io
 import os
 import statistics
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
@@ -21,8 +22,10 @@ from unittest import mock
 
 import torch
 from diffusers.pipelines import pipeline_utils
+from tqdm import tqdm
 
 import cfgcache
+from cfgcache.integrations.common import changes
 from tests.fixtures.counting import steady_step
 from tests.fixtures.joint_pipelines import flux, qwen_image
 from tests.fixtures.pipelines import Case, omnigen, pixart, sana, wan
@@ -51,7 +54,10 @@ DEEP = {
 }
 SHORT_CALL = 4
 LONG_CALL = 30
+CALLBACK = "progress"
 STEADY = slice(4, -1)  # the first steps plan and compare, and the last may release
+
+Times = dict[str, list[float]]
 
 
 def step_seconds(calls: Mapping[str, Call]) -> dict[str, list[float]]:
@@ -106,16 +112,39 @@ def copies(original: Case, options: Mapping[str, dict[str, Any] | None]) -> dict
     return cases
 
 
-def calls(cases: Mapping[str, Case], steps: int, callback: bool = False) -> dict[str, Call]:
-    def arguments(case: Case) -> dict[str, Any]:
+def progress_callback() -> Callable[..., Any]:
+    """As an app has: it moves a progress bar, and notes the step."""
+    bar, status = tqdm(file=io.StringIO()), {}
+
+    def callback(*arguments: Any) -> dict[str, Any]:
+        bar.update()
+        status["step"] = arguments[-3]
+        return {}
+
+    return callback
+
+
+def calls(cases: Mapping[str, Case], steps: int) -> dict[str, Call]:
+    def arguments(label: str, case: Case) -> dict[str, Any]:
         is_newer = "callback_on_step_end" in inspect.signature(case.pipe.__call__).parameters
-        idle = {"callback_on_step_end" if is_newer else "callback": lambda *_: {}} if callback else {}
-        return {"num_inference_steps": steps, "output_type": "latent", **idle}
+        callback = {"callback_on_step_end" if is_newer else "callback": progress_callback()}
+        return {"num_inference_steps": steps, "output_type": "latent", **(callback if label == CALLBACK else {})}
 
-    return {label: partial(case, **arguments(case)) for label, case in cases.items()}
+    return {label: partial(case, **arguments(label, case)) for label, case in cases.items()}
 
 
-def measure(name: str, rounds: int, control: bool, callback: bool) -> Iterator[dict[str, Any]]:
+def time_calls(original: Case, options: Mapping[str, dict[str, Any] | None], rounds: int) -> tuple[Times, Times]:
+    """Returns the times of steady steps, and those of short calls."""
+    steps: Times = {label: [] for label in options}
+    for index in range(rounds):
+        # Where a copy lies in memory, and whose turn it follows, can each bias its time. So both change.
+        cases = copies(original, dict(list(options.items())[:: -1 if index % 2 else 1]))
+        for label, times in step_seconds(calls(cases, LONG_CALL)).items():
+            steps[label] += times[STEADY]
+    return steps, interleaved(calls(cases, SHORT_CALL), 6 * rounds, clock=time.thread_time)
+
+
+def measure(name: str, rounds: int, control: bool) -> Iterator[dict[str, Any]]:
     torch.manual_seed(0)
     original = DEEP[name]()
     with cfgcache.enable(original.pipe, strict=True) as handle:
@@ -126,14 +155,8 @@ def measure(name: str, rounds: int, control: bool, callback: bool) -> Iterator[d
     if control:
         options["stock again"] = None
 
-    steps: dict[str, list[float]] = {label: [] for label in options}
-    for index in range(rounds):
-        # Where a copy lies in memory, and whose turn it follows, can each bias its time. So both change.
-        cases = copies(original, dict(list(options.items())[:: -1 if index % 2 else 1]))
-        for label, times in step_seconds(calls(cases, LONG_CALL, callback)).items():
-            steps[label] += times[STEADY]
-    short = interleaved(calls(cases, SHORT_CALL, callback), 6 * rounds, clock=time.thread_time)
-    counts = {label: steady_step(case, (4, 5)) for label, case in cases.items()}
+    steps, short = time_calls(original, options, rounds)
+    counts = {label: steady_step(case, (4, 5)) for label, case in copies(original, options).items()}
     for label in list(options)[1:]:
         yield {
             "Model": name,
@@ -146,12 +169,32 @@ def measure(name: str, rounds: int, control: bool, callback: bool) -> Iterator[d
         }
 
 
+def measure_callback(name: str, rounds: int, control: bool) -> Iterator[dict[str, Any]]:
+    """cfgcache with a progress callback, over cfgcache with none."""
+    torch.manual_seed(0)
+    original = DEEP[name]()
+    options: dict[str, dict[str, Any] | None] = {"none": {}, CALLBACK: {}}
+    if control:
+        options["none again"] = {}
+    steps, short = time_calls(original, options, rounds)
+    with mock.patch.object(changes, "checksum", wraps=changes.checksum) as checksum:
+        calls(copies(original, {CALLBACK: {"tables": True}}), SHORT_CALL)[CALLBACK]()
+    for label in list(options)[1:]:
+        yield {
+            "Model": name,
+            "Callback": label,
+            "Steady step": Ratio(steps[label], steps["none"]).with_interval(),
+            f"{SHORT_CALL}-step call": Ratio(short[label], short["none"]).with_interval(),
+            "Weight bytes read": sum(x.nbytes for read in checksum.call_args_list for x in read.args[0]),
+        }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="run the models whose names hold one of these")
     parser.add_argument("--rounds", type=int, default=6, help=f"of one {LONG_CALL}-step call and six short ones")
     parser.add_argument("--control", action="store_true", help="time a second stock too, to show the noise")
-    parser.add_argument("--callback", action="store_true", help="give each timed call a callback that does nothing")
+    parser.add_argument("--callback", action="store_true", help="time a progress callback against none")
     options = parser.parse_args()
     if not (names := matching(DEEP, options.names)):
         parser.error(f"no such model; there are: {'; '.join(DEEP)}")
@@ -160,8 +203,9 @@ def main() -> None:
     torch.set_num_threads(1)
     if hasattr(os, "sched_setaffinity"):  # or each call's thread may keep to a core of another speed
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    print(f"cfgcache over stock in CPU time, torch {torch.__version__}: the median, and its 95% interval")
-    show(row for name in names for row in measure(name, options.rounds, options.control, options.callback))
+    rows, what = (measure_callback, "A callback over none") if options.callback else (measure, "cfgcache over stock")
+    print(f"{what} in CPU time, torch {torch.__version__}: the median, and its 95% interval")
+    show(row for name in names for row in rows(name, options.rounds, options.control))
 
 
 if __name__ == "__main__":

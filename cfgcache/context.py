@@ -129,6 +129,7 @@ class Context:
     report: Report
     warned: set[str] | None  # shared by the calls of a handle, so that each reason warns once; None is silent
     is_streamed: bool = False  # to another thread, which may then ask for the report
+    rows_checked: int = 0  # in the denoiser passes that ran only for a self-check
 
     @classmethod
     def begin(cls, target: str, options: Options, warned: set[str] | None) -> "Context":
@@ -140,6 +141,7 @@ class Context:
     def start_over(self, reason: str) -> None:
         """For a call that is made again. Others hold the report, so it is emptied in place."""
         vars(self.report).update(vars(self.begin(self.report.target, self.options, None).report))
+        self.rows_checked = 0
         self.explain(reason)
 
     def note(self, saving: str) -> None:

@@ -15,6 +15,12 @@ from .quantised import Rows, dense
 # `sdpa_kernel` could do the same, but it changes the choice for every thread.
 FEW_KEYS = 512
 FEW_QUERIES = 32  # the same holds for decoding, where each step is a new shape
+# With no mask and fewer keys than one vector holds, the CPU's kernel turns NaN scores into an output of zeros.
+CPU_VECTOR = 16
+_NO_BIAS = {
+    dtype: torch.zeros(1, 1, dtype=dtype, device="cpu")
+    for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+}
 
 Batch = tuple[Group, Tensor | None]  # with what to hide from its scores, or add to them
 
@@ -116,6 +122,8 @@ def _attend(
 
 def kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None) -> Tensor:
     (size, heads, q_len, head_dim), (_, kv_heads, k_len, _) = q.shape, k.shape
+    if q.is_cpu and mask is None and not is_causal and k_len < CPU_VECTOR:
+        mask = _NO_BIAS[q.dtype]
     # Only flash takes grouped heads. With a mask or in fp32, `enable_gqa` gets the math kernel, which keeps all scores.
     grouped, takes_grouped = heads != kv_heads, mask is None
     if q.is_cuda and mask is None:

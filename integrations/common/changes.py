@@ -45,9 +45,12 @@ def read_state(
     with as_unsupported(f"cfgcache cannot inspect this {type(model).__name__}"):
         reader = _Reader(offload.weights_on_disk(modules.walk([model]) if hooked is None else hooked), glance)
         described = list(map(reader.glance if glance else reader.module, parts))
-        casts = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda", "mps")]
         values = gathered(reader.weights) if glance else checksum(reader.weights)
-        return State(digest(repr((described, casts)), values), reader.doubt)
+        return State(digest(repr((described, autocasts())), values), reader.doubt)
+
+
+def autocasts() -> list[torch.dtype | bool]:
+    return [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda", "mps")]
 
 
 class States:

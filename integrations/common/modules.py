@@ -8,11 +8,12 @@ from operator import attrgetter
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from cfgcache.patching import unpatched
 
-# The adapters and quantisers whose layers treat each token on its own.
+# Adapters and quantisers, whose layers depend on nothing but their input, settings and weights.
 _LAYER_LIBRARIES = ("torch.", "peft.", "bitsandbytes.", "optimum.quanto.", "torchao.")
 # Hooks that only move or cast weights and arguments.
 _DIFFUSERS_HOOKS = {
@@ -22,7 +23,6 @@ _DIFFUSERS_HOOKS = {
     "layerwise_casting",
     "peft_autocast_disable",
 }
-_PLAIN_MODULES = "torch.nn.", "diffusers.models."
 _HOOK_MODULES = {"accelerate.hooks", "diffusers.hooks.hooks", "diffusers.modular_pipelines.components_manager"}
 # torch's FLOP counter, and transformers' for hidden states that were once asked for, and for sharded gradients.
 _WATCHING_MODULES = {
@@ -34,6 +34,8 @@ _WATCHING_MODULES = {
 _ADAPTER_SWITCHES = "_active_adapter", "_disable_adapters"
 _SETTINGS = {*_ADAPTER_SWITCHES, "_internal_dict", "_chunk_size"}
 _BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
+_TABLES = "_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"
+TABLE_NAMES = {*_TABLES, "__dict__", "vars", "__setattr__", "__delattr__"}  # code that writes to one names one of these
 _children = attrgetter("_modules")
 LEFT_BY_CACHE_DIT = (
     "has a forward that cache-dit leaves behind even when it is disabled; load the model again, or before any "
@@ -131,7 +133,7 @@ def customised(modules: Iterable[nn.Module]) -> list[nn.Module]:
 def has_users_hook(module: nn.Module | None) -> bool:
     """For None, among those that torch runs on every module."""
     if module is None:
-        hooks = *nn.modules.module._global_forward_pre_hooks.values(), *nn.modules.module._global_forward_hooks.values()
+        hooks = tuple(hook for table in global_hooks() for hook in table.values())
     else:
         hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
     return any(getattr(hook, "__module__", None) not in _WATCHING_MODULES for hook in hooks)
@@ -197,20 +199,27 @@ def edit_count(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def may_quantise(kind: type) -> bool:
-    return issubclass(kind, (nn.Linear, nn.modules.conv._ConvNd)) or not kind.__module__.startswith(_PLAIN_MODULES)
+def tables(found: list[nn.Module]) -> list[dict[Any, Any]]:
+    """The dicts that hold these modules' attributes, children, weights and hooks."""
+    states = list(map(vars, found))
+    return [*states, *(state[name] for state in states for name in _TABLES)]
 
 
-def quantises_its_input(module: nn.Module) -> bool:
-    """Such a layer may take one scale, or one set of outliers, from all the tokens that it is given together."""
-    kind, weight = type(module), module._parameters.get("weight")
-    if kind is nn.Linear and type(weight) is nn.Parameter:
-        return False
-    if kind.__module__.startswith("torch.ao.") or kind.__name__ in ("Linear8bitLt", "NVFP4Linear"):
-        return True
-    return type(weight).__module__.startswith("torchao.") and any(
-        getattr(weight, mark, None) is not None for mark in ("act_quant_kwargs", "input_quant_func")
-    )
+def global_hooks() -> list[dict[Any, Any]]:
+    return [nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks]
+
+
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    """How many tensors, views included, use this memory."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # the argument is a user too
+
+
+def innermost_function_mode() -> Any:
+    return torch.overrides._get_current_function_mode()
+
+
+def is_compiler_module(name: str) -> bool:
+    return name.startswith("torch._dynamo.")
 
 
 def is_library_code(function: Any, *libraries: str) -> bool:

@@ -71,6 +71,7 @@ class DenoiserCall:
     is_last: bool  # of those, if the last step is a guide
     change: str | None  # why the branch is new, in the report's words
     batch: int | None  # the rows that the scheduler steps, once it has
+    recast_from: Branch | None = None  # the last step's branch, if this new one differs only in its inputs' dtypes
     parts: tuple["DenoiserCall", ...] = ()  # the calls that this one packs
     lane: int | None = None  # its place among calls that go block by block
 
@@ -104,9 +105,11 @@ class DenoiserCall:
     def state_of(self, parts: Callable[[], Parts], glance: bool = False) -> bytes | None:
         """Keep this with whatever those modules made, which holds for as long as it stays the same.
 
-        Where none of the user's code can run, nothing is read.
+        Nothing is read until the user's code may have edited the model, and then all that was kept counts as changed.
+        A glance is cheap, so it is taken from the start.
         """
-        found = parts() if self.user_code.between_steps else ()
+        is_needed = self.user_code.between_steps if glance else self.user_code.may_edit_model
+        found = parts() if is_needed else ()
         if found and not glance and offload.model_offload_hook(self.spec.module):
             offload.onload(self.spec.module)  # as the pass is about to: a checksum is of one kind of device
         return self.states.get(found, self.spec.model, glance, tuple(self.survey.customised)).digest if found else None
@@ -188,10 +191,14 @@ class Tracker:
             self._start_loop()
         outline = {name: _outline(value, name == spec.time) for name, value in arguments.items() if spec.moves(name)}
         condition = {name: value for name, value in arguments.items() if name not in outline}
-        branch, change = self._match(survey, outline, condition), None
+        branch = self._match(survey, outline, condition)
+        change = recast_from = None
         if branch is None:
             branch = self._add(survey, outline, condition)
             change = _difference(self._due[0], branch) if self._due else BRANCH_ADDED
+            if recast_from := next((due for due in self._due if _is_recast(due, branch)), None):
+                self._due.remove(recast_from)
+                branch.settled = True
         else:
             self._due.remove(branch)
             branch.settled = True
@@ -200,7 +207,7 @@ class Tracker:
         self._made.append(branch)
         shared = spec, survey, self._context, self._comparisons, self._user_code, self._states
         where = self.step, place, is_last, change, self._batch
-        return DenoiserCall(*shared, branch, branch.key, arguments, *where)
+        return DenoiserCall(*shared, branch, branch.key, arguments, *where, recast_from)
 
     def end_step(self, scheduler: Any, arguments: Arguments) -> None:
         """`arguments` are those of the scheduler's `step`."""
@@ -316,6 +323,16 @@ def _time(spec: DenoiserSpec, arguments: Arguments) -> Any:
 def _outline(value: Any, is_time: bool) -> list[tuple[Any, torch.dtype, torch.device]] | bool:
     """MiniMax-H3 lists its streams' distinct timesteps, which are fewer in the first step."""
     return [(1 if is_time and x.ndim == 1 else x.shape, x.dtype, x.device) for x in tensors(value)] or value is None
+
+
+def _is_recast(old: Branch, new: Branch) -> bool:
+    """Some schedulers return the model's dtype, so that fp32 latents or timesteps last only for the first step."""
+
+    def without_dtypes(branch: Branch) -> dict[str, Any]:
+        outlines = branch.outline.items()
+        return {name: x if isinstance(x, bool) else [(shape, device) for shape, _, device in x] for name, x in outlines}
+
+    return old.is_of(new.survey) and old.condition == new.condition and without_dtypes(old) == without_dtypes(new)
 
 
 def _difference(old: Branch, new: Branch) -> str:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..common import modules, offload
 from ..common.fallback import retrying
+from ..common.quantised import is_token_wise
 from ..common.randomness import RandomState
 from ..common.trees import copied, flatten, map_tensors, nbytes, tensors, tree_map, unflatten
 from .batching import Arguments
@@ -151,7 +152,7 @@ def _rows(model: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> int | N
     names = {name for name, value in kwargs.items() if tensors(value)}
     lengths = {tensor.shape[0] if tensor.ndim in (2, 4) else 0 for tensor in tensors((args, kwargs))}
     is_plain = len(args) <= 1 and len(lengths) == 1 and (names <= TEXT_ROWS or (not args and names == {"pixel_values"}))
-    if not (is_plain and _is_transformers_model(model)) or any(map(modules.quantises_its_input, model.modules())):
+    if not (is_plain and _is_transformers_model(model)) or not all(map(is_token_wise, model.modules())):
         return None
     return lengths.pop() or None
 
@@ -179,12 +180,12 @@ def _join(*rows: Tensor) -> Tensor:
     return rows[0] if rows[0].is_meta else torch.cat(rows)
 
 
-def _copy(output: Any, rows: int | None) -> tuple[Any, int]:
-    """With its size. An output may hold objects, such as a distribution whose mean is a view of its parameters."""
+def _copy(output: Any, rows: int | None) -> tuple[Any, list[Any]]:
+    """With its tensors. An output may hold objects, such as a distribution whose mean is a view of its parameters."""
     if rows:
-        return copied(output), nbytes(output)
+        output = copied(output)
+        return output, tensors(output)
     parts, structure = flatten(output)
     memo: dict[int, Any] = {}
     output = unflatten(copy.deepcopy(parts, memo), structure)
-    storages = [tensor.untyped_storage() for tensor in memo.values() if isinstance(tensor, Tensor)]
-    return output, sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    return output, [tensor for tensor in memo.values() if isinstance(tensor, Tensor)]

@@ -93,7 +93,7 @@ def to_sharing(survey: Survey) -> str | None:
     if survey.block_cache:
         return f"the denoiser has a cache of its own ({survey.block_cache})"
     if survey.quantising:
-        return "a layer quantises its input"
+        return "a layer may quantise its input"
     is_unknown = _unknown_processor(survey, survey.processors)
     return "an attention processor is not one that cfgcache knows" if is_unknown else None
 
@@ -114,8 +114,9 @@ def _other_code(survey: Survey, matters: Callable[[str], bool]) -> str | None:
     for kind in dict.fromkeys(map(type, survey.processors)):
         if _is_foreign(survey, kind.__call__):
             return f"{kind.__name__} is an attention processor from outside diffusers"
-    for name in filter(matters, map(survey.name_of, survey.quantising)):
-        return f"{name} quantises its input, by a scale that other tokens may share"
+    for module in survey.quantising:
+        if matters(name := survey.name_of(module)):
+            return f"{name}, a {type(module).__name__}, may quantise its input by a scale that all tokens share"
     for module in survey.customised:
         is_cached = survey.block_cache and _returns_image_tokens(survey, survey.name_of(module))
         if what := modules.foreign_forward(module, internals.BLOCK_CACHE_HOOKS if is_cached else ()):

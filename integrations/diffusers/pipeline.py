@@ -21,6 +21,7 @@ from ..common.modules import unwrapped
 from ..common.randomness import RandomState
 from ..common.trees import copied, leaves
 from .batching import Arguments
+from .callbacks import with_wrapped_callbacks
 from .comparisons import Comparisons
 from .interception import current_run
 from .layers.budget.setting import denoisers as denoisers
@@ -64,7 +65,7 @@ def detach(pipe: Any) -> None:
 
 def call(stock: Any, pipe: Any, context: Context, args: tuple[Any, ...], kwargs: Arguments, **tools: Any) -> Any:
     """The `stock` class's call of the pipeline, inside a run. `tools` are a run's `policy` and `observer`."""
-    user_code = UserCode(pipe, stock, (*args, *kwargs.values()))
+    user_code = UserCode(pipe, stock, args, kwargs)
     comparisons = Comparisons(trusting=not (user_code.between_steps or tools or pipe in _distrusted))
     # With no code of the user's in it, a call can be repeated. Some pipelines step their latents in place.
     again = comparisons.trusting and {name: copied(x) if "latents" in name else x for name, x in kwargs.items()}
@@ -73,7 +74,7 @@ def call(stock: Any, pipe: Any, context: Context, args: tuple[Any, ...], kwargs:
     with _group(context, args, kwargs) as group:
         opened = Run(pipe, context, user_code, args, kwargs, group, comparisons, **tools)
         with opened.scope():
-            result = stock.__call__(pipe, *args, **opened.keywords)
+            result = stock.__call__(pipe, *args, **with_wrapped_callbacks(kwargs, opened.call_back))
             opened.note_result(result)
     if random_state is None or comparisons.held():
         return result
@@ -86,7 +87,7 @@ def call(stock: Any, pipe: Any, context: Context, args: tuple[Any, ...], kwargs:
 
 @contextmanager
 def run(pipe: Any, context: Context, keywords: Arguments) -> Iterator[None]:
-    user_code, comparisons = UserCode(pipe, _stock_class(pipe), None), Comparisons(trusting=False)
+    user_code, comparisons = UserCode(pipe, _stock_class(pipe), None, keywords), Comparisons(trusting=False)
     with (
         _group(context, (), keywords) as group,
         Run(pipe, context, user_code, None, keywords, group, comparisons).scope(),

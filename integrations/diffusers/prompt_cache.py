@@ -3,16 +3,18 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
+from cfgcache.attention.quantised import Rows, dense, raw
 from cfgcache.cache.prompts import PromptCache
 from cfgcache.context import Context
 
 from ..common.changes import Parts, States, read_state
-from ..common.digests import digest
+from ..common.digests import digest, gathered
 from ..common.fallback import Unsupported, attempt
 
-Entries = dict[bytes, tuple[Any, int]]
+Entries = dict[bytes, tuple[Any, list[Rows]]]  # each value, with all that it holds
 
 
 class PromptCacheScope:
@@ -50,7 +52,7 @@ class PromptCacheScope:
         self._context.report.prompt_cache_hits += len(found) - misses
 
     def put(self, what: str, parts: Parts, model: nn.Module, nbytes: int, make: Callable[[], Entries]) -> None:
-        """`make` copies entries of `nbytes` in all, and gives each with its size."""
+        """`make` copies entries of `nbytes` in all."""
         if not (cache := self.cache):
             return
         if nbytes > cache.capacity:
@@ -58,11 +60,16 @@ class PromptCacheScope:
             return self._context.explain(f"the prompt cache does not keep {what}: {advice}")
         if self._glances[parts] != read_state(parts, model, glance=True).digest:  # another thread's LoRA scale, say
             return
-        entries, reason = attempt(make, "out of memory")
-        if reason:
+
+        def store() -> None:
+            for key, (value, held) in make().items():
+                if _are_finite(held):
+                    cache.put(self._salt, key, value, _storage_bytes(held))
+                else:  # the fault may pass, and stock would recover in its next call
+                    self._context.explain(f"the prompt cache does not keep {what}: it holds NaN or infinity")
+
+        if attempt(store, "out of memory")[1]:
             self.give_way()
-        for key, (value, size) in (entries or {}).items():
-            cache.put(self._salt, key, value, size)
 
     def give_way(self) -> bool:
         """Empty the cache, and leave it alone for the rest of the call. Returns whether that is news."""
@@ -84,3 +91,15 @@ class PromptCacheScope:
         if state.doubt:
             raise Unsupported(state.doubt)
         return state.digest
+
+
+def _are_finite(held: list[Rows]) -> bool:
+    """This waits for the device."""
+    values = (dense(rows) for rows in held if rows.dtype.is_floating_point and not raw(rows).is_meta)
+    return all(flags.all() for flags in gathered([torch.isfinite(each).all()[None] for each in values]))
+
+
+def _storage_bytes(held: list[Rows]) -> int:
+    """A view counts as all the memory that it keeps alive."""
+    storages = [raw(rows).untyped_storage() for rows in held]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

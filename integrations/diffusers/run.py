@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+import torch
 from diffusers.utils import BaseOutput
 from torch import nn
 
@@ -16,12 +17,14 @@ from cfgcache.distributed import Group
 from cfgcache.patching import unpatched
 
 from ..common import modules
-from ..common.changes import States
+from ..common.changes import States, autocasts
+from ..common.edit_watch import EditWatch
 from ..common.fallback import as_unsupported, attempt, is_out_of_memory, retrying
-from . import current
+from . import current, internals
 from .advice import next_step
 from .batching import Arguments
 from .branches import DenoiserCall, Tracker
+from .callbacks import callbacks_in
 from .comparisons import Comparisons
 from .encoders import Encoders
 from .families import specs_of
@@ -64,7 +67,8 @@ class Run:
         self._budget = None
         if options.predicts or policy:
             self._budget = Budget(context, Planner(pipe, context, args, keywords, policy), observer, ranks)
-        self.keywords = self._budget.watch(keywords) if self._budget else keywords  # to call the pipeline with
+        self._callbacks = list(callbacks_in(keywords).values())
+        self._edit_watch: EditWatch | None = None
         self._prompts = PromptCacheScope(context, self._states)
         self.encoders = Encoders(self._prompts, user_code)
         self._stack = LayerStack(pipe, context, self._prompts, self._budget, ranks, observer)
@@ -88,7 +92,6 @@ class Run:
         try:
             with self._interception.installed(list(self._specs), self._prompts.cache):
                 yield
-            report.work = max(report.spent - self._stack.kv_cache.rows_saved / max(self._rows, 1), 0)
             if self.by_hand and self._specs and not report.passes:
                 report.notes.append(NO_PASS)
             elif self._budget:
@@ -101,6 +104,8 @@ class Run:
                 self._prompts.give_way()
             raise
         finally:
+            rows_saved = self._stack.kv_cache.rows_saved - self._context.rows_checked
+            report.work = max(report.spent - rows_saved / max(self._rows, 1), 0)
             if self._budget:
                 self._budget.close()
             self._release()
@@ -142,6 +147,10 @@ class Run:
         output = stock(scheduler, *args, **kwargs)
         return self._budget.after_step(scheduler, arguments, output) if self._budget else output
 
+    def call_back(self, callback: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        watched = partial(self._watched, callback)
+        return self._budget.call_back(watched, *args, **kwargs) if self._budget else watched(*args, **kwargs)
+
     def decode(self, stock: Callable[[], Any]) -> Any:
         """Decoding is often a call's memory peak, so only a preview has the caches beside it, and only if it fits."""
         if self._inside:
@@ -152,6 +161,35 @@ class Run:
         self._release()
         self._comparisons.settle()
         return without_prompts()
+
+    def _watched(self, callback: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The model goes unchecked until a callback may have edited it."""
+        user_code = self._user_code
+        user_code.may_have_run = True
+        if user_code.may_edit_model or not self._specs:
+            result = callback(*args, **kwargs)
+        else:
+            self._edit_watch = self._edit_watch or self._new_edit_watch()
+            result, may_have_edited = self._edit_watch.run(partial(callback, *args, **kwargs), (args, kwargs))
+            user_code.may_edit_model |= may_have_edited
+        if user_code.may_edit_model:
+            self._distrust_models()
+        self._interception.intercept_schedulers()
+        return result
+
+    def _new_edit_watch(self) -> EditWatch:
+        watched = modules.walk(spec.module for spec in self._specs.values())
+        processors = [processor for survey in self._surveys.values() for processor in survey.processors[:1]]
+
+        def modes() -> Any:
+            return torch.is_grad_enabled(), autocasts(), list(map(internals.chosen_backend, processors))
+
+        return EditWatch(watched, [*self._callbacks, *vars(self.pipe).values()], modes)
+
+    def _distrust_models(self) -> None:
+        self._states.forget()
+        for survey in self._surveys.values():
+            survey.is_stale = True
 
     def _note_families(self, denoisers: list[DenoiserSpec]) -> None:
         # Under a budget or a group, a model with no exact saving is the usual case, and no cause for a warning.
@@ -203,9 +241,8 @@ class Run:
             layer.end_step(scheduler, arguments)
         if self._user_code.between_steps:
             self._user_code.may_have_run = True
-            self._states.forget()
-            for survey in self._surveys.values():
-                survey.is_stale = True
+        if self._user_code.may_edit_model:
+            self._distrust_models()
 
     def _release(self) -> bool:
         for layer in self._stack.all:

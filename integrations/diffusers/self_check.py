@@ -31,21 +31,23 @@ def self_check(
     call: DenoiserCall,
     forward: Forward,
     saving: Hashable,
-    compute: Callable[[], Sequence[Any]],
+    compute: Callable[[Forward], Sequence[Any]],
     comparable: Callable[[Any], Any] = lambda output: output,
     layer: nn.Module | None = None,
-) -> None:
+) -> Sequence[Any]:
     """Under source that we have not tested, each output of `compute` must be stock's, once for each kind of call.
 
-    A deep model dilutes an error, so a `layer` that the saving replaces is compared too.
+    A deep model dilutes an error, so a `layer` that the saving replaces is compared too. `compute` is given the
+    forward for passes that only the check needs, which counts them. Returns its outputs, or none if it did not run.
     """
     survey, version = call.survey, f"diffusers {diffusers.__version__}"
     if survey.is_tested:
-        return
+        return []
     if survey.block_cache:
         raise Unsupported(f"cfgcache cannot check itself against {version} beside a cache ({survey.block_cache})")
     failure = f"cfgcache does not reproduce this {type(survey.model).__name__} in {version}; upgrade cfgcache"
     seen: list[Tensor] = []
+    outputs: list[Any] = []
     thread = threading.current_thread()
 
     def record(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -54,12 +56,16 @@ def self_check(
             seen.append(tensors(output)[-1].clone())
         return output
 
+    def extra(each: DenoiserCall) -> Any:
+        call.context.rows_checked += each.rows
+        return forward(each)
+
     def compare() -> None:
         with compiled.eagerly(survey.compiled), patched([attribute(layer, "forward", record)] if layer else []):
-            stock = join_rows([copied(forward(each.with_own_lists())) for each in call.parts or [call]], call.listed)
+            stock = join_rows([copied(extra(each.with_own_lists())) for each in call.parts or [call]], call.listed)
             with as_unsupported(failure):
-                outputs = list(map(comparable, compute()))
-        check_same(survey.model, lambda: outputs, [comparable(stock)] * len(outputs), failure)
+                outputs.extend(compute(extra))
+        check_same(survey.model, lambda: list(map(comparable, outputs)), [comparable(stock)] * len(outputs), failure)
         if seen:
             expected = crop(seen[0], seen[-1].shape, trailing=True)
             check_same(survey.model, seen.pop, expected, failure, HALF_LAYER_TOLERANCE)
@@ -72,6 +78,7 @@ def self_check(
         verdicts[kind] = attempt(compare, None)[1]
     obstacles.require(verdicts[kind])
     call.context.explain(f"this model's code in {version} is not the one cfgcache was tested on, so it checked itself")
+    return outputs
 
 
 def check_rows(alone: DenoiserCall, forward: Forward, expected: Any) -> None:

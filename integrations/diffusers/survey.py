@@ -15,6 +15,7 @@ from ..common import modules
 from ..common.changes import Parts
 from ..common.fallback import Unsupported
 from ..common.offload import Offloading
+from ..common.quantised import is_token_wise
 from . import internals, sources
 from .family import Stage
 from .spec import DenoiserSpec
@@ -126,7 +127,9 @@ class Survey:
 
     @functools.cached_property
     def quantising(self) -> list[nn.Module]:
-        return list(filter(modules.quantises_its_input, self.of_kind(modules.may_quantise)))
+        """The layers that are not known to treat each token by itself."""
+        trusted_package = type(self.model).__module__.partition(".")[0] if self.spec.is_users else ""
+        return [module for module in self.modules if not is_token_wise(module, trusted_package)]
 
     @functools.cached_property
     def offloading(self) -> Offloading:

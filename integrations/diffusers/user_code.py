@@ -1,11 +1,12 @@
 """Where the user's own code can run in a pipeline's call. Only there can weights, arguments or latents be edited."""
 
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 from ..common.modules import has_patched_method, library_class
 from . import internals
+from .batching import Arguments
+from .callbacks import callbacks_in
 
 PLUMBING = "cfgcache.", "torch.", "accelerate.", "peft.", "functools", "diffusers.hooks."
 
@@ -14,35 +15,39 @@ class UserCode:
     """Each flag implies those above it. A flag is raised as soon as the call shows it, and stays."""
 
     between_steps = False  # a callback, or a scheduler or pipeline that is not diffusers' own
+    may_edit_model = False  # any of those but a callback that has been watched, and has left the model alone
     between_passes = False  # a hook, or a guider of the user's
     owns_loop = False  # so it may also edit the latents
 
-    def __init__(self, pipe: Any, stock: type, arguments: Iterable[Any] | None) -> None:
-        """A loop written by hand has no `arguments`."""
+    def __init__(self, pipe: Any, stock: type, args: tuple[Any, ...] | None, keywords: Arguments) -> None:
+        """A loop written by hand has no `args`."""
         scheduler, guider = getattr(pipe, "scheduler", None), getattr(pipe, "guider", None)
         blocks = internals.modular_blocks(pipe)
         self.is_modular = guider is not None or bool(blocks)  # diffusers' guiders hook the model between its passes
         self.may_have_run = (  # by now; a callback first does when a step ends
-            arguments is None
+            args is None
             or has_patched_method(stock, "diffusers")
             or _is_custom(pipe, stock)
             or any(map(_is_custom, blocks))
         )
         is_stock_scheduler = not (_is_custom(scheduler) or has_patched_method(type(scheduler), "diffusers"))
-        self.between_steps = self.may_have_run or not is_stock_scheduler or any(map(callable, arguments or ()))
+        callbacks = callbacks_in(keywords)
+        unwatched = [*(args or ()), *(value for name, value in keywords.items() if name not in callbacks)]
+        self.may_edit_model = self.may_have_run or not is_stock_scheduler or any(map(callable, unwatched))
+        self.between_steps = self.may_edit_model or bool(callbacks)
         if _is_custom(guider):
             self.note_hook(in_loop=True)
         if any(map(_is_custom, internals.blocks_in_loops(blocks))):
             self.between_passes = self.owns_loop = True
 
     def note_hook(self, in_loop: bool) -> None:
-        self.may_have_run = self.between_steps = True
+        self.may_have_run = self.between_steps = self.may_edit_model = True
         self.between_passes |= in_loop
 
     def note_caller(self) -> None:
         """Call it as the denoiser or the scheduler is called. A subclass may well leave the loop to diffusers."""
         if self.between_steps and not self.owns_loop and caller() != "diffusers":
-            self.between_passes = self.owns_loop = True
+            self.may_edit_model = self.between_passes = self.owns_loop = True
 
 
 def caller() -> str:

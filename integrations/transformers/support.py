@@ -6,6 +6,7 @@ from torch import nn
 
 from ..common import modules
 from ..common.fallback import Unsupported
+from ..common.quantised import is_token_wise
 from . import internals
 
 # In these, tokens meet in causal attention and nowhere else, and a token's place comes from `position_ids` alone.
@@ -61,10 +62,10 @@ def hooked_module(model: Any) -> str | None:
         # peft adds its layers in training mode, with their dropout.
         if module.training and (module is model or getattr(module, "p", 0) or getattr(module, "attention_dropout", 0)):
             raise Unsupported(f"{name} is in training mode; call model.eval()")
-        if modules.quantises_its_input(module):
-            raise Unsupported(f"{name} quantises its input, so one branch would change the other's result")
         if not (isinstance(module, nn.Linear) or modules.is_library_code(_unwrapped(module), "transformers")):
             raise Unsupported(f"{name} has a forward from outside transformers, which may mix the branches' tokens")
+        if not is_token_wise(module):
+            raise Unsupported(f"{name} may quantise its input, and one branch would then change the other's result")
     names = {module: name for name, module in named}
     for module in (custom := modules.customised(names)):
         name = names[module]

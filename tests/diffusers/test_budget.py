@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings(NOT_EXACT)
     ("options", "error"),
     [
         *(({"budget": value}, ValueError) for value in (0, -0.5, 1.01, float("nan"), float("inf"))),
-        *(({"budget": value}, TypeError) for value in ("0.5", None, True)),
+        *(({"budget": value}, TypeError) for value in ("0.5", True)),
         ({"predict": "some"}, ValueError),
     ],
 )

@@ -13,7 +13,6 @@ from diffusers.hooks import TaylorSeerCacheConfig
 from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 
 import cfgcache
-from cfgcache.integrations.common.modules import quantises_its_input
 from cfgcache.integrations.diffusers import families
 from tests.fixtures import language
 from tests.fixtures.counting import LiveBytes, count_flops, probe
@@ -120,12 +119,6 @@ def test_no_linear_layer_is_given_zero_tokens(name, monkeypatch):
     with cfgcache.enable(case.pipe, strict=True) as handle:
         case()
     assert handle.report().applied and min(sizes) > 0
-
-
-def test_transformers_nvfp4_layer_shares_a_scale_among_rows():
-    layer = torch.nn.Module()  # its own constructor downloads a kernel
-    layer.__class__ = pytest.importorskip("transformers.integrations.nvfp4").NVFP4Linear
-    assert quantises_its_input(layer)
 
 
 def test_threads_have_their_own_options_and_reports():

@@ -41,3 +41,13 @@ def test_the_estimate_of_work_is_near_the_count(name):
     with cfgcache.enable(case.pipe) as handle:
         ours = count_flops(lambda: case(**call))
     assert handle.report().work < 1 and handle.report().work == pytest.approx(ours / stock, abs=0.15)
+
+
+def test_a_call_that_fails_reports_the_work_that_it_did():
+    def fail(pipe, step, *_):
+        return 1 / (step - 11) and {}
+
+    case = build("flux", num_layers=1)
+    with cfgcache.enable(case.pipe, budget=0.5) as handle, pytest.raises(ZeroDivisionError):
+        case(num_inference_steps=20, callback_on_step_end=fail)
+    assert handle.report().work == handle.report().spent < 0.8

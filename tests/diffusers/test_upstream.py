@@ -51,6 +51,21 @@ def test_only_changed_source_is_checked_and_only_once(monkeypatch):
         assert count_flops(case) > tested == count_flops(case)
 
 
+@pytest.mark.parametrize(
+    ("name", "options", "extra_passes"),
+    [("qwen-image", {"budget": 0.6}, 2), ("flux", {}, 2), ("ltx", {}, 2), ("ltx", {"kv_bits": 8}, 3)],
+)
+def test_the_self_check_is_counted_in_the_work(name, options, extra_passes, monkeypatch):
+    case, call = build(name), {"num_inference_steps": 20, "output_type": "latent"}
+    stock = count_flops(lambda: case(**call))
+    make_untested(case, monkeypatch)
+    with cfgcache.enable(case.pipe, **options) as handle:
+        first_flops, first = count_flops(lambda: case(**call)), handle.report()
+        later_flops, later = count_flops(lambda: case(**call)), handle.report()
+    assert first.work - later.work == pytest.approx(extra_passes / (first.passes + first.passes_predicted))
+    assert first.work - later.work == pytest.approx((first_flops - later_flops) / stock, abs=0.03)
+
+
 @pytest.mark.parametrize("factor", [1.13, 1.02])
 def test_a_processor_whose_body_has_changed(factor, monkeypatch):
     rewrite(

@@ -74,7 +74,8 @@ def test_edits_are_still_seen_after_a_callback_swaps_the_scheduler():
             if step == 1:
                 pipe.scheduler = diffusers.DDIMScheduler()
                 pipe.scheduler.set_timesteps(8)
-            weight.data.mul_(2 if step == 4 else 1)
+            if step == 4:
+                weight.data.mul_(2)
             return {}
 
         case = build("sd")

@@ -123,7 +123,7 @@ def own_attention(model):
         (lambda model: setattr(model.model.layers[0], "mlp", Shift()), "layers.0.mlp has a forward from outside"),
         (lambda model: setattr(model.model.layers[0].mlp, "forward", Shift().forward), "has a replaced forward"),
         (lambda model: model.compile(backend="eager"), "the model is compiled"),
-        (lambda model: torch.ao.quantization.quantize_dynamic(model, inplace=True), "quantises its input"),
+        (lambda model: torch.ao.quantization.quantize_dynamic(model, inplace=True), "may quantise its input"),
         (own_attention, "'halved'"),
     ],
 )

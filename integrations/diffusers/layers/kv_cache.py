@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
+from cfgcache.attention.quantised import Rows
 from cfgcache.cache import NaiveCache
 from cfgcache.context import Context
 from cfgcache.report import Report
@@ -17,7 +18,7 @@ from ..batching import Arguments
 from ..branches import DenoiserCall, Forward
 from ..plans.plan import AttentionPlan, Plan
 from ..plans.stages import Stages
-from ..prompt_cache import PromptCacheScope
+from ..prompt_cache import Entries, PromptCacheScope
 from ..self_check import self_check
 from .layer import Layer
 
@@ -45,20 +46,22 @@ class KVCache(Layer):
         self.rows_saved = 0.0  # an estimate of the arithmetic, in rows of stock's passes
 
     def __call__(self, call: DenoiserCall, forward: Forward) -> Any:
-        plan, is_new = self._plan_for(call, forward)
+        plan, is_new = self._plan_for(call)
         if not plan.is_active and not call.parts:
             return forward(call)
         obstacles.require(obstacles.to_planning(call.survey))
         keys = self._restore(call, plan) if is_new else []
         first = not plan.filled
         try:
-            output = plan.run(call, forward, self._stages.patches(plan, call))
+            output = self._checked_pass(plan, call, forward) if is_new else None
+            if output is None:
+                output = plan.run(call, forward, self._stages.patches(plan, call))
         except BaseException:
             self.release()  # the cache may be half filled
             raise
         if self._stages.sharing and not call.survey.is_tested:
             output = copied(output)
-            self_check(call, forward, self._stages.sharing, lambda: [output], plan.comparable)
+            self_check(call, forward, self._stages.sharing, lambda _: [output], plan.comparable)
         plan.record(first)
         self.rows_saved += call.rows * (1 - plan.work(first) * (1 - self._stages.saved))
         if keys and first:
@@ -93,7 +96,7 @@ class KVCache(Layer):
         kept = self._plans.get((call.key, obstacles.to_sharing(call.survey)))
         return kept if kept and kept.state == call.state_of(kept.sources) else None
 
-    def _plan_for(self, call: DenoiserCall, forward: Forward) -> tuple[Plan, bool]:
+    def _plan_for(self, call: DenoiserCall) -> tuple[Plan, bool]:
         if kept := self._find(call):
             kept.step = call.step
             return kept.plan, False
@@ -103,10 +106,6 @@ class KVCache(Layer):
             if plan.saves or call.parts:
                 raise Unsupported(reason)
             plan = Plan(call)
-        if plan.is_active or call.parts:
-            replaces = isinstance(plan, AttentionPlan) and plan.replaces_processor and not call.parts
-            layer, saving = next(iter(call.survey.layers)) if replaces else None, (type(plan), *plan.applied)
-            self_check(call, forward, saving, partial(_try_plan, call, forward), plan.comparable, layer)
         parts = [kept.plan for kept in map(self._find, call.parts) if kept]
         if len(parts) == len(call.parts) > 0:
             plan.adopt(parts)
@@ -114,6 +113,21 @@ class KVCache(Layer):
         key, sources = (call.key, obstacles.to_sharing(call.survey)), lru_cache(plan.sources)
         self._plans[key] = _Kept(plan, sources, call.state_of(sources), call.step)
         return plan, True
+
+    def _checked_pass(self, plan: Plan, call: DenoiserCall, forward: Forward) -> Any:
+        """If the plan is due for a self-check, this pass is the one that is compared. Otherwise it returns None."""
+        is_quantised = self.context.options.kv_bits is not None
+
+        def compute(extra: Forward) -> list[Any]:
+            if is_quantised:  # its own error would fail the check, so a plan without it stands in
+                trial = replace(call, context=Context(replace(call.context.options, kv_bits=None), Report(""), None))
+                return [_fill_and_run(_new_plan(trial), trial, Stages(trial.context), extra, extra)]
+            return [_fill_and_run(plan, call, self._stages, extra, forward)]
+
+        replaces = isinstance(plan, AttentionPlan) and plan.replaces_processor and not call.parts
+        layer = next(iter(call.survey.layers)) if replaces else None
+        outputs = self_check(call, forward, (type(plan), *plan.applied), compute, plan.comparable, layer)
+        return outputs[0] if outputs and not is_quantised else None
 
     def _restore(self, call: DenoiserCall, plan: Plan) -> list[bytes]:
         """Hands the plan what earlier calls kept. Returns its branches' keys."""
@@ -134,9 +148,9 @@ class KVCache(Layer):
         return keys
 
     def _keep(self, call: DenoiserCall, plan: Plan, keys: list[bytes]) -> None:
-        def entries() -> dict[bytes, tuple[Any, int]]:
+        def entries() -> Entries:
             pairs = zip(keys, plan.branches(), strict=False)
-            return {key: (branch, sum(cache.nbytes for cache in branch)) for key, branch in pairs}
+            return {key: (branch, _stored(branch)) for key, branch in pairs}
 
         self._prompts.put(KV, plan.sources(), call.spec.model, sum(cache.nbytes for cache in plan.caches), entries)
 
@@ -152,11 +166,15 @@ def _new_plan(call: DenoiserCall) -> Plan:
     return (call.spec.family.plan or Plan)(call)
 
 
-def _try_plan(call: DenoiserCall, forward: Forward) -> list[Any]:
-    """Fills a cache of its own at other latents and another time, which shows if it has come to depend on them."""
-    trial = replace(call, context=Context(replace(call.context.options, kv_bits=None), Report(""), None))
-    names, plan = (call.spec.latents, call.spec.time), _new_plan(trial)
-    moved = {name: map_tensors(lambda x: (x / 2).to(x.dtype), call.arguments[name]) for name in names}
-    for each in (replace(trial, arguments=call.arguments | moved), trial):
-        output = plan.run(each, forward, Stages(trial.context).patches(plan, each))
-    return [output]
+def _fill_and_run(plan: Plan, call: DenoiserCall, stages: Stages, fill: Forward, forward: Forward) -> Any:
+    """What is kept is first filled at other latents and another time, which shows if it has come to depend on them."""
+    if plan.keeps_outputs and not plan.filled:
+        names = call.spec.latents, call.spec.time
+        halved = {name: map_tensors(lambda x: (x / 2).to(x.dtype), call.arguments[name]) for name in names}
+        elsewhere = replace(call, arguments=call.arguments | halved)
+        plan.run(elsewhere, fill, Stages(call.context).patches(plan, elsewhere))
+    return plan.run(call, forward, stages.patches(plan, call))
+
+
+def _stored(caches: list[NaiveCache]) -> list[Rows]:
+    return [rows for cache in caches for layer in cache.layers for rows in cache.stored(layer) or ()]

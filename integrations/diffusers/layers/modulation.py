@@ -162,10 +162,10 @@ class PrecomputedModulation(Layer):
                 output = self._first_pass(call, forward, table, rows)
             if not survey.is_tested:
                 output = copied(output)
-                self_check(call, forward, WHAT, lambda: [output, self._serve(call, forward, [(table, rows)])])
+                self_check(call, forward, WHAT, lambda extra: [output, self._serve(call, extra, [(table, rows)])])
             if keys:
-                size = nbytes(table.outputs)
-                prompts.put(WHAT, _sources(survey), survey.model, size, lambda: {keys[0]: (table, size)})
+                held: list[Any] = tensors(table.outputs)
+                prompts.put(WHAT, _sources(survey), survey.model, nbytes(held), lambda: {keys[0]: (table, held)})
         self._tables[self._key(call)] = table
         return output
 

@@ -140,7 +140,9 @@ class CrossPlan(AttentionPlan):
             self.cache.key_cache[layer], self.cache.value_cache[layer] = self._rows(keys), self._rows(values)
         if not all(self.attends):
             sizes = [size * (not attends) for attends, size in self._spans]
-            outputs = _project_out(attn, self._rows(values, False).flatten(1)[:, None]).split_with_sizes(sizes)
+            # A lone key has a weight of 1, unless it is not finite.
+            answers = self._rows(values + 0 * keys, False)
+            outputs = _project_out(attn, answers.flatten(1)[:, None]).split_with_sizes(sizes)
             self.constants[layer] = [output if size else None for output, size in zip(outputs, sizes, strict=True)]
 
     def project(

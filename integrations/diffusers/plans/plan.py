@@ -57,6 +57,11 @@ class Plan:
         return self.saves or isinstance(self, AttentionPlan)
 
     @property
+    def keeps_outputs(self) -> bool:
+        """Whether later passes read something that the first one computed."""
+        return bool(self.text_stages) or (isinstance(self, AttentionPlan) and self.replaces_processor)
+
+    @property
     def caches(self) -> list[NaiveCache]:
         return [part for part in vars(self).values() if isinstance(part, NaiveCache)]
 

@@ -5,7 +5,7 @@ diffusers' own edits, such as inpainting's blend, are alike in every step, and a
 
 import copy
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,29 +19,13 @@ from .sampler import Sampler
 EDITED = "the loop edited the latents"
 
 
-def watch_callbacks(arguments: Arguments, on_edit: Callable[[], None]) -> Arguments:
-    """A pipeline call's keywords, with its callbacks wrapped."""
-    watched = dict(arguments)
-    for name in ("callback_on_step_end", "callback"):
-        if callable(callback := arguments.get(name)):
-            watched[name] = _watched(callback, on_edit)
-            if {kind.__name__ for kind in type(callback).__mro__} & {"PipelineCallback", "MultiPipelineCallbacks"}:
-                # As the pipeline would have done.
-                watched["callback_on_step_end_tensor_inputs"] = cast(Any, callback).tensor_inputs
-    return watched
-
-
-def _watched(callback: Callable[..., Any], on_edit: Callable[[], None]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        given = args[-1] if args else None  # a dict of tensors, or for the older `callback` the latents
-        latents = given.get("latents") if isinstance(given, dict) else given
-        before = copied(latents)
-        result = callback(*args, **kwargs)
-        if not same(before, result.get("latents", latents) if isinstance(result, dict) else latents):
-            on_edit()
-        return result
-
-    return call
+def watch_latents(callback: Callable[..., Any], args: tuple[Any, ...], kwargs: Arguments) -> tuple[Any, bool]:
+    """Returns a callback's result, and whether it edited the latents."""
+    given = args[-1] if args else None  # a dict of tensors, or for the older `callback` the latents
+    latents = given.get("latents") if isinstance(given, dict) else given
+    before = copied(latents)
+    result = callback(*args, **kwargs)
+    return result, not same(before, result.get("latents", latents) if isinstance(result, dict) else latents)
 
 
 class LatentEdits:

@@ -3,6 +3,7 @@
 The scheduler's first `step` tells how long the loop is. Until then, and for as long as it has no policy, all run.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ from ...self_check import check_rows
 from ...spec import DenoiserSpec
 from ..layer import Layer
 from .controlnets import ControlNets
-from .edits import LatentEdits, watch_callbacks
+from .edits import LatentEdits, watch_latents
 from .history import BranchHistory
 from .mix import ONE_BRANCH, ConditionalBranch, check_plain, find_conditional
 from .observer import Observer, SchedulerStep
@@ -62,6 +63,12 @@ class Budget(Layer):
 
     def __call__(self, call: DenoiserCall, forward: Forward) -> Any:
         history = self._follow(call)
+        output = self._answer(history, call, forward)
+        if history and history.state is None:  # after the pass, since some quantised layers rearrange themselves in it
+            history.state = _glance(call)
+        return output
+
+    def _answer(self, history: BranchHistory | None, call: DenoiserCall, forward: Forward) -> Any:
         if call.spec.is_controlnet:
             return self._controlnets.forward(call.branch, lambda: forward(call), skip=self._kind == SKIPPED)
         self._rows_asked, self._last_rows = self._rows_asked + call.rows, call.rows
@@ -73,8 +80,11 @@ class Budget(Layer):
     def in_loop(self) -> bool:
         return bool(self._histories)
 
-    def watch(self, keywords: Arguments) -> Arguments:
-        return watch_callbacks(keywords, lambda: self._restart("a callback edited the latents"))
+    def call_back(self, callback: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result, is_edited = watch_latents(callback, args, kwargs)
+        if is_edited:
+            self._restart("a callback edited the latents")
+        return result
 
     def end_step(self, scheduler: Any, arguments: Arguments) -> None:
         if rows := len(arguments.get("sample", ())):
@@ -167,13 +177,14 @@ class Budget(Layer):
             self.close()
         if self._policy and not self._made:
             self._open_step(self._policy)
-        state = call.state_of(lambda: call.survey.everything, glance=True)
+        # A profile that was fitted with a restart at this step needs it.
+        if call.recast_from in self._histories and not (self._policy and self._index in self._policy.restarts):
+            self._histories[call.branch] = self._histories.pop(call.recast_from)
         if (history := self._histories.get(call.branch)) is None:
             self._restart(call.change or BRANCH_ADDED)
             history = self._histories[call.branch] = BranchHistory(call)
-        elif history.state not in (None, state):
+        elif history.state is not None and history.state != _glance(call):
             self._restart("the weights changed")
-        history.state = state
         if self._index == 1 and self._kind != FULL and history.repeats_first_time(call):
             self._kind = FULL  # no step has yet shown that the loop follows the timesteps
         if call.user_code.between_steps and not call.spec.is_controlnet:
@@ -304,3 +315,7 @@ class Budget(Layer):
             self._obstacle = reason or self._obstacle
         for history in calls:
             history.settle(sampler.steps[self._index], sampler, sample, self._policy.memory if self._policy else 2)
+
+
+def _glance(call: DenoiserCall) -> bytes | None:
+    return call.state_of(lambda: call.survey.everything, glance=True)
