@@ -1,23 +1,33 @@
 """Profiles on prompts and seeds that `calibrate` never saw: `python -m benchmarks.calibration targets` and the like."""
 
 import argparse
+import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import Any
 from unittest import mock
 
+from cfgcache.audits.forecast import SLACK
 from cfgcache.budget import Profile
+from cfgcache.budget import profile as profile_module
 from cfgcache.budget.entry import Score
-from tests.fixtures.trained import SUBJECTS, Subject, psnr
+from tests.fixtures import fashion
+from tests.fixtures.trained import SCALE, SUBJECTS, Subject, each_psnr, psnr
 
 from .kept import stock_images
 from .measure import silence
 from .tables import header, row
 
 STEPS = 40
+GUIDANCE_RATIOS = (0.5, 0.67, 0.8, 1, 1.25, 1.5, 2)
 
 
-def unseen(subject: Subject, images: int, scheduler: str | None = None, **options: object) -> str:
+def unseen(subject: Subject, images: int, scheduler: str | None, target: float | None, **options: object) -> str:
+    """Returns the mean PSNR, and the share of the images that reach the target, if there is one."""
     drawn, _ = subject.budgeted(images, STEPS, scheduler and subject.using(scheduler), **options)
-    return f"{psnr(drawn, stock_images(subject, images, STEPS, scheduler)):.1f}"
+    each = each_psnr(drawn, stock_images(subject, images, STEPS, scheduler))
+    return f"{each.mean():.1f}" + (f", {(each >= target - SLACK).float().mean():.0%}" if target else "")
 
 
 def targets(options: argparse.Namespace) -> None:
@@ -32,7 +42,9 @@ def targets(options: argparse.Namespace) -> None:
                     labels = subject.title + f", {scheduler}" * bool(scheduler), goal, runs or "default"
                     own = f"{profile.psnr:.1f} +/- {profile.entries[0].score.uncertainty:.1f}"
                     settings = {"profile": profile}, {"budget": profile.budget}
-                    figures = (unseen(subject, options.images, scheduler, **each) for each in settings)
+                    figures = (
+                        unseen(subject, options.images, scheduler, goal.get("psnr"), **each) for each in settings
+                    )
                     row(*labels, f"{profile.budget:.3g}", own, *figures)
 
 
@@ -56,8 +68,31 @@ def levels(options: argparse.Namespace) -> None:
             row(count, shift, f"{distance:.4f}", *(f"{psnr(each, stock):.1f}" for each in runs))
 
 
+def guidance(options: argparse.Namespace) -> None:
+    """A profile for one guidance scale, made to serve others: its lead over the rule in dB, at each ratio of scales."""
+    header("Model", "Computed steps", *(f"{ratio:g}" for ratio in GUIDANCE_RATIOS))
+    for subject in (SUBJECTS[name] for name in options.models):
+        name, usual = ("true_cfg_scale", fashion.SCALE) if subject.name == "fashion" else ("guidance_scale", SCALE)
+        profiles = {count: subject.calibrate(STEPS, budget=count / STEPS) for count in options.counts}
+        leads: dict[int, list[str]] = {count: [] for count in options.counts}
+        for ratio in GUIDANCE_RATIOS:
+            scaled = replace(subject, inputs=partial(_with, subject.inputs, {name: usual * ratio}))
+            stock = scaled.draw(options.images, STEPS)
+            for count, profile in profiles.items():
+                with mock.patch.object(profile_module, "MAX_GUIDANCE_RATIO", math.inf):
+                    fitted, _ = scaled.budgeted(options.images, STEPS, profile=profile)
+                rule, _ = scaled.budgeted(options.images, STEPS, budget=profile.budget)
+                leads[count].append(f"{psnr(fitted, stock) - psnr(rule, stock):+.1f}")
+        for count, cells in leads.items():
+            row(subject.title, count, *cells)
+
+
+def _with(inputs: Callable[..., dict[str, Any]], changes: dict[str, Any], *given: int) -> dict[str, Any]:
+    return inputs(*given) | changes
+
+
 def main() -> None:
-    tables = {table.__name__: table for table in (targets, levels)}
+    tables = {table.__name__: table for table in (targets, levels, guidance)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=tables)
     parser.add_argument("--models", nargs="+", choices=SUBJECTS, default=["fashion", "epsilon", "v_prediction"])

@@ -41,15 +41,15 @@ def rows(clips: int, runs: list[int]) -> Iterator[dict[str, Any]]:
         prompts, goal = [call(seed) for seed in range(32)], {"budget": BUDGET, "runs": count, "seed": TUNING_SEED}
         profile = cfgcache.calibrate(pipe, prompts, num_inference_steps=STEPS, **goal)
         methods[f"A profile from {count} runs"] = {"profile": profile}
-    for method, options in (methods | {f"`psnr={TARGET}`": {"psnr": TARGET}}).items():
+    for method, options in (methods | {f"`psnr={TARGET}`": {"psnr": TARGET, "audits": "memory"}}).items():
         drawn, reports = zip(*draw(pipe, clips, **options), strict=True)
-        pairs, worst = list(zip(drawn, stock, strict=True)), [150.0] * clips
+        # An audited call returns stock's clip, so it counts only in the cost.
+        pairs = [pair for *pair, each in zip(drawn, stock, reports, strict=True) if not (each and each.measured_psnr)]
+        worst = [150.0] * len(pairs)
         row = {"Method": method, "Cost": f"{fmean(each.spent for each in reports) if reports[0] else BUDGET:.2f}"}
         for name, title in STREAMS.items():
             found = [decibels(ours[name].error(expected[name])) for ours, expected in pairs]
             worst, row[title] = list(map(min, worst, found)), f"{fmean(found):.1f}"
-            if reports[0]:
-                row[title] += f", estimated {fmean(each.estimated_psnr_by_output[name][0] for each in reports):.1f}"
             if profile := options.get("profile"):
                 row[title] += f", promised {dict(profile.entries[0].score.outputs)[name]:.1f}"
         row["Log-mel distance"] = f"{fmean(a['sound'].log_mel_distance(b['sound']) for a, b in pairs):.3f}"

@@ -1,6 +1,7 @@
 """The options of one call, and its report as it is written."""
 
 import inspect
+import logging
 import math
 import os
 import reprlib
@@ -8,7 +9,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
@@ -17,6 +18,7 @@ import torch.distributed as dist
 from .attention import check_backend, triton
 from .attention.layout import as_count
 from .attention.quantised import check_bits
+from .audits.store import PLACES, AuditStore
 from .budget.profile import Profile, is_per_branch
 from .cache import NaiveCache, SlotCache
 from .cache.prompts import PromptCache
@@ -51,6 +53,7 @@ class Options:
     tables: bool | str = "auto"
     cache_salt: str | None = None
     psnr: float | None = None
+    audits: str = "disk"
 
     def __post_init__(self) -> None:
         check_backend(self.backend)
@@ -70,6 +73,8 @@ class Options:
             raise ValueError(f"psnr must be a finite number of dB above 0, or None, got {reprlib.repr(self.psnr)}")
         if self.psnr and self.predict != "all":
             raise ValueError('psnr chooses which whole steps to predict; leave out predict="guidance"')
+        if self.audits not in PLACES:
+            raise ValueError(f'audits must be "disk" or "memory", got {reprlib.repr(self.audits)}')
         for name, value in (("pack", self.pack), ("tables", self.tables)):
             if not isinstance(value, bool) and value != "auto":
                 raise ValueError(f'{name} must be "auto", True or False, got {value!r}')
@@ -128,6 +133,8 @@ class Context:
     options: Options
     report: Report
     warned: set[str] | None  # shared by the calls of a handle, so that each reason warns once; None is silent
+    audit_store: AuditStore = field(default_factory=AuditStore)
+    must_audit: bool | None = None  # a tool may demand an audit, or forbid one
     is_streamed: bool = False  # to another thread, which may then ask for the report
     rows_checked: int = 0  # in the denoiser passes that ran only for a self-check
 
@@ -175,6 +182,12 @@ class Context:
 
     def overspend(self, reason: str) -> None:
         self.fall_back(reason, "spending more than the budget")
+
+    def tell(self, message: str) -> None:
+        """Log a line that explains the time that a call took, once for each handle."""
+        if self.warned is not None and message not in self.warned:
+            self.warned.add(message)
+            logging.getLogger("cfgcache").warning("cfgcache: %s", message)
 
     def warn(self, message: str) -> None:
         if self.warned is not None and message not in self.warned:

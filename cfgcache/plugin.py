@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from importlib.metadata import EntryPoints, entry_points
 from typing import Any, Protocol
 
+from .audits import AuditStore
 from .budget import Profile
 from .context import Begin, Context, Options
 from .report import Report, first_line
@@ -57,6 +58,7 @@ class Handle:
         self._name = type(target).__name__
         self._options = options
         self._warned: set[str] = set()
+        self._audit_store = AuditStore()
         self._streamed: Report | None = None
         self._failed: list[Ledger] = []  # of calls whose clean-up may have been interrupted twice
 
@@ -175,6 +177,7 @@ class Handle:
     def _begin(self, target: Any) -> Iterator[Context]:
         self._settle_failed()
         context = Context.begin(type(target).__name__, self._current_options(), self._warned)
+        context.audit_store = self._audit_store
         for scope in self._own_scopes():
             if scope.changes is not None:
                 scope.report = context.report
@@ -230,12 +233,15 @@ def enable(
     on_report: Callable[[Report], object] | None = None,
     tables: bool | str = "auto",
     cache_salt: str | None = None,
+    audits: str = "disk",
 ) -> Handle:
     """Make a diffusers pipeline's calls, or a transformers model's guided `generate`, cheaper.
 
     By default the result is the same. A second `enable` replaces the first.
-    `psnr` computes as few steps as keep each image that many dB from stock's, by the call's own estimate, and predicts
-    the rest. With it, `budget` is a ceiling.
+    `psnr` computes as few steps as keep nine images in ten within 1 dB of that PSNR or above it, and predicts the rest.
+    To know how many that is, it audits a few calls: they return stock's image, and also run a budget to measure it.
+    With it, `budget` is a ceiling for the other calls.
+    `audits` says where those measurements are kept: on "disk", in `CFGCACHE_HOME` or your cache folder, or in "memory".
     `budget` below 1 runs only that share of the denoiser passes and predicts the rest, which changes the result a
     little. `predict` says what: "all" skips whole steps, and "guidance" always runs the conditional branch.
     `profile`, from `calibrate` or the path of a saved one, is a budget fitted to this model, of a measured quality.

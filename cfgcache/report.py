@@ -3,8 +3,6 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from .budget.psnr import MAX_PSNR
-
 
 class FallbackWarning(UserWarning):
     """Some work took a slower path, or a budget a safer rule."""
@@ -56,6 +54,8 @@ class Report:
     estimated_psnr: list[float] = field(default_factory=list)
     estimated_psnr_by_output: dict[str, list[float]] = field(default_factory=dict)
     expected_psnr_by_output: dict[str, float] = field(default_factory=dict)
+    audits: int = 0
+    measured_psnr: list[float] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """A copy, as it would come back from JSON."""
@@ -77,12 +77,13 @@ class Report:
             rows["psnr"] = [f"{self.target_psnr:g} dB, spent {self.spent:.3g}{ceiling}"]
         elif is_budgeted:
             rows["budget"] = [f"{self.budget:.3g}, spent {self.spent:.3g}"]
-        if min(self.estimated_psnr, default=MAX_PSNR) < MAX_PSNR:
-            by_output = self.estimated_psnr_by_output
-            rows["estimated PSNR"] = [
-                f"{name}: " * (len(by_output) > 1) + ", ".join(f"{each:.0f}" for each in estimates) + " dB"
-                for name, estimates in (by_output or {"": self.estimated_psnr}).items()
-            ]
+        if self.audits:
+            rows["psnr"] = [f"{rows['psnr'][0]}, by {self.audits} measured image{'s' if self.audits > 1 else ''}"]
+        if self.measured_psnr:
+            rows["measured PSNR"] = [", ".join(f"{psnr:.1f}" for psnr in self.measured_psnr) + " dB under the budget"]
+        if self.expected_psnr is None:  # or the profile's row has the same figures
+            estimates = self.estimated_psnr_by_output.items()
+            rows["estimated PSNR"] = [f"{name}: about {each[0]:.0f} dB on average" for name, each in estimates]
         if self.profile is not None:
             expected = "" if self.expected_psnr is None else f", expected PSNR {self.expected_psnr:.1f} dB"
             outputs = ", ".join(f"{name} {psnr:.1f}" for name, psnr in self.expected_psnr_by_output.items())

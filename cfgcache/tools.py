@@ -22,7 +22,7 @@ def calibrate(
     seed: int = 0,
     **call: Any,
 ) -> Profile:
-    """Fit a budget to this diffusers pipeline: the best quality at `budget`, or the lowest cost that gives `psnr` dB.
+    """Fit a budget to this diffusers pipeline: the best quality at `budget`, or the lowest cost that reaches `psnr`.
 
     `prompts` has 4 to 256 samples, each a string or a dict of call arguments. Other keywords go to every call.
     Sample i has the seed `seed + i`. It costs at most `runs` stock runs an entry, 8 by default or 24 for `psnr`, and
@@ -44,15 +44,17 @@ def compare(
     predict: str = "all",
     backend: str = "auto",
     kv_bits: int | None = None,
+    audits: str = "disk",
     **call: Any,
 ) -> Any:
     """Time stock, the exact mode, and each psnr, budget and profile beside fewer steps, on every prompt and seed.
 
     The result prints as a table, and its `save(path)` draws the worst samples. Other keywords go to every call.
     The fastest of `rounds` runs counts. The pipeline is left as it was, enabled or not.
+    Each `psnr` is first audited on other seeds, and those audits serve `enable` too.
     `perceptual` adds a perceptual distance, for which it downloads DINOv2-small, or loads the DINOv2 that it names.
     """
-    options = {"predict": predict, "backend": backend, "kv_bits": kv_bits}
+    options = {"predict": predict, "backend": backend, "kv_bits": kv_bits, "audits": audits}
     return _tool("compare")(pipe, prompts, psnr, budget, profile, seed, rounds, perceptual, options, call)
 
 

@@ -27,7 +27,7 @@ def main(pipe: Any, **call: Any) -> None:
     print(comparison, *comparison.save("compare.png"), sep="\n")
 
     handle = cfgcache.enable(pipe, psnr=25)  # for the video's PSNR and the sound's SNR alike
-    pipe(**call, generator=torch.Generator().manual_seed(1))
+    pipe(**call, generator=torch.Generator().manual_seed(1))  # it goes by the audit that `compare` has made
     for name, estimates in handle.report().estimated_psnr_by_output.items():
         print(f"{name}: about {estimates[0]:.0f} dB from stock's")
 

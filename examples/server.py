@@ -1,7 +1,7 @@
 """An image service on any text-to-image `DiffusionPipeline`, with a quality or a budget for each request.
 
     pip install ".[server]" && CFGCACHE_MODEL=HUB_ID_OR_FOLDER uvicorn examples.server:app   # or unset, for the demo
-    curl localhost:8000/images -H 'content-type: application/json' -d '{"prompt": "a red boat", "psnr": 40}'
+    curl localhost:8000/images -H 'content-type: application/json' -d '{"prompt": "a red boat", "psnr": 30}'
 
 The answer has the PNG in base64, its estimated PSNR (null for stock's image) and cfgcache's report. A hit in the prompt
 cache shows in the time and the report, so a request uses the cache only if it brings a secret `cache_salt`, and shares
@@ -96,7 +96,7 @@ async def images(job: Job, request: Request) -> Any:
             if isinstance(drawing.exception(), Abandoned):
                 return JSONResponse({"detail": "the client closed the request"}, 499)
             png, report = drawing.result(), handle.report()
-            estimate = None if report.exact else min(report.estimated_psnr, default=None)
+            estimate = min(report.estimated_psnr, default=None)
             return {"png": png, "estimated_psnr": estimate, "report": report.to_dict()}
 
 

@@ -1,4 +1,7 @@
 import os
+import uuid
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -45,6 +48,21 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_real_store(tmp_path_factory):
+    """For the fixtures that outlast a test, and the processes that they start."""
+    with mock.patch.dict(os.environ, CFGCACHE_HOME=str(tmp_path_factory.mktemp("home"))):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def audit_home(no_real_store, monkeypatch):
+    """Each test starts with no audits."""
+    home = Path(os.environ["CFGCACHE_HOME"], uuid.uuid4().hex)
+    monkeypatch.setenv("CFGCACHE_HOME", str(home))
+    return home
 
 
 @pytest.fixture(autouse=True, scope="session")

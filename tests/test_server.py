@@ -95,7 +95,8 @@ def test_a_request_may_ask_for_a_quality(service):
     def ask(**more):
         return httpx.post(service[1], json={"prompt": "a red boat"} | more, trust_env=False, timeout=60).json()
 
-    low, high = ask(psnr=20), ask(psnr=35)
+    first, low, _, high = ask(psnr=20), ask(psnr=20), ask(psnr=20, seed=1), ask(psnr=35)
+    assert first["report"]["measured_psnr"] and first["estimated_psnr"] is None
     assert low["report"]["spent"] < high["report"]["spent"] and 20 < low["estimated_psnr"] < high["estimated_psnr"]
     assert ask(steps=2)["estimated_psnr"] is None
 
@@ -111,7 +112,7 @@ def test_it_serves_the_model_that_it_is_given(tmp_path, monkeypatch):
     example["settings"].update(demo.SETTINGS, height=32, width=32, pag_scale=0)
     with TestClient(example["app"]) as client:
         answer = client.post("/images", json={"prompt": "a red boat", "steps": 12, "budget": 0.5}).json()
-    assert answer["report"]["target"] == "SanaPAGPipeline" and 0 < answer["estimated_psnr"] < 150
+    assert answer["report"]["target"] == "SanaPAGPipeline" and answer["report"]["spent"] == 0.5
 
 
 def test_a_client_learns_nothing_of_what_others_asked(service):

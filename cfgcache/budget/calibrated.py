@@ -6,8 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from .entry import Entry
-from .estimate import Reading, usual_errors
-from .policy import FallsShort, History, MissesDiffer, OffCourse, Read, Values
+from .gauge import Reading
+from .policy import History, MissesDiffer, OffCourse, Read, Values
 from .rule import Rule
 from .schedule import SKIPPED, Loop, Step, segments
 from .solver import Solver, moved
@@ -22,15 +22,16 @@ class Calibrated(Rule):
 
     saving, needs = "steps predicted by a profile", 1
 
-    def __init__(self, loop: Loop, entry: Entry, aim: float | None = None) -> None:
+    def __init__(self, loop: Loop, entry: Entry) -> None:
         super().__init__(loop if entry.predictor == "curves" else replace(loop, second=None), entry.passes)
         self.restarts, self._weights = entry.restarts, entry.weights
         self._solvers = [Solver(loop.noisy) for _ in entry.weights]
         self._is_linear = entry.predictor == "line"
         if self._is_linear:
             self.memory = 2
-        self.aim, self._misses, self._segments = aim, entry.misses, segments(entry.passes)
-        self._checks = {self._segments[int(share * (len(self._segments) - 1))].start for share in CHECKS}
+        self._misses = entry.misses
+        starts = [segment.start for segment in segments(entry.passes)]
+        self._checks = {starts[int(share * (len(starts) - 1))] for share in CHECKS}
         self._departure: OffCourse | None = None
 
     def predict(self, history: History, step: Step) -> Values:
@@ -53,21 +54,15 @@ class Calibrated(Rule):
         segment, terms = found
         return moved(terms, self._weights[stream][segment])
 
-    def steer(self, index: int, read: Read) -> None:
-        if not self._misses or SKIPPED not in self.passes or not (index in self._checks or (self.aim and index)):
+    def review(self, index: int, read: Read) -> None:
+        if not self._misses or SKIPPED not in self.passes or index not in self._checks:
             return
         for reading, calibrated in zip(read(), self._misses, strict=False):
-            drift, limit = _drift(reading, calibrated.roughness), MAX_DRIFT + SAMPLE_DRIFT / len(reading.gain) ** 0.5
-            if index in self._checks and drift > limit:
+            if _drift(reading, calibrated.roughness) > MAX_DRIFT + SAMPLE_DRIFT / len(reading.jumps) ** 0.5:
                 self._departure = MissesDiffer(
                     "its predictions miss otherwise than the calibrated ones did, as they may after a LoRA, a "
                     "fine-tune or quantising, or with prompts of another kind"
                 )
-            usual = usual_errors(reading.loop)
-            ahead = sum(usual[gap.start, gap.stop] for gap in self._segments if gap.start >= index)
-            forecast = reading.committed + reading.outlook * ahead
-            if self.aim and not self._departure and not forecast.max() <= 10 ** (-self.aim / 10):
-                self._departure = FallsShort(f"after step {index}, the target needed more steps than the profile has")
 
     def begin(self, index: int) -> None:
         # A segment's move takes back what the rule's correction counted twice, so none is left half done.

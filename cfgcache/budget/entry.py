@@ -3,8 +3,8 @@
 import math
 import re
 import statistics
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from .psnr import MAX_PSNR, mean_psnr
@@ -15,6 +15,10 @@ MAX_STEPS = 200  # placing the computed steps takes cubic time
 # On the demo, noise levels this far from the fitted ones add an error near that of this PSNR, in proportion.
 LEVEL_TOLERANCE, AT_PSNR = 0.004, 58
 MAX_TOLERANCE = 0.01  # the farthest that was measured
+# An entry serves guidance scales within this ratio of its own, from `python -m benchmarks.calibration guidance`.
+MAX_GUIDANCE_RATIO = 1.25
+GUIDANCE = re.compile(r"(\w*guider\w*\.)?(guidance|true_cfg)_scale(_2)?")
+RULE = "the default rule"  # among an entry's baselines
 USUAL_SPREAD = 5  # dB: the standard deviation among the images of the small trained models
 
 
@@ -30,8 +34,42 @@ class Setting:
     latents: tuple[int, ...]  # the shape of one sample's, which may differ
     adapters: int  # LoRAs that are loaded, and so may this
 
-    def difference(self, other: "Setting", tolerance: float = LEVEL_TOLERANCE) -> str | None:
-        """What keeps a fit for this setting from serving the other."""
+    @property
+    def scales(self) -> dict[str, Any]:
+        """The call's and its guiders' scales, by name. Each is a number or a list of numbers."""
+        found = {name: value for name, value in self.call.items() if not name.startswith("the ")}
+        for part, config in self.configs.items():
+            found |= {f"{part}.{key}": x for key, x in config.items() if GUIDANCE.fullmatch(f"{part}.{key}")}
+        return found
+
+    def without_scales(self, names: Collection[str] | None = None) -> "Setting":
+        """Returns the setting less these of its `scales`, or less all of them."""
+        names = self.scales if names is None else names
+        call = {name: value for name, value in self.call.items() if name not in names}
+        configs = {
+            part: {key: value for key, value in config.items() if f"{part}.{key}" not in names}
+            for part, config in self.configs.items()
+        }
+        return replace(self, call=call, configs=configs)
+
+    def guidance_ratio(self, other: "Setting") -> float:
+        """Returns by what factor the two settings' guidance scales differ at most."""
+        return max(self._guidance_ratios(other).values(), default=1.0)
+
+    def _guidance_ratios(self, other: "Setting") -> dict[str, float]:
+        ratios = {}
+        for name, own in self.scales.items():
+            pair: Any = own, other.scales.get(name)
+            if GUIDANCE.fullmatch(name) and all(isinstance(scale, (int, float)) and scale > 0 for scale in pair):
+                ratios[name] = max(pair) / min(pair)
+        return ratios
+
+    def difference(self, other: "Setting", tolerance: float = LEVEL_TOLERANCE, guidance_ratio: float = 1) -> str | None:
+        """Returns what keeps a fit for this setting from serving the other."""
+        near = [name for name, ratio in self._guidance_ratios(other).items() if ratio <= guidance_ratio + 1e-9]
+        return self.without_scales(near)._difference(other.without_scales(near), tolerance)
+
+    def _difference(self, other: "Setting", tolerance: float) -> str | None:
         pairs = {name: (self.call.get(name), other.call.get(name)) for name in self.call | other.call}
         pairs |= {"the denoiser": (self.denoisers, other.denoisers), "added noise": (self.noisy, other.noisy)}
         for part in self.configs.keys() & other.configs.keys():
@@ -76,7 +114,17 @@ class Score:
         return _standard_error(self.each) if self.worst < MAX_PSNR else 0.0
 
     def is_clearly_above(self, other: "Score") -> bool:
-        return self.psnr - other.psnr > _standard_error([a - b for a, b in zip(self.each, other.each, strict=True)])
+        """Whether the samples bear out that it is better: by two standard errors of their differences."""
+        differences = [own - others for own, others in zip(self.each, other.each, strict=True)]
+        return self.psnr - other.psnr > 2 * _standard_error(differences)
+
+    @property
+    def reached(self) -> float:
+        """The highest target that nine images in ten will reach, by these samples."""
+        from ..audits.forecast import reached_by  # `import cfgcache` needs no numpy
+
+        predicted = [psnr for psnr in self.each if psnr < MAX_PSNR]
+        return reached_by(predicted) if predicted else MAX_PSNR
 
     def __str__(self) -> str:
         mean = f"{self.psnr:5.1f} dB +/- {self.uncertainty:.1f}"
@@ -86,11 +134,9 @@ class Score:
 
 @dataclass(frozen=True)
 class Misses:
-    """What the calibrated calls' own misses showed of one stream, in dB."""
+    """What the calibrated calls' own misses showed of one stream."""
 
-    offset: float  # measured less estimated PSNR, under the default rule
-    gain: float  # and how much more than that under this entry
-    roughness: tuple[float, ...]  # by gap
+    roughness: tuple[float, ...]  # in dB, by gap
 
 
 @dataclass(frozen=True)
@@ -108,10 +154,25 @@ class Entry:
     # Of skipped steps: a curve for each stream. Version 2 was fitted after one for all, and 1 after a line.
     predictor: Literal["curves", "curve", "line"] = "curves"
     misses: tuple[Misses, ...] = ()  # by stream, from version 3 on
+    target: float | None = None  # the psnr that it was calibrated for and reached, from version 4 on
 
     @property
     def score(self) -> Score:
         return self.scores[0]
+
+    @property
+    def reached(self) -> float:
+        """The highest target that it is known to reach."""
+        return self.score.reached if self.target is None else self.target
+
+    @property
+    def reached_by_rule(self) -> float:
+        """The same for the default rule at this cost, if that was measured."""
+        return next((score for score in self.scores if score.method == RULE), self.score).reached
+
+    @property
+    def is_of_latents(self) -> bool:
+        return "latents" in self.measured_on
 
     def check(self) -> None:
         setting, passes = self.fitted_for, self.passes
@@ -133,8 +194,14 @@ class Entry:
         alone = passes.count(CONDITIONAL)
         counts = f"{passes.count(FULL)} in full" + f", {alone} conditional only" * bool(alone)
         rows = [("fitted for", ", ".join(loop)), ("steps run", f"{passes}  ({counts})")]
-        rows += [("PSNR against stock", self.measured_on), *((f"  {each.method}", str(each)) for each in self.scores)]
-        rows += [("estimate's offset", ", ".join(f"{each.offset:+.1f} dB" for each in self.misses))] * bool(self.misses)
+        rows += [("PSNR against stock", self.measured_on), (f"  {self.score.method}", str(self.score))]
+        for other in self.scores[1:]:
+            is_ranked = self.score.is_clearly_above(other) or other.is_clearly_above(self.score)
+            rows.append(
+                (f"  {other.method}", str(other) if is_ranked else f"too close to rank by {len(other.each)} samples")
+            )
+        if self.score.worst < MAX_PSNR:
+            rows.append(("good for", f"psnr={math.floor(self.reached) if self.target is None else self.target:g}"))
         return "\n".join([*(f"{label:<22}{text}" for label, text in rows), *self.notes, *self.advice])
 
 

@@ -43,25 +43,22 @@ def computed_steps(loop: Loop, count: int) -> frozenset[int]:
     """The `count` steps to run: the first, and those that leave the least to predict."""
     if count >= len(loop.steps):
         return frozenset(range(len(loop.steps)))
-    return frozenset([0, *following(next_steps(loop, count - 1), 0, count - 1)])
+    steps = [0]
+    for nexts in reversed(_next_steps(loop, count - 1)):
+        steps.append(int(nexts[steps[-1]]))
+    return frozenset(steps)
 
 
-@functools.lru_cache(maxsize=8)
-def next_steps(loop: Loop, most: int) -> np.ndarray:
-    """[n, i] is the step to compute after step i, where n more are to be. For none, it is the loop's length."""
+def _next_steps(loop: Loop, most: int) -> list[np.ndarray]:
+    """[n][i] is the step to compute after step i, where n more are to follow that one."""
     length, places = len(loop.steps), np.arange(len(loop.steps))
     costs = gap_costs(loop)
     by_gap = costs[places[:, None], (places[:, None] + 1 + places).clip(max=length)]  # [i, gap - 1]
-    best, nexts, widest = costs[:, -1], [np.full(length, length)], length  # `best` is the least cost from each step on
+    best, nexts, widest = costs[:, -1], [], length  # `best` is the least cost from each step on
     for _ in range(most):
         totals = by_gap[:, :widest] + sliding_window_view(np.append(best[1:], np.full(widest, np.inf)), widest)
         choice = totals.argmin(1)
         best = totals[places, choice]
         nexts.append(places + 1 + choice)
         widest = choice.max() + 1  # one more computed step never widens the first gap
-    return np.array(nexts)
-
-
-def following(nexts: np.ndarray, step: int, count: int) -> list[int]:
-    """The steps to compute after this one, from `next_steps`."""
-    return [step := int(nexts[left, step]) for left in range(count, 0, -1)]
+    return nexts

@@ -9,7 +9,7 @@ from torch import Tensor
 from .schedule import Step
 
 if TYPE_CHECKING:
-    from .estimate import Reading
+    from .gauge import Reading
 
 Values = list[Tensor]  # of one denoiser call's output, in fp32 or wider
 Read = Callable[[], list["Reading"]]  # one for each stream. It waits for the device.
@@ -23,8 +23,8 @@ class MissesDiffer(OffCourse):
     """The call's own misses are unlike the calibrated ones, which one hard image can cause."""
 
 
-class FallsShort(OffCourse):
-    """A profile suits the call, but will not reach its target."""
+class Replan(OffCourse):
+    """The call has changed in a way that gives it another number of steps to compute."""
 
 
 @dataclass
@@ -49,8 +49,6 @@ class Policy:
     saving = "steps predicted"  # in the report's words
     needs, memory = 1, 1  # computed outputs: the fewest to predict from after a restart, and the most to keep
     restarts: tuple[int, ...] = ()  # the steps at which it expects the history to be lost
-    offsets: tuple[float, ...] = ()  # dB to add to each stream's estimate, as `calibrate` measured
-    aim: float | None = None  # dB at which a target is to keep the estimate
 
     def __init__(self, passes: str) -> None:
         self.passes = passes
@@ -66,8 +64,8 @@ class Policy:
         """What a scheduler's step is to return in place of its `result`. Video and sound are a stream each."""
         return result
 
-    def steer(self, index: int, read: Read) -> None:
-        """Called between a computed step and the next. It may change the later `passes`."""
+    def review(self, index: int, read: Read) -> None:
+        """Called between a computed step and the next, for a policy that checks what its predictions missed."""
 
     def begin(self, index: int) -> None:
         """Called after that, as each step but the first begins. It may raise `OffCourse`."""

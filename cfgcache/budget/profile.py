@@ -1,13 +1,12 @@
 """A budget fitted to one model by `calibrate`."""
 
 import os
-import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from . import storage
-from .entry import Entry, Setting
+from .entry import MAX_GUIDANCE_RATIO, Entry, Setting
 from .schedule import CONDITIONAL
 
 MAX_ENTRIES = 32
@@ -71,19 +70,21 @@ class Profile:
 def find_entry(profile: Profile, setting: Setting) -> Entry | str:
     """The nearest entry that serves this loop, or else how the likeliest one differs."""
 
-    def distance(entry: Entry) -> tuple[bool, float, bool]:
+    def difference(entry: Entry) -> str | None:
+        return entry.fitted_for.difference(setting, entry.tolerance, MAX_GUIDANCE_RATIO)
+
+    def distance(entry: Entry) -> tuple[bool, float, float, bool]:
         own = entry.fitted_for
         levels = own.distance(setting) if len(own.levels) == len(setting.levels) else 2
-        return own.difference(setting, entry.tolerance) is not None, round(levels, 4), own.latents != setting.latents
+        return (
+            difference(entry) is not None,
+            own.guidance_ratio(setting),
+            round(levels, 4),
+            own.latents != setting.latents,
+        )
 
     nearest = min(profile.entries, key=distance)
-    return nearest.fitted_for.difference(setting, nearest.tolerance) or nearest
-
-
-def doubts(profile: Profile) -> tuple[float, ...]:
-    """By stream, the estimate's offsets below 0. One above 0 is trusted only while a fit's misses are checked."""
-    by_stream = zip(*(entry.misses for entry in profile.entries if entry.misses), strict=False)
-    return tuple(min(statistics.fmean(misses.offset for misses in stream), 0) for stream in by_stream)
+    return difference(nearest) or nearest
 
 
 def is_per_branch(profile: Profile) -> bool:

@@ -25,10 +25,9 @@ class Rule(Policy):
 
     needs, memory = 2, 4
 
-    def __init__(self, loop: Loop, passes: str, is_fixed: bool = True) -> None:
-        """Calls share their weights if the passes are fixed. Steered ones would fill that store without end."""
+    def __init__(self, loop: Loop, passes: str) -> None:
         super().__init__(passes)
-        self.loop, self._own_weights = loop, None if is_fixed else dict[Any, Known]()
+        self.loop = loop
         if loop.noisy:
             self.memory = self.needs
 
@@ -55,8 +54,6 @@ class Rule(Policy):
 
     def _course(self, loop: Loop, steps: list[Step]) -> "_Course":
         computed = tuple(loop.steps[step.place] for step in steps)
-        if self._own_weights is not None:
-            return _Course(loop, computed, self._own_weights.setdefault((loop is self.loop, computed), {}))
         response = None if loop.response is None else loop.response.tobytes()
         return _Course(loop, computed, _shared_weights(loop, self.passes, computed, response))
 

@@ -38,11 +38,6 @@ class Loop:
         """Before each step, and after the last."""
         return [*(step.noise_level for step in self.steps), max(self.steps[-1].noise_level - self.steps[-1].size, 0)]
 
-    @property
-    def is_second_order(self) -> bool:
-        """Whether it takes two steps at most noise levels, as Heun's method does."""
-        return len(set(self.levels)) < 0.75 * (len(self.steps) + 1)
-
     def latent_scale(self, step: Step) -> float:
         """From the scheduler's latents to `(1 - level) * clean + level * noise`."""
         if self.exploding:

@@ -11,7 +11,7 @@ from typing import Any
 from ..files import replace_files
 from .entry import Entry
 
-FORMAT, VERSION = "cfgcache profile", 3
+FORMAT, VERSION = "cfgcache profile", 4
 MAX_BYTES = 4 * 2**20
 
 

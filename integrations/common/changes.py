@@ -43,10 +43,19 @@ def read_state(
     `hooked` has the model's modules that may be offloaded, if they are known.
     """
     with as_unsupported(f"cfgcache cannot inspect this {type(model).__name__}"):
-        reader = _Reader(offload.weights_on_disk(modules.walk([model]) if hooked is None else hooked), glance)
+        reader = _Reader(offload.weights_on_disk(modules.walk([model]) if hooked is None else hooked), glance, glance)
         described = list(map(reader.glance if glance else reader.module, parts))
         values = gathered(reader.weights) if glance else checksum(reader.weights)
         return State(digest(repr((described, autocasts())), values), reader.doubt)
+
+
+def fingerprint(model: nn.Module) -> bytes:
+    """Returns a glance at a whole model that comes out the same in every process which loads it."""
+    with as_unsupported(f"cfgcache cannot inspect this {type(model).__name__}"):
+        found = modules.walk([model])
+        reader = _Reader(offload.weights_on_disk(found), is_sampling=True, counts_edits=False)
+        described = list(filter(None, map(reader.glance, found)))
+        return digest(repr(described), gathered(reader.weights))
 
 
 def autocasts() -> list[torch.dtype | bool]:
@@ -69,8 +78,8 @@ class States:
 
 
 class _Reader:
-    def __init__(self, on_disk: dict[int, Any], is_sampling: bool) -> None:
-        self._on_disk, self._is_sampling = on_disk, is_sampling
+    def __init__(self, on_disk: dict[int, Any], is_sampling: bool, counts_edits: bool) -> None:
+        self._on_disk, self._is_sampling, self._counts_edits = on_disk, is_sampling, counts_edits
         self.weights: list[Tensor] = []
         self.doubt = "a hook is on every module" if modules.has_users_hook(None) else None
         self._seen: dict[int, tuple[int, Any]] = {}  # objects, which are held so that no identity is used twice
@@ -140,7 +149,7 @@ class _Reader:
     def _weight(self, weight: Tensor) -> Any:
         if id(weight) in self._on_disk:
             return self._on_disk[id(weight)]
-        described: list[Any] = [*weight.shape, weight.dtype, self._is_sampling and modules.edit_count(weight)]
+        described: list[Any] = [*weight.shape, weight.dtype, self._counts_edits and modules.edit_count(weight)]
         if type(weight) not in (Tensor, nn.Parameter):
             if inner := modules.inner_tensors(weight):
                 return type(weight), list(map(self._weight, inner))

@@ -8,7 +8,9 @@ from .layers.budget.planner import SURE_STEPS
 def next_step(report: Report, steps: int) -> str | None:
     """After a call of so many steps, which a budget could serve."""
     if report.target_psnr:
-        compare = f"cfgcache.compare(pipe, prompts, psnr={report.target_psnr:g}) checks the estimate on this model"
+        compare = (
+            f"cfgcache.compare(pipe, prompts, psnr={report.target_psnr:g}) shows what this target does to the image"
+        )
         return None if report.exact or report.profile else compare
     if report.profile:
         return (

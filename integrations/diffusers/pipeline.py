@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import torch
 from diffusers.configuration_utils import ConfigMixin
 from torch import nn
 
@@ -18,14 +17,14 @@ from cfgcache.context import Begin, Context
 from cfgcache.distributed import Group
 
 from ..common.modules import unwrapped
-from ..common.randomness import RandomState
-from ..common.trees import copied, leaves
+from .audits.second_run import audit
 from .batching import Arguments
 from .callbacks import with_wrapped_callbacks
 from .comparisons import Comparisons
 from .interception import current_run
 from .layers.budget.setting import denoisers as denoisers
 from .layers.cfg_parallel import settings_of
+from .repetition import Beginning
 from .run import Run
 from .user_code import UserCode
 
@@ -67,32 +66,36 @@ def call(stock: Any, pipe: Any, context: Context, args: tuple[Any, ...], kwargs:
     """The `stock` class's call of the pipeline, inside a run. `tools` are a run's `policy` and `observer`."""
     user_code = UserCode(pipe, stock, args, kwargs)
     comparisons = Comparisons(trusting=not (user_code.between_steps or tools or pipe in _distrusted))
-    # With no code of the user's in it, a call can be repeated. Some pipelines step their latents in place.
-    again = comparisons.trusting and {name: copied(x) if "latents" in name else x for name, x in kwargs.items()}
-    generators = (x for given in (*args, *kwargs.values()) for x in leaves(given) if isinstance(x, torch.Generator))
-    random_state = RandomState(generators, start_devices=False) if comparisons.trusting else None
+    # With no code of the user's in it, a call can be repeated.
+    beginning = Beginning(args, kwargs) if comparisons.trusting or context.options.psnr else None
     with _group(context, args, kwargs) as group:
         opened = Run(pipe, context, user_code, args, kwargs, group, comparisons, **tools)
         with opened.scope():
             result = stock.__call__(pipe, *args, **with_wrapped_callbacks(kwargs, opened.call_back))
             opened.note_result(result)
-    if random_state is None or comparisons.held():
+        is_audited = opened.target is not None and opened.target.end_call(result)
+    if beginning is None:
+        return result
+    if comparisons.held():
+        if opened.target and is_audited:
+            audit(pipe, context, opened.target, beginning, result, call)
         return result
     del result
     _distrusted.add(pipe)
-    random_state.restore()
+    beginning.random_state.restore()
     context.start_over(WRONGLY_TRUSTED)
-    return call(stock, pipe, context, args, again or {})
+    return call(stock, pipe, context, beginning.args, beginning.keywords)
 
 
 @contextmanager
 def run(pipe: Any, context: Context, keywords: Arguments) -> Iterator[None]:
     user_code, comparisons = UserCode(pipe, _stock_class(pipe), None, keywords), Comparisons(trusting=False)
-    with (
-        _group(context, (), keywords) as group,
-        Run(pipe, context, user_code, None, keywords, group, comparisons).scope(),
-    ):
-        yield
+    with _group(context, (), keywords) as group:
+        opened = Run(pipe, context, user_code, None, keywords, group, comparisons)
+        with opened.scope():
+            yield
+        if opened.target:
+            opened.target.end_call(None)
 
 
 def _group(context: Context, args: tuple[Any, ...], kwargs: Arguments) -> Any:

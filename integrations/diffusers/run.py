@@ -22,6 +22,7 @@ from ..common.edit_watch import EditWatch
 from ..common.fallback import as_unsupported, attempt, is_out_of_memory, retrying
 from . import current, internals
 from .advice import next_step
+from .audits.target import Target
 from .batching import Arguments
 from .branches import DenoiserCall, Tracker
 from .callbacks import callbacks_in
@@ -33,7 +34,7 @@ from .layers import blockwise
 from .layers.budget.loop import Budget
 from .layers.budget.observer import Observer
 from .layers.budget.planner import ChoosePolicy, Planner
-from .layers.budget.verdict import EACH_LOOP
+from .layers.budget.setting import named_arguments
 from .layers.stack import LayerStack
 from .plans import compiled
 from .prompt_cache import PromptCacheScope
@@ -64,9 +65,12 @@ class Run:
         self._states = States()
         self._tracker = Tracker(context, comparisons, user_code, self._states)
         ranks = group if group and group.size > 1 else None
-        self._budget = None
+        self.target = self._budget = None
+        if options.psnr:
+            self.target = Target(pipe, context, named_arguments(pipe, args, keywords), user_code, ranks)
         if options.predicts or policy:
-            self._budget = Budget(context, Planner(pipe, context, args, keywords, policy), observer, ranks)
+            planner = Planner(pipe, context, args, keywords, policy, self.target)
+            self._budget = Budget(context, planner, observer, ranks)
         self._callbacks = list(callbacks_in(keywords).values())
         self._edit_watch: EditWatch | None = None
         self._prompts = PromptCacheScope(context, self._states)
@@ -84,7 +88,7 @@ class Run:
         self._interception = Interception(self)
         self._inside = False  # a model's forward
         self._rows = 0  # that the pipeline has asked its denoisers for
-        self._delivered: int | None = EACH_LOOP if self.by_hand else None  # samples
+        self._delivered: int | None = None  # samples
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -149,7 +153,11 @@ class Run:
 
     def call_back(self, callback: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         watched = partial(self._watched, callback)
-        return self._budget.call_back(watched, *args, **kwargs) if self._budget else watched(*args, **kwargs)
+        if self._budget:
+            watched = partial(self._budget.call_back, watched)
+        if self.target:
+            watched = partial(self.target.call_back, watched)
+        return watched(*args, **kwargs)
 
     def decode(self, stock: Callable[[], Any]) -> Any:
         """Decoding is often a call's memory peak, so only a preview has the caches beside it, and only if it fits."""

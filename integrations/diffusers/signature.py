@@ -44,6 +44,11 @@ def result_fields(pipe: Any, arguments: Arguments) -> list[str] | None:
     return None
 
 
+def returns_latents(pipe: Any, arguments: Arguments) -> bool:
+    fields = result_fields(pipe, arguments)
+    return arguments.get("output_type") == "latent" or bool(fields and set(fields) <= LATENT_FIELDS.keys())
+
+
 def stream_names(pipe: Any, arguments: Arguments) -> list[str]:
     """What its loop's schedulers make, in the order of their steps."""
     fields = result_fields(pipe, {}) or ()

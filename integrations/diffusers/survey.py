@@ -21,6 +21,7 @@ from .family import Stage
 from .spec import DenoiserSpec
 
 ROOT = "the denoiser"
+WEIGHTS_CHANGED = "the weights changed"
 STACKS = nn.ModuleList, nn.ModuleDict
 
 Chain = tuple[nn.Module, ...]
@@ -179,7 +180,7 @@ class Survey:
 
     def _change_from(self, earlier: "Survey") -> str | None:
         if self.modules != earlier.modules:
-            return "the weights changed"
+            return WEIGHTS_CHANGED
         if ([*map(type, self.processors)], self.backends) != ([*map(type, earlier.processors)], earlier.backends):
             return "an attention processor changed"
         return "a hook was added or removed" if self.inner_hooks != earlier.inner_hooks else None

@@ -14,18 +14,20 @@ PLUMBING = "cfgcache.", "torch.", "accelerate.", "peft.", "functools", "diffuser
 class UserCode:
     """Each flag implies those above it. A flag is raised as soon as the call shows it, and stays."""
 
-    between_steps = False  # a callback, or a scheduler or pipeline that is not diffusers' own
-    may_edit_model = False  # any of those but a callback that has been watched, and has left the model alone
+    between_steps = False  # a callback, at the least
+    may_edit_model = False  # unless that is all, and it has been watched to leave the model alone
+    beyond_callbacks = False  # a hook, or a scheduler or pipeline that is not diffusers' own
     between_passes = False  # a hook, or a guider of the user's
     owns_loop = False  # so it may also edit the latents
 
     def __init__(self, pipe: Any, stock: type, args: tuple[Any, ...] | None, keywords: Arguments) -> None:
         """A loop written by hand has no `args`."""
+        self.is_by_hand = args is None
         scheduler, guider = getattr(pipe, "scheduler", None), getattr(pipe, "guider", None)
         blocks = internals.modular_blocks(pipe)
         self.is_modular = guider is not None or bool(blocks)  # diffusers' guiders hook the model between its passes
         self.may_have_run = (  # by now; a callback first does when a step ends
-            args is None
+            self.is_by_hand
             or has_patched_method(stock, "diffusers")
             or _is_custom(pipe, stock)
             or any(map(_is_custom, blocks))
@@ -33,7 +35,8 @@ class UserCode:
         is_stock_scheduler = not (_is_custom(scheduler) or has_patched_method(type(scheduler), "diffusers"))
         callbacks = callbacks_in(keywords)
         unwatched = [*(args or ()), *(value for name, value in keywords.items() if name not in callbacks)]
-        self.may_edit_model = self.may_have_run or not is_stock_scheduler or any(map(callable, unwatched))
+        self.beyond_callbacks = self.may_have_run or not is_stock_scheduler or any(map(callable, unwatched))
+        self.may_edit_model = self.beyond_callbacks
         self.between_steps = self.may_edit_model or bool(callbacks)
         if _is_custom(guider):
             self.note_hook(in_loop=True)
@@ -41,13 +44,13 @@ class UserCode:
             self.between_passes = self.owns_loop = True
 
     def note_hook(self, in_loop: bool) -> None:
-        self.may_have_run = self.between_steps = self.may_edit_model = True
+        self.may_have_run = self.between_steps = self.may_edit_model = self.beyond_callbacks = True
         self.between_passes |= in_loop
 
     def note_caller(self) -> None:
         """Call it as the denoiser or the scheduler is called. A subclass may well leave the loop to diffusers."""
         if self.between_steps and not self.owns_loop and caller() != "diffusers":
-            self.may_edit_model = self.between_passes = self.owns_loop = True
+            self.may_edit_model = self.beyond_callbacks = self.between_passes = self.owns_loop = True
 
 
 def caller() -> str:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..common.trees import map_tensors
 from ..diffusers.batching import Arguments
+from ..diffusers.results import peak_of, read_result
 from ..diffusers.signature import (
     FIELDS,
     IMAGES,
@@ -36,8 +37,7 @@ class Output:
 
     @property
     def peak(self) -> float:
-        low, high = self.values.min().item(), self.values.max().item()
-        return 1.0 if (low >= 0 and high <= 1) or low == high else high - low
+        return peak_of(self.values.min().item(), self.values.max().item())
 
     @property
     def is_blank(self) -> bool:
@@ -105,22 +105,17 @@ def check_outputs(pipe: Any, arguments: Arguments) -> None:
 
 
 def read_outputs(result: Any, pipe: Any, arguments: Arguments) -> Outputs:
-    if hasattr(result, "get_by_kwargs"):  # a modular pipeline's state
-        result = {field: result.get(field) for field in result_fields(pipe, arguments) or ()}
-    elif not isinstance(result, Mapping):
-        result = {"images": result[0] if isinstance(result, tuple) else result}
     outputs: Outputs = {}
-    for field, name in (FIELDS | LATENT_FIELDS).items():
-        if result.get(field) is not None and name not in outputs:
-            try:
-                on_host = map_tensors(lambda tensor: tensor.detach().float().cpu().numpy(), result[field])
-                values = torch.from_numpy(np.ascontiguousarray(on_host, dtype=np.float32))
-            except (TypeError, ValueError):
-                raise ValueError(f"cannot score the {field} of {type(pipe).__name__}: it is not one array") from None
-            is_latent = field in LATENT_FIELDS or arguments.get("output_type") == "latent"
-            outputs[name] = Output(values) if is_latent else _decoded(values, field, pipe)
+    for name, (field, value, is_latent) in read_result(result, pipe, arguments).items():
+        try:
+            on_host = map_tensors(lambda tensor: tensor.detach().float().cpu().numpy(), value)
+            values = torch.from_numpy(np.ascontiguousarray(on_host, dtype=np.float32))
+        except (TypeError, ValueError):
+            raise ValueError(f"cannot score the {field} of {type(pipe).__name__}: it is not one array") from None
+        outputs[name] = Output(values) if is_latent else _decoded(values, field, pipe)
     if not outputs:
-        raise ValueError(_cannot_score(pipe, list(result)))
+        fields = list(result) if isinstance(result, Mapping) else result_fields(pipe, arguments)
+        raise ValueError(_cannot_score(pipe, fields or []))
     return outputs
 
 

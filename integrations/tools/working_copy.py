@@ -1,7 +1,5 @@
 """Calls a user's pipeline many times over, and leaves it as it was."""
 
-import copy
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,15 +7,15 @@ from numbers import Integral
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from cfgcache.context import Context
 
-from ..common.modules import holds
 from ..common.randomness import RandomState
 from ..common.trees import map_tensors
 from ..diffusers import internals, pipeline
 from ..diffusers.batching import Arguments
+from ..diffusers.pipeline_copy import PipelineCopy, offload
 from ..diffusers.signature import call_defaults
 from .flags import SEEDS
 from .outputs import Outputs, check_outputs, read_outputs
@@ -54,32 +52,15 @@ def check_pipeline(pipe: Any) -> None:
         raise TypeError(f"expected a diffusers pipeline, got {type(pipe).__name__}")
 
 
-class WorkingCopy:
-    """It shares the pipeline's models, and has schedulers, a guider and attributes of its own. It is never enabled."""
-
+class WorkingCopy(PipelineCopy):
     def __init__(self, pipe: Any) -> None:
-        self.pipe = copy.copy(pipe)
-        self.is_quiet = internals.hides_progress(pipe)
+        super().__init__(pipe)
         self._defaults, self._is_modular = call_defaults(self.pipe), bool(internals.modular_blocks(pipe))
         # Some pipelines draw on the device with it, and FreeNoise on the host.
         self._noise_device = "cpu" if getattr(pipe, "free_noise_enabled", False) else internals.execution_device(pipe)
-        internals.own_blocks(self.pipe)
-        stateful = {name: part for name, part in vars(pipe).items() if re.search(r"(scheduler|guider)(_\d)?$", name)}
-        vars(self.pipe).update(copy.deepcopy(stateful))
-        models = [part for part in vars(pipe).values() if isinstance(part, nn.Module)]
-        modules = [module for model in models for module in model.modules()]
-        # What a pipeline changes for the length of a call: PAG's processors, LoRA scales and an upcast VAE.
-        self._processors = {module: module.processor for module in modules if holds(module, "processor")}
-        self._scales = [(each, dict(each)) for m in modules if isinstance(each := vars(m).get("scaling"), dict)]
-        self._dtypes: dict[Any, Any] = {m: m.dtype for m in models if hasattr(m, "decode") and hasattr(m, "dtype")}
 
     def use_scheduler(self, scheduler: Any) -> None:
         vars(self.pipe)["scheduler"] = scheduler
-
-    def show_progress(self, **settings: Any) -> None:
-        for part in (self.pipe, *internals.modular_blocks(self.pipe)):
-            if hasattr(part, "set_progress_bar_config"):
-                part.set_progress_bar_config(**settings | ({"disable": True} if self.is_quiet else {}))
 
     def steps(self, sample: Sample) -> int | None:
         """The call's `num_inference_steps`, if that is what sets the length of its loop."""
@@ -110,23 +91,13 @@ class WorkingCopy:
             else:
                 result = pipeline.call(type(self.pipe), self.pipe, context, (), arguments, **tools)
         except BaseException:
-            self._restore()
+            self.restore_models()
             raise
         return read_outputs(result, self.pipe, sample.arguments)
 
     def offload(self) -> None:
         """As the end of a call does. One that is cut short leaves its denoiser on the device."""
-        _offload(self.pipe)
-
-    def _restore(self) -> None:
-        for module, processor in self._processors.items():
-            if module.processor is not processor:
-                module.set_processor(processor)  # type: ignore[operator]
-        for scales, saved in self._scales:
-            scales.update(saved)
-        for model, dtype in self._dtypes.items():
-            if model.dtype != dtype:
-                model.to(dtype=dtype)
+        offload(self.pipe)
 
 
 @contextmanager
@@ -138,9 +109,4 @@ def borrowed(pipe: Any, samples: list[Sample]) -> Iterator[WorkingCopy]:
         yield WorkingCopy(pipe)
     finally:
         random_state.restore()
-        _offload(pipe)  # which also hooks the models again, should Ctrl-C have come while the copy did so
-
-
-def _offload(pipe: Any) -> None:
-    if hasattr(pipe, "maybe_free_model_hooks"):
-        pipe.maybe_free_model_hooks()
+        offload(pipe)  # which also hooks the models again, should Ctrl-C have come while the copy did so

@@ -206,8 +206,8 @@ def test_memory_is_a_few_latents_whatever_the_step_count():
             case(num_inference_steps=steps, callback_on_step_end=lambda *_: held.append(live.now) or {})
         return max(held)
 
-    both_branches, gauge = 2 * 4 * 32 * 32 * 4, 4 * 32 * 32 * 4
-    assert all(peak(steps, 0.5) - peak(steps, 1.0) < 5 * both_branches + gauge for steps in (20, 60))
+    both_branches = 2 * 4 * 32 * 32 * 4
+    assert all(peak(steps, 0.5) - peak(steps, 1.0) < 5 * both_branches for steps in (20, 60))
 
 
 def test_the_call_after_an_exception_starts_afresh():

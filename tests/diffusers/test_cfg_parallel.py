@@ -12,7 +12,6 @@ import torch.distributed as dist
 from diffusers.models.attention_processor import AttnProcessor2_0
 
 import cfgcache
-from cfgcache.budget import gauge
 from cfgcache.distributed import Fingerprint, assign
 from tests.fixtures import composed_pipelines as composed
 from tests.fixtures import joint_pipelines as joint
@@ -102,19 +101,31 @@ def test_with_a_budget(name, predict, three):
     assert all(report.spent == results[0][2].spent < 1 for report in assert_spread(results, 1e-3))
 
 
-def steered():
-    """The second rank's own gauge is 20 dB off, and it alone returns latents."""
-    case, is_second = make("flux"), dist.get_rank() == 1
-    with mock.patch.multiple(gauge, OPEN_ENDED=20 * is_second, MOST_MEASURED=0):
-        with cfgcache.enable(case.pipe, group=pairs["first"], psnr=25) as handle, warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "an image is estimated")
-            case(num_inference_steps=20, output_type="latent" if is_second else "np")
-        return handle.report()
+def audited(trouble):
+    """Each rank has a store of its own, and the second alone returns latents and has a callback."""
+
+    def callback(pipe, step, timestep, tensors):
+        if trouble:
+            pipe._progress = step
+        return {}
+
+    case, is_second, reports = make("flux"), dist.get_rank() == 1, []
+    own = {"output_type": "latent", "callback_on_step_end": callback} if is_second else {}
+    with cfgcache.enable(case.pipe, group=pairs["first"], psnr=10, audits="memory", on_report=reports.append):
+        for _ in range(2):
+            case(num_inference_steps=12, **own)
+    return reports
 
 
-def test_under_a_target_every_rank_computes_the_same_steps(three):
-    first, second = three.run(steered, ranks=2)
+def test_under_a_target_the_ranks_audit_together_and_compute_the_same_steps(three):
+    (audit, first), (its_audit, second) = three.run(audited, False, ranks=2)
+    assert audit.spent == its_audit.spent == 1.5 and audit.measured_psnr and its_audit.measured_psnr
     assert first.steps == second.steps and "." in first.steps and first.bytes_sent and second.bytes_sent
+
+
+def test_no_rank_audits_a_call_that_one_of_them_cannot_repeat(three):
+    reports = [report for own in three.run(audited, True, ranks=2) for report in own]
+    assert all(report.spent == 1 and "a callback changed" in str(report) for report in reports)
 
 
 def poisoned():

@@ -127,7 +127,6 @@ def test_a_budget_predicts_frozen_branches_exactly(name, home, window):
     assert report.passes_predicted > 0 and report.spent == sum(rows) / stock_rows
     assert report.spent == 0.5 or report.restarts
     assert set(report.restarts.values()) <= {"a branch was added", "a branch was dropped"}
-    assert len(report.estimated_psnr) == 1
 
 
 @every_guider

@@ -71,7 +71,7 @@ def other_scheduler(case):
     ("set_up", "changes", "difference"),
     [
         (None, {"num_inference_steps": 16}, "the number of steps is 16, not 14"),
-        (None, {"guidance_scale": 7.0}, "guidance_scale is 7.0, not 4.5"),
+        (None, {"guidance_scale": 10.0}, "guidance_scale is 10.0, not 4.5"),
         (None, {"guidance_scale": 1.0}, "the number of branches is 1, not 2"),
         (other_shift, {}, "scheduler.config.flow_shift is 5.0"),
         (other_scheduler, {}, "the scheduler is FlowMatchHeunDiscreteScheduler"),
@@ -91,6 +91,16 @@ def test_another_call_runs_the_default_rule_and_says_why(profile, set_up, change
         assert report.passes_predicted and report.expected_psnr is None and report.profile == "unsaved"
         with handle.options(profile=profile, strict=True), pytest.raises(cfgcache.FallbackError, match=difference):
             case(**call)
+
+
+@pytest.mark.parametrize(("scale", "is_expected"), [(4.2, True), (5.5, False), (3.7, False)])
+def test_it_serves_a_nearby_guidance_scale(profile, scale, is_expected):
+    case = build("sana")
+    with cfgcache.enable(case.pipe, profile=profile, strict=True) as handle:
+        output(case, num_inference_steps=LONG, guidance_scale=scale)
+    report = handle.report()
+    assert report.steps == profile.entries[0].passes and "steps predicted by a profile" in report.applied
+    assert (report.expected_psnr == profile.psnr) == is_expected == ("another guidance scale" not in str(report))
 
 
 def test_a_restart_that_calibrating_did_not_see_leaves_the_profile(profile):

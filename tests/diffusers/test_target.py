@@ -1,43 +1,48 @@
-"""`psnr` and `estimated_psnr` in pipelines. benchmarks/target.py measures how well they hold."""
+"""`psnr=` in pipelines: its audits, and the calls that go by them. benchmarks/audits.py measures how well it holds."""
 
 import copy
 import json
 import math
+from unittest import mock
 
 import diffusers
 import numpy as np
-import peft
 import pytest
 import torch
+from diffusers.pipelines import pipeline_utils
 
 import cfgcache
-from cfgcache.budget import calibrated, gauge
-from cfgcache.budget.schedule import segments
-from tests.fixtures import composed_pipelines as composed
-from tests.fixtures import joint_pipelines as joint
-from tests.fixtures import language
+from cfgcache.audits import store
+from tests.fixtures import bounce, language, prompted
 from tests.fixtures.counting import count_ops
-from tests.fixtures.harness import build, predictions, worst_error
-from tests.fixtures.probes import NOT_EXACT, frozen
+from tests.fixtures.harness import build, predictions, rewritten, worst_error
+from tests.fixtures.probes import at_step
+from tests.fixtures.setups import lora_weights
 from tests.fixtures.trained import SUBJECTS, each_psnr
 from tests.fixtures.weights import offload
 
-STEPS = 20
+STEPS = 12
 FASHION = SUBJECTS["fashion"]
 slow = pytest.mark.slow
 
 
-def drawn(pipe, images=1, subject=FASHION, steps=STEPS, **more):
-    call = next(subject.calls(images, images)) | more
-    call = {name: value.to(pipe.dtype) if torch.is_tensor(value) else value for name, value in call.items()}
-    torch.manual_seed(0)
-    return torch.as_tensor(pipe(**call, num_inference_steps=steps)[0])
+def garments(seed=0, images=1, pipe=None, **changes):
+    call = FASHION.inputs(images, seed) | {
+        "num_inference_steps": STEPS,
+        "generator": torch.Generator().manual_seed(seed),
+    }
+    return (pipe or FASHION.pipe)(**call | changes)[0]
 
 
-def report_of(pipe, options, *args, **call):
-    with cfgcache.enable(pipe, **options) as handle:
-        images = drawn(pipe, *args, **call)
-    return images, handle.report()
+def report_of(case, options=None, **call):
+    """Each call has a handle of its own, as each run of a script has."""
+    with cfgcache.enable(case.pipe, **options or {"psnr": 10}) as handle:
+        case(**{"num_inference_steps": STEPS, "output_type": "latent"} | call)
+    return handle.report()
+
+
+def small(name="sana"):
+    return build(name, num_layers=1)
 
 
 @pytest.mark.parametrize("bad", [0, -3, math.inf, math.nan, "40", True, [40]])
@@ -46,230 +51,302 @@ def test_a_target_is_a_positive_finite_number(bad):
         cfgcache.enable(FASHION.pipe, psnr=bad)
 
 
-def test_it_takes_neither_guidance_alone_nor_a_language_model():
+def test_it_takes_neither_guidance_alone_nor_a_language_model_nor_another_store():
     with pytest.raises(ValueError, match="whole steps"):
         cfgcache.enable(FASHION.pipe, psnr=40, predict="guidance")
+    with pytest.raises(ValueError, match='audits must be "disk" or "memory"'):
+        cfgcache.enable(FASHION.pipe, psnr=40, audits=False)
     model = language.build()
     with cfgcache.enable(model, psnr=40), pytest.warns(cfgcache.FallbackWarning, match="for diffusion pipelines"):
         model.generate(**language.arguments([5], [2], "cpu"))
 
 
-def test_a_higher_target_costs_more_and_each_is_reached():
-    stock, spent = drawn(FASHION.pipe, 3), []
-    for target in (30, 45):
-        images, report = report_of(FASHION.pipe, {"psnr": target}, 3)
-        assert each_psnr(images, stock).min() > target and min(report.estimated_psnr) > target
-        assert report.target_psnr == target and f"{target} dB, spent" in str(report) and not report.exact
-        spent.append(report.spent)
-    assert spent[0] < spent[1] < 1
+def as_pixels(images, output_type):
+    if output_type == "pil":
+        return torch.tensor(np.stack(images)) / 255
+    return torch.as_tensor(images)
 
 
-@pytest.mark.parametrize("output_type", ["np", "latent"])
-def test_a_budget_estimates_each_image_in_what_the_user_gets(output_type):
-    stock = drawn(FASHION.pipe, 6, output_type=output_type)
-    images, report = report_of(FASHION.pipe, {"budget": 0.4}, 6, output_type=output_type)
-    peaks = stock.flatten(1).amax(1) - stock.flatten(1).amin(1) if output_type == "latent" else torch.ones(6)
-    errors = (each_psnr(images, stock) + 20 * peaks.log10()).numpy() - report.estimated_psnr
-    assert np.median(np.abs(errors)) < 4 and json.dumps(report.to_dict(), allow_nan=False)
-    assert report_of(FASHION.pipe, {"budget": 0.4}, output_type=output_type)[1].estimated_psnr == pytest.approx(
-        report.estimated_psnr[:1], abs=0.11
-    )
-    assert report_of(FASHION.pipe, {}, steps=2)[1].estimated_psnr == []
+@pytest.mark.parametrize("output_type", ["np", "pil", "pt", "latent"])
+def test_an_audited_call_returns_stocks_images_and_the_true_psnr_of_the_budget(output_type):
+    def draw():
+        return as_pixels(garments(images=2, output_type=output_type, return_dict=output_type != "pt"), output_type)
+
+    stock = draw()
+    with cfgcache.enable(FASHION.pipe, budget=0.5):
+        budgeted = draw()
+    with cfgcache.enable(FASHION.pipe, psnr=30, strict=True) as handle:
+        assert (draw() - stock).abs().max() < (1.1 / 255 if output_type == "pil" else 1e-3)
+    peaks = stock.flatten(1).amax(1) - stock.flatten(1).amin(1) if output_type == "latent" else torch.ones(2)
+    report, truth = handle.report(), each_psnr(budgeted, stock) + 20 * peaks.log10()
+    assert report.measured_psnr == pytest.approx(truth.tolist(), abs=0.05) and report.exact
+    assert (report.spent, report.work, report.audits, report.estimated_psnr) == (1.5, 1.5, 0, [])
+    assert json.dumps(report.to_dict(), allow_nan=False) and "measured PSNR" in str(report)
 
 
-def test_the_same_call_gives_the_same_image_whatever_ran_before():
-    with cfgcache.enable(FASHION.pipe, psnr=35) as handle:
-        first = drawn(FASHION.pipe)
-        with handle.options(psnr=50):
-            drawn(FASHION.pipe, 2, true_cfg_scale=6.0)
-        assert torch.equal(drawn(FASHION.pipe), first) and handle.report().spent < 1
-        with handle.options(psnr=None):
-            drawn(FASHION.pipe, steps=2)
-        assert handle.report().exact
+def test_a_script_gains_from_its_second_run_and_says_why_its_first_was_slower(caplog):
+    first, second = report_of(small()), report_of(small())
+    assert first.spent == 1.5 and second.spent <= 0.5 and (second.audits, second.measured_psnr) == (1, [])
+    assert len(second.estimated_psnr) == 1 and "steps predicted to a target" in second.applied
+    assert [record.getMessage() for record in caplog.records if record.name == "cfgcache"] == [
+        "cfgcache: this call was slower, since it ran twice to measure psnr=10 on this model; "
+        "most later calls will run once"
+    ]
 
 
-def test_a_budget_is_its_ceiling():
-    images, report = report_of(FASHION.pipe, {"psnr": 70, "budget": 0.4})
-    assert report.spent == 0.4 and torch.equal(images, report_of(FASHION.pipe, {"budget": 0.4})[0])
-    assert "target of 70 dB was missed by 1 of 1 samples, since the budget of 0.4" in str(report)
-    report = report_of(FASHION.pipe, {"psnr": 25, "budget": 0.8})[1]
-    assert report.spent < 0.8 and not report.notes
+def test_the_store_holds_no_prompt_and_memory_leaves_none(audit_home):
+    case = prompted.stable_diffusion()
+    with cfgcache.enable(case.pipe, psnr=10, audits="memory") as handle:
+        for _ in range(2):
+            case(num_inference_steps=6)
+    assert handle.report().audits == 1 and not audit_home.exists()
+    report_of(case, prompt="w77 w78")
+    (file,) = store.folder().glob("*.json")
+    assert "w77" not in file.read_text() and file.stat().st_size < 400
 
 
-def test_added_noise_costs_what_it_takes_and_the_report_names_a_cheaper_sampler():
-    pipe = FASHION.using("Euler ancestral")
-    images, report = report_of(pipe, {"psnr": 45})
-    assert each_psnr(images, drawn(pipe)) > 45 and report.spent >= 0.9
-    assert "the same with stochastic_sampling=False would be cheaper" in str(report)
+def test_a_higher_target_costs_more_and_a_batch_mate_changes_nothing():
+    stock, spent = torch.tensor(garments(9, num_inference_steps=20)), []
+    with cfgcache.enable(FASHION.pipe, psnr=25) as handle:
+        garments(0, 8, num_inference_steps=20)
+        images = torch.tensor(garments(9, num_inference_steps=20))
+        assert each_psnr(images, stock) > 25 and handle.report().audits == 8
+    for target, count in ((25, 1), (25, 3), (38, 1)):
+        (file,) = store.folder().glob("*.json")
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"calls_since_audit": 0}))
+        with cfgcache.enable(FASHION.pipe, psnr=target) as handle:
+            garments(9, count, num_inference_steps=20)
+        spent.append(handle.report().spent)
+    assert spent[0] == spent[1] < spent[2] <= 1
 
 
-def test_a_target_above_the_rounding_runs_every_pass_and_says_why():
-    report = report_of(FASHION.fresh().to(torch.bfloat16), {"psnr": 55}, steps=8)[1]
-    assert report.spent == 1 and report.exact and report.estimated_psnr == [150]
-    assert "rounding in bfloat16 alone" in str(report)
+@pytest.mark.parametrize("generator", ["one", "a list", "none"])
+def test_the_user_sees_one_call(generator):
+    def observe(case):
+        seen, own = [], torch.Generator().manual_seed(3)
+        given = {"one": own, "a list": [own], "none": None}[generator]
+        with mock.patch.object(pipeline_utils, "tqdm", wraps=pipeline_utils.tqdm) as bars:
+            latents = case(
+                num_inference_steps=STEPS,
+                output_type="latent",
+                generator=given,
+                callback_on_step_end=lambda pipe, step, *_: seen.append(step) or {},
+            )
+        shown = sum(not call.kwargs.get("disable") for call in bars.call_args_list)
+        return latents, (seen, shown, own.get_state().tolist(), torch.get_rng_state().tolist())
+
+    case, reports = build("sd"), []
+    case.pipe.scheduler = diffusers.EulerAncestralDiscreteScheduler()
+    case.pipe.set_progress_bar_config(disable=False)
+    stock, expected = observe(case)
+    with cfgcache.enable(case.pipe, budget=0.5), pytest.warns(cfgcache.FallbackWarning, match="adds noise"):
+        budgeted, _ = observe(case)
+    with cfgcache.enable(case.pipe, psnr=10, on_report=reports.append):
+        latents, found = observe(case)
+    assert found == expected and worst_error(latents, stock) < 1e-4
+    truth = each_psnr(budgeted, stock) + 20 * (stock.max() - stock.min()).log10()
+    assert [report.measured_psnr for report in reports] == [pytest.approx(truth.tolist(), abs=0.05)]
 
 
-@pytest.mark.parametrize(("name", "most"), [("flux", 0.9), ("sana", 1)])  # Sana's solver is a multistep one
-def test_a_large_bf16_model_can_still_be_asked_for_40_db(name, most, monkeypatch):
-    monkeypatch.setattr(gauge, "MOST_MEASURED", 0)
-    case = build(name).to("cpu", torch.bfloat16)
-    with cfgcache.enable(case.pipe, psnr=40) as handle:
-        case(num_inference_steps=40)
-    assert handle.report().spent < most and not handle.report().notes and handle.report().estimated_psnr[0] > 40
+def with_lora(case):
+    case.pipe.load_lora_weights(lora_weights(case, 0), adapter_name="style")
 
 
-def test_each_loop_by_hand_adds_its_own_images():
+CHANGES = {
+    "weights": lambda case: case.denoiser.proj_out.weight.data.mul_(1.01),
+    "a LoRA": with_lora,
+    "dtype": lambda case: case.to("cpu", torch.float64),
+    "sampler": lambda case: setattr(case.pipe, "scheduler", diffusers.FlowMatchEulerDiscreteScheduler()),
+    "a far scale": lambda case: case.inputs.update(guidance_scale=15.0),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_audits_do_not_carry_over_to_another(change):
+    case = small()
+    report_of(case)
+    CHANGES[change](case)
+    assert report_of(case).measured_psnr
+
+
+def test_nor_to_another_lora_scale_or_output_but_to_near_settings():
+    case = small()
+    with_lora(case)
+    report_of(case)
+    assert report_of(case, num_inference_steps=15, guidance_scale=5.5).audits == 1
+    assert not report_of(case, attention_kwargs={"scale": 0.5}).audits and not report_of(case, output_type="np").audits
+    case.pipe.set_adapters("style", 0.3)
+    assert not report_of(case).audits
+
+
+def test_a_plain_budget_has_an_estimate_only_once_audits_stand_behind_it():
+    case = small()
+    assert report_of(case, {"budget": 0.5}).estimated_psnr == []
+    (measured,) = report_of(case).measured_psnr
+    assert report_of(case, {"budget": 0.5}).estimated_psnr == [pytest.approx(measured, abs=0.06)]
+    assert report_of(case, {"budget": 0.5}, guidance_scale=15.0).estimated_psnr == []
+
+
+def test_a_target_out_of_reach_runs_every_pass_says_why_and_stops_paying():
     case = build("sd")
-    unet, scheduler = case.denoiser, case.pipe.scheduler
-    with cfgcache.enable(case.pipe, budget=0.5) as handle, handle.run(), torch.no_grad():
-        for images in (1, 3):
-            latents, text = torch.randn(images, 4, 8, 8), torch.randn(images, 5, unet.config.cross_attention_dim)
-            scheduler.set_timesteps(12)
-            for time in scheduler.timesteps:
-                output = unet(scheduler.scale_model_input(latents, time), time, text).sample
-                latents = scheduler.step(output, time, latents).prev_sample
-    assert len(handle.report().estimated_psnr) == 4 and max(handle.report().estimated_psnr) < 150
+    case.pipe.scheduler = diffusers.EulerAncestralDiscreteScheduler()
+    reports = [report_of(case, {"psnr": 140}, num_inference_steps=6) for _ in range(5)]
+    assert [report.spent for report in reports] == [1.5, 1, 1, 1, 1] and reports[-1].exact
+    assert "dB at best, so every pass ran" in str(reports[-1]) and "EulerDiscreteScheduler would be" in str(reports[-1])
 
 
-def test_it_reads_the_device_once_for_each_computed_step():
-    waits = {}
-    for name, options in {"budget": {"budget": 0.5}, "target": {"psnr": 35}}.items():
-        with cfgcache.enable(FASHION.pipe, **options) as handle:
-            waits[name] = count_ops(lambda: drawn(FASHION.pipe)).waits
-    assert waits["target"] <= waits["budget"] + handle.report().steps.count("F")
+def test_a_budget_is_the_ceiling_of_the_calls_that_are_not_audited():
+    case = small()
+    first, second = (report_of(case, {"psnr": 140, "budget": 1 / 3}) for _ in range(2))
+    assert (first.spent, second.spent) == pytest.approx((4 / 3, 1 / 3)) and "it may be missed" in str(second)
+
+
+def by_hand(case, **call):
+    scheduler, texts = case.pipe.scheduler, case.inputs["prompt_embeds"].repeat(2, 1, 1)
+    with cfgcache.enable(case.pipe, psnr=10, strict=True) as handle, handle.run(**call), torch.no_grad():
+        scheduler.set_timesteps(STEPS)
+        latents = torch.randn(1, 4, 8, 8)
+        for time in scheduler.timesteps:
+            output = case.denoiser(scheduler.scale_model_input(latents.repeat(2, 1, 1, 1), time), time, texts).sample
+            latents = scheduler.step(output.mean(0, keepdim=True), time, latents).prev_sample
+    return handle.report()
+
+
+def test_a_loop_by_hand_uses_only_the_audits_that_match():
+    case, same = build("sd"), {"guidance_scale": 7.5, "output_type": "latent"}
+    report = by_hand(case, **same)
+    assert report.spent == 1 and "no audit matches" in str(report) and "a loop of your own" in str(report)
+    report_of(case, **same)
+    assert all(report.spent < 1 and report.estimated_psnr for report in [by_hand(case, **same) for _ in range(3)])
+    assert by_hand(case, output_type="latent").spent == by_hand(case, guidance_scale=7.5).spent == 1
+
+
+EDITS = {
+    "latents": lambda pipe, tensors: {"latents": -tensors["latents"]},
+    "latents in place": lambda pipe, tensors: {"latents": tensors["latents"].neg_()},
+    "guidance": lambda pipe, tensors: setattr(pipe, "_guidance_scale", 2.0),
+    "weights": lambda pipe, tensors: {"latents": pipe.unet.conv_out.bias.data.neg_()[0] * 0 + tensors["latents"]},
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_call_that_its_callback_edits_is_not_run_twice(edit):
+    call = {"num_inference_steps": STEPS, "output_type": "latent", "callback_on_step_end": at_step(2, EDITS[edit])}
+    expected, case = predictions(build("sd"), **call), build("sd")
+    with cfgcache.enable(case.pipe, psnr=10, strict=True) as handle:
+        assert worst_error(predictions(case, **call), expected) < 1e-4
+    assert handle.report().spent == 1 and "could not be audited, since a callback" in str(handle.report())
+
+
+def test_such_a_call_uses_the_audits_for_as_long_as_they_match():
+    case = build("sd")
+    report_of(case)
+    for _ in range(2):  # the second is due for an audit
+        report = report_of(case, callback_on_step_end=at_step(1, EDITS["latents"]))
+        assert report.spent < 0.8 and not report.measured_psnr
+    report = report_of(case, callback_on_step_end=at_step(4, EDITS["guidance"]))
+    assert "." in report.steps[:5] and "." not in report.steps[5:] and not report.estimated_psnr
+
+
+def test_a_hook_sees_one_run_and_compare_can_audit_for_it():
+    case, calls = small(), []
+    case.denoiser.register_forward_hook(lambda *_: calls.append(1))
+    report = report_of(case)
+    assert len(calls) == STEPS and report.spent == 1 and "would see it run twice" in str(report)
+    call = case.inputs | {"num_inference_steps": STEPS, "output_type": "latent"}
+    result = cfgcache.compare(case.pipe, call, psnr=10, rounds=1)
+    row = result.to_dict()["budgets"][0]
+    assert row["spent"] == report_of(case).spent < 1 and row["estimated_psnr"] and "1 of 1 reached" in str(result)
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("out of memory"), KeyboardInterrupt()])
+def test_a_failure_in_the_second_run_loses_only_the_audit(error, monkeypatch):
+    def decode(stock, *args, **kwargs):
+        decodings.append(1)
+        if len(decodings) > 1:
+            raise error
+        return stock(*args, **kwargs)
+
+    case, decodings, generator = build("sd"), [], torch.Generator().manual_seed(0)
+    stock, state = case(num_inference_steps=6, generator=generator), generator.get_state()
+    monkeypatch.setattr(type(case.pipe.vae), "decode", rewritten(type(case.pipe.vae), "decode", decode))
+    with cfgcache.enable(case.pipe, psnr=10, strict=True) as handle:
+        if isinstance(error, Exception):
+            assert np.abs(case(num_inference_steps=6, generator=generator.manual_seed(0)) - stock).max() < 1e-3
+            assert "its second run ran out of memory" in str(handle.report())
+        else:
+            with pytest.raises(KeyboardInterrupt):
+                case(num_inference_steps=6, generator=generator.manual_seed(0))
+    assert torch.equal(generator.get_state(), state) and not handle.report().measured_psnr
+    assert not list(store.folder().glob("*.json"))
+
+
+def test_a_blank_image_is_no_measurement():
+    case = small()
+    for weight in case.pipe.vae.decoder.parameters():
+        weight.data.zero_()
+    assert "its result is blank" in str(report_of(case, output_type="np")) and not store.folder().exists()
+
+
+@pytest.mark.filterwarnings("ignore:only . steps are computed")
+def test_a_step_waits_for_the_device_no_more_than_under_a_budget():
+    case = small()
+    report_of(case)
+    with cfgcache.enable(case.pipe, psnr=10) as handle:
+        target = count_ops(lambda: case(num_inference_steps=STEPS, output_type="latent"))
+    with cfgcache.enable(case.pipe, budget=handle.report().spent):
+        budget = count_ops(lambda: case(num_inference_steps=STEPS, output_type="latent"))
+    assert target.waits == budget.waits and handle.report().passes_predicted
 
 
 def compiled(case):
     case.denoiser.compile(backend="eager")
 
 
-def dpm(case):
-    case.pipe.scheduler = diffusers.DPMSolverMultistepScheduler.from_config(case.pipe.scheduler.config)
+def model_offload(case):
+    case.pipe.enable_model_cpu_offload(device="cpu")
 
 
 @slow
-@pytest.mark.filterwarnings(NOT_EXACT)
 @pytest.mark.parametrize(
     ("name", "set_up"),
     [
-        *((name, None) for name in ("qwen-image", "sdxl-img2img", "wan2.2", "z-image", "ltx2", "modular-wan")),
-        ("sd", dpm),
+        *((name, None) for name in ("qwen-image", "sdxl-img2img", "wan2.2", "z-image", "ltx2", "cosmos3")),
+        *((name, None) for name in ("modular-wan", "modular-sdxl", "flux-controlnet")),
+        ("sd", model_offload),
         ("flux", lambda case: offload(case, "block")),
+        ("wan", lambda case: offload(case, "sequential")),
         ("sana", compiled),
     ],
 )
-def test_it_works_wherever_a_budget_does(name, set_up, device):
-    case = build(name).to(device, torch.float32)
-    if set_up and (device == "cpu" or set_up in (dpm, compiled)):
+def test_it_works_wherever_a_budget_does(name, set_up):
+    case = build(name)
+    if set_up:
         set_up(case)
-    with cfgcache.enable(case.pipe, psnr=10) as handle:
-        case(num_inference_steps=30)
-    report = handle.report()
-    assert report.passes_predicted and len(report.estimated_psnr) == 1 and report.estimated_psnr[0] >= 10
-    with frozen(case.pipe):  # any prediction of a constant output is right
-        expected = predictions(case, num_inference_steps=30)
-        with cfgcache.enable(case.pipe, psnr=10) as handle:
-            assert worst_error(predictions(case, num_inference_steps=30), expected) < 1e-4
-    assert handle.report().passes_predicted
-
-
-def test_each_image_of_a_batch_has_an_estimate():
-    case = joint.sd3(prompt=(7, 5), negative=(3, 2))
-    with cfgcache.enable(case.pipe, budget=0.5) as handle:
-        case(num_inference_steps=12)
-    assert len(handle.report().estimated_psnr) == 2
-
-
-def test_guidance_that_starts_late_lowers_the_estimate(monkeypatch):
-    case, estimates = composed.modular_sdxl(guider=diffusers.ClassifierFreeGuidance(start=0.2)), []
-    for allowance in (gauge.OPEN_ENDED, 0):
-        monkeypatch.setattr(gauge, "OPEN_ENDED", allowance)
-        with cfgcache.enable(case.pipe, budget=0.6) as handle:
-            case(num_inference_steps=STEPS, output_type="latent")
-        estimates += handle.report().estimated_psnr
-    assert estimates[1] - estimates[0] == pytest.approx(8, abs=0.11)
-
-
-@pytest.fixture(scope="module")
-def profile():
-    return FASHION.calibrate(STEPS, budget=0.4)
-
-
-def with_lora(model):
-    model.add_adapter(peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, lora_alpha=24))
-
-
-def fine_tuned(model):
-    """On checkerboards, which no garment is like."""
-    optimiser, inputs = torch.optim.Adam(model.parameters(), 3e-3), FASHION.inputs(4, 0)
-    text = {"encoder_hidden_states": inputs["prompt_embeds"], "pooled_projections": inputs["pooled_prompt_embeds"]}
-    ids = {"img_ids": torch.cartesian_prod(torch.zeros(1), *[torch.arange(7.0)] * 2), "txt_ids": torch.zeros(1, 3)}
-    for _ in range(25):
-        clean, noise, level = torch.randn(4, 49, 1).sign(), torch.randn(4, 49, 16), torch.rand(4)
-        output = model(torch.lerp(clean, noise, level[:, None, None]), timestep=level, **text, **ids)[0]
-        optimiser.zero_grad()
-        (output - (noise - clean)).square().mean().backward()
-        optimiser.step()
-
-
-def quantised(bits):
-    def round_weights(model):
-        for weight in (weight for weight in model.parameters() if weight.ndim == 2):
-            unit = weight.abs().amax(1, keepdim=True).clamp(min=1e-9) / (2 ** (bits - 1) - 0.5)
-            weight.data = (weight / unit).round() * unit
-
-    return round_weights
+    stock, hooks = copy.deepcopy(case(num_inference_steps=STEPS)), len(getattr(case.pipe, "_all_hooks", ()))
+    with cfgcache.enable(case.pipe, psnr=1) as handle:
+        audited, first = case(num_inference_steps=STEPS), handle.report()
+        case(num_inference_steps=STEPS)
+    assert worst_error([torch.as_tensor(audited)], [torch.as_tensor(stock)]) < 1e-3
+    assert len(first.measured_psnr) == 1 and first.measured_psnr[0] > 15, first
+    assert handle.report().passes_predicted and len(handle.report().estimated_psnr) == 1
+    assert len(getattr(case.pipe, "_all_hooks", ())) == hooks
 
 
 @slow
-@pytest.mark.parametrize("change", [with_lora, fine_tuned, quantised(2)])
-def test_a_profile_gives_way_once_the_model_has_changed(profile, change):
-    pipe = FASHION.fresh()
-    change(pipe.transformer)
-    with pytest.warns(cfgcache.FallbackWarning, match="miss otherwise than the calibrated ones"):
-        images, report = report_of(pipe, {"profile": profile, "strict": True}, 4)
-    assert report.expected_psnr is None and "steps predicted" in report.applied
-    assert each_psnr(images, drawn(pipe, 4)).mean() < profile.psnr - 5  # the promise was indeed void
+def test_video_and_sound_are_each_measured_and_the_worse_counts():
+    def draw():
+        return pipe(**bounce.inputs(torch.tensor([0])), num_inference_steps=STEPS, generator=torch.manual_seed(0))
 
-
-@slow
-@pytest.mark.parametrize("change", [lambda _: None, quantised(8)])
-def test_a_profile_that_still_holds_is_kept(profile, change, tmp_path):
-    pipe = FASHION.fresh()
-    change(pipe.transformer)
-    profile.save(tmp_path / "a.json")
-    images, report = report_of(pipe, {"profile": tmp_path / "a.json"}, 12)
-    assert report.expected_psnr == profile.psnr and report.steps == profile.entries[0].passes
-    assert abs(each_psnr(images, drawn(pipe, 12)).median() - np.median(report.estimated_psnr)) < 5
-
-
-@slow
-def test_beside_a_profile_a_target_takes_its_fit_or_only_its_offset(profile):
-    entry = profile.entries[0]
-    near = entry.score.psnr - 10 - entry.misses[0].gain / 2
-    assert "steps predicted by a profile" in report_of(FASHION.pipe, {"profile": profile, "psnr": near})[1].applied
-    doubtful = copy.deepcopy(profile)
-    vars(doubtful.entries[0].misses[0])["offset"] -= 12
-    hopeful, careful = (report_of(FASHION.pipe, {"profile": x, "psnr": near + 10})[1] for x in (profile, doubtful))
-    vars(doubtful.entries[0].misses[0])["offset"] += 40  # nothing would check such a hope
-    assert report_of(FASHION.pipe, {"profile": doubtful, "psnr": near + 10})[1].spent >= hopeful.spent - 0.1
-    assert profile.budget < hopeful.spent < careful.spent and "only the profile's offset is used" in str(hopeful)
-
-
-@slow
-@pytest.mark.filterwarnings("ignore:cfgcache is running the default rule")
-def test_a_fit_is_left_only_where_a_segment_ends(profile, monkeypatch):
-    monkeypatch.setattr(calibrated, "MAX_DRIFT", -9)
-    images, report = report_of(FASHION.pipe, {"profile": profile}, 8)
-    passes = profile.entries[0].passes
-    after_check = segments(passes)[3].start + 1
-    assert report.expected_psnr is None and report.steps[:after_check] == passes[:after_check]
-    assert each_psnr(images, drawn(FASHION.pipe, 8)).min() > 25  # 18 if it is left a segment sooner, half done
-
-
-@slow
-def test_compare_prints_the_estimate_beside_the_measured_figure():
-    result = cfgcache.compare(FASHION.pipe, FASHION.inputs(1, 0), psnr=[30, 40], budget=0.5, rounds=1)
-    rows = result.to_dict()["budgets"]
-    assert [row["target_psnr"] for row in rows] == [30, 40, None] and "1 of 1 reached the target" in str(result)
-    assert all(f"its own estimate: {row['estimated_psnr']:.1f} dB" in str(result) for row in rows)
+    pipe = bounce.load()
+    stock = draw().audio
+    with cfgcache.enable(pipe, budget=0.5):
+        ours = draw().audio
+    with cfgcache.enable(pipe, psnr=5) as handle:
+        draw()
+        assert handle.report().measured_psnr[0] == pytest.approx(
+            10 * (stock.square().mean() / (ours - stock).square().mean()).log10().item(), abs=0.02
+        )
+        draw()
+    estimates = handle.report().estimated_psnr_by_output
+    assert handle.report().estimated_psnr == estimates["sound"] < estimates["video"]

@@ -19,7 +19,6 @@ def test_pipeline_takes_a_budget_or_says_why_not(name):
         assert any(reason in fallback for fallback in report.fallbacks)
     else:
         assert report.spent <= (STEPS / 2 + 2) / STEPS  # with one restart
-    assert len(report.estimated_psnr) == 1
 
 
 @pytest.mark.parametrize(("recipes", "taken", "swept"), [(ORDINARY, 204, 212), (MODULAR, 42, 46)])

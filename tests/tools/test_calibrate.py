@@ -6,6 +6,7 @@ import itertools
 import math
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import diffusers
@@ -14,6 +15,7 @@ import pytest
 import torch
 
 import cfgcache
+from cfgcache.budget.entry import Score
 from cfgcache.budget.psnr import MAX_PSNR
 from cfgcache.integrations.diffusers import demo
 from cfgcache.integrations.tools.calibrate import runner
@@ -145,10 +147,12 @@ def test_the_figure_for_a_target_is_from_samples_that_did_not_choose_its_cost(mo
 
     def flatter_the_search(self, method, entry, samples):
         seen.append({sample.seed for sample in samples})
-        return replace(result := score(self, method, entry, samples), psnr=140 if seen[-1] == seen[0] else result.psnr)
+        result = score(self, method, entry, samples)
+        flattered = replace(result, scores=(replace(result.score, psnr=140, each=(140,) * len(samples)),))
+        return flattered if seen[-1] == seen[0] else result
 
     monkeypatch.setattr(runner.Runner, "score", flatter_the_search)
-    with pytest.warns(match="On samples that the search did not see, this profile gave .* and not 120"):
+    with pytest.warns(match="On samples that the search did not see, this profile was good for .* and not 120"):
         profile = calibrated(case, samples=6, psnr=120)
     measured = [psnr_of(case, {"profile": profile}, seed)[0] for seed in sorted(seen[-1])]
     assert not seen[0] & seen[-1] and profile.entries[0].score.each == pytest.approx(measured, abs=0.02)
@@ -164,8 +168,8 @@ def test_a_denoiser_whose_first_pass_fills_a_cache_of_the_pipelines():
 
 def test_a_target_is_met_at_the_lowest_cost():
     case = joint.sd3()
-    profile = calibrated(case, samples=6, psnr=(target := calibrated(case, budget=3 / STEPS).psnr + 1))
-    assert profile.psnr >= target and 3 / STEPS < profile.budget <= 5 / STEPS
+    profile = calibrated(case, samples=6, psnr=(target := calibrated(case, budget=3 / STEPS).entries[0].reached + 1))
+    assert profile.entries[0].target == target < profile.psnr and 3 / STEPS < profile.budget <= 5 / STEPS
 
 
 def test_a_baseline_that_wins_is_named(monkeypatch):
@@ -179,6 +183,17 @@ def test_a_baseline_that_wins_is_named(monkeypatch):
     with pytest.warns(match=advice) as caught:
         profile = cfgcache.calibrate(case.pipe, [case.inputs] * 4, budget=0.5, runs=24, num_inference_steps=4)
     assert str(caught[-1].message) in str(profile) and caught[-1].filename == __file__
+
+
+def test_two_samples_rank_only_what_is_far_apart():
+    def printed(rule):
+        scores = (
+            Score.of(name, 0.5, [{"images": x} for x in each]) for name, each in [("ours", (44, 50)), ("rule", rule)]
+        )
+        return str(replace(entry, scores=tuple(scores))).split("  rule")[1].splitlines()[0].strip()
+
+    (entry,) = cfgcache.Profile.load(Path(__file__).parents[1] / "fixtures" / "version3.json").entries
+    assert printed((47, 52.2)) == "too close to rank by 2 samples" and printed((30, 37)).startswith("33.5 dB")
 
 
 def test_a_bad_fit_gives_way_to_the_default_rule():

@@ -98,14 +98,14 @@ def test_a_state_that_holds_only_sound_is_scored():
     assert list(result["budgets"][0]["outputs"]) == ["sound"] and result["budgets"][0]["log_mel_distance"] > 0
 
 
-def test_a_call_that_asks_for_latents_is_estimated_on_them():
+def test_a_call_that_asks_for_latents_is_audited_on_them():
     pipe, call = bounce.modular(torch.tensor([0]))
-    with cfgcache.enable(pipe, budget=0.7) as handle:
-        estimates = []
-        for asked in ({"output": ["latents", "audio_latents"]}, {"output_type": "latent"}, {}):
+    measured = []
+    for asked in ({"output": ["latents", "audio_latents"]}, {"output": "audio"}, {}):
+        with cfgcache.enable(pipe, psnr=20) as handle:
             pipe(**call, **asked, num_inference_steps=9, generator=torch.Generator().manual_seed(0))
-            estimates.append(handle.report().estimated_psnr_by_output)
-    assert estimates[0] == estimates[1] != estimates[2]
+        measured += handle.report().measured_psnr
+    assert measured[0] != measured[1] == measured[2]
 
 
 def test_a_state_of_latents_has_each_of_them_scored():

@@ -56,9 +56,7 @@ def test_an_audio_pipeline_takes_a_budget_a_profile_and_compare(name, tmp_path):
     result = cfgcache.compare(case.pipe, {}, budget=0.5, profile=profile, rounds=1, **case.inputs | call)
     budget, fitted = result.to_dict()["budgets"]
     assert budget["spent"] == fitted["spent"] == 0.5 and fitted["report"]["expected_psnr"] == profile.psnr
-    assert (
-        list(budget["report"]["estimated_psnr_by_output"]) == list(dict(profile.entries[0].score.outputs)) == ["sound"]
-    )
+    assert list(fitted["report"]["estimated_psnr_by_output"]) == ["sound"]
 
     assert result.to_dict()["exact"]["psnr"] is None
 
@@ -106,15 +104,12 @@ def test_video_and_sound_are_each_scored_and_shown(tmp_path):
     result = cfgcache.compare(pipe, BALL, budget=0.5, rounds=1)
     row = result.to_dict()["budgets"][0]
     stock = pipe(**BALL, generator=torch.Generator().manual_seed(0), output_type="np")
-    with cfgcache.enable(pipe, budget=0.5) as handle:
+    with cfgcache.enable(pipe, budget=0.5):
         ours = pipe(**BALL, generator=torch.Generator().manual_seed(0), output_type="np")
     video = -10 * np.log10(np.square(ours.frames - stock.frames).mean())
     assert row["outputs"]["video"]["psnr"] == pytest.approx(video, abs=0.01)
     assert row["outputs"]["sound"]["snr"] == pytest.approx(snr(ours.audio, stock.audio), abs=0.01)
     assert row["psnr"] == min(row["outputs"]["video"]["psnr"], row["outputs"]["sound"]["snr"])
-    estimates = handle.report().estimated_psnr_by_output
-    assert handle.report().estimated_psnr == min(estimates["video"], estimates["sound"])
-    assert "video: " in str(handle.report()) and "sound: " in str(handle.report())
     assert [path.suffix for path in result.save(tmp_path / "a.png")] == [".png", ".webp", *[".wav"] * 5]
 
 
@@ -155,7 +150,6 @@ def test_each_stream_is_predicted_on_its_own_noise_levels(monkeypatch):
         assert found == pytest.approx(expected[0].item(), abs=1e-4)
         if kind == "F":
             history.record(step, values, rule.memory)
-    assert len(handle.report().estimated_psnr) == 1 and "sound" in handle.report().estimated_psnr_by_output
 
 
 def test_a_second_scheduler_that_cannot_be_followed_runs_every_pass():

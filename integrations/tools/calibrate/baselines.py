@@ -50,7 +50,7 @@ def beside_baselines(runner: Runner, entry: Entry, samples: list[Sample], is_pai
     else:
         notes.append("No better solver was measured, since the pipeline runs with neither UniPC nor DPM++.")
     how, best = max([("", ours), *baselines.items()], key=lambda baseline: baseline[1].psnr)
-    if how:
+    if best.is_clearly_above(ours):
         advice.append(
             f"A shorter run beats this profile: {best.psnr:.1f} dB at a cost of {best.budget:.3g}, against "
             f"{ours.psnr:.1f} dB at {ours.budget:.3g}. Call the pipeline with {how}, and with no profile."

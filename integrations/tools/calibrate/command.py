@@ -34,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     source = f"a UTF-8 file of {limits} prompts, one a line (default: a built-in set)"
     add("prompts", nargs="?", type=flags.file, help=source)
     goal("--budget", type=flags.budget, metavar="SHARE", help=f"the cost to keep to (default: {DEFAULT_BUDGET})")
-    goal("--psnr", type=float, metavar="DB", help="the mean quality to reach, at the lowest cost")
+    goal("--psnr", type=float, metavar="DB", help="what nine images in ten are to reach, at least cost")
     runs = f"default: {RUNS_AT_BUDGET}, or {RUNS_AT_PSNR} for --psnr"
     add("--runs", type=flags.positive, help=f"what it may cost, in stock runs; more give a surer figure ({runs})")
     add("--steps", action="append", type=flags.positive, help="denoising steps; repeat it for an entry each")

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from cfgcache.budget import Loop, Policy
 from cfgcache.budget.entry import Entry, Setting
-from cfgcache.budget.estimate import Reading
 from cfgcache.budget.fitting import gram, points
+from cfgcache.budget.gauge import Reading
 from cfgcache.budget.schedule import FULL
 from cfgcache.budget.solver import Solver
 
@@ -49,7 +49,7 @@ class Meter(Observer):
 
     def __init__(self, on_rows: Callable[[int], None]) -> None:
         self._on_rows, self.rows = on_rows, 0
-        self.readings: dict[str, Reading] = {}
+        self.readings: list[Reading] = []
 
     def __call__(self, call: DenoiserCall, forward: Forward) -> Any:
         output = forward(call)
@@ -58,7 +58,7 @@ class Meter(Observer):
             self._on_rows(call.rows)
         return output
 
-    def on_readings(self, readings: dict[str, Reading]) -> None:
+    def on_readings(self, readings: list[Reading]) -> None:
         self.readings = readings
 
     def on_overspend(self, reason: str) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from cfgcache.budget.calibrated import Calibrated
-from cfgcache.budget.entry import MAX_STEPS, Entry, Score
+from cfgcache.budget.entry import MAX_STEPS, Entry, Misses, Score
 from cfgcache.budget.fitting import closeness, fit_weights, points
 from cfgcache.budget.psnr import decibels
 from cfgcache.budget.solver import term_counts
@@ -22,7 +22,6 @@ from ...diffusers.layers.budget.planner import ChoosePolicy
 from ..outputs import Outputs
 from ..schedulers import lenient
 from ..working_copy import Sample, WorkingCopy
-from .misses import Scored
 from .observers import CannotCalibrate, Fitter, Meter, Recorder, Stop, Trajectory
 
 PIXELS = 2**18  # of an output, from which its PSNR is estimated
@@ -37,7 +36,6 @@ class Runner:
         self._first_outputs: dict[Sample, Tensor] = {}
         self._references: dict[Sample, dict[str, tuple[Tensor, float]]] = {}  # stock's outputs, with their peaks
         self._stock_rows: dict[Sample, int] = {}
-        self.scored: dict[Score, list[Scored]] = {}
 
     def first_step(self, sample: Sample) -> Trajectory:
         """Shows the sample's loop, or what is wrong with it."""
@@ -96,25 +94,29 @@ class Runner:
         self.working.offload()
         return replace(entry, weights=tuple(map(tuple, weights))), min(map(closeness, grams, (w[-1] for w in weights)))
 
-    def score(self, method: str, entry: Entry, samples: list[Sample]) -> Score:
-        """By the very policy that `enable` runs."""
-        return self._score(method, samples, partial(self._follow, entry))
+    def score(self, method: str, entry: Entry, samples: list[Sample]) -> Entry:
+        """Returns the entry with its score and its misses, from the very policy that `enable` runs."""
+        score, meters = self._score(method, samples, partial(self._follow, entry))
+        streams = zip(*(meter.readings for meter in meters), strict=True)
+        roughness = (np.concatenate([reading.roughness for reading in stream]).mean(0) for stream in streams)
+        return replace(entry, scores=(score,), misses=tuple(Misses(tuple(x.round(2).tolist())) for x in roughness))
 
     def score_shorter(self, method: str, steps: int, scheduler: Any, samples: list[Sample]) -> Score:
         """A run of fewer steps, with this scheduler."""
         own = self.working.pipe.scheduler
         self.working.use_scheduler(scheduler if scheduler is own else lenient(scheduler))
         try:
-            return self._score(method, samples, partial(self._draw, policy=None, steps=steps))
+            return self._score(method, samples, partial(self._draw, policy=None, steps=steps))[0]
         finally:
             self.working.use_scheduler(own)
 
-    def _score(self, method: str, samples: list[Sample], draw: Callable[[Sample, Meter], Outputs]) -> Score:
+    def _score(
+        self, method: str, samples: list[Sample], draw: Callable[[Sample, Meter], Outputs]
+    ) -> tuple[Score, list[Meter]]:
         meters = {sample: Meter(self._count) for sample in samples}
         scores = [self._psnr(sample, draw(sample, meter)) for sample, meter in meters.items()]
         score = Score.of(method, max(meter.rows / self._stock_rows[sample] for sample, meter in meters.items()), scores)
-        self.scored[score] = list(map(Scored, scores, (meter.readings for meter in meters.values())))
-        return score
+        return score, list(meters.values())
 
     def _follow(self, entry: Entry, sample: Sample, observer: Meter) -> Outputs:
         return self._draw(sample, observer, lambda loop, _: Calibrated(loop, entry))

@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from cfgcache.budget.entry import Entry, Score, level_tolerance
+from cfgcache.budget.entry import RULE, Entry, Score, level_tolerance
 from cfgcache.budget.profile import Profile
 from cfgcache.budget.psnr import MAX_PSNR
 from cfgcache.budget.schedule import FULL
@@ -22,7 +22,6 @@ from .baselines import beside_baselines
 from .candidates import RECIPES, Candidates, Recipe
 from .groups import Group, grouped
 from .limits import CalibrationWarning, check_count, check_goal, checked_runs
-from .misses import misses_of
 from .observers import CannotCalibrate, Trajectory
 from .runner import Runner
 from .split import MIN_SCORED, Split
@@ -143,7 +142,7 @@ class Search:
             self._announce(f"trying {count} of {length} steps")
             if ranked := self._rank(budget, recipes, reserved + 2 * self._rows_to_fit(budget)):
                 recipes, tried[count] = list(ranked)[:2], self._score(next(iter(ranked.values())), self._choosing)
-            shortfall = target - tried[count].score.psnr + tried[count].score.uncertainty if ranked else 1
+            shortfall = target - tried[count].score.reached if ranked else 1
             low, high = (low, count) if shortfall <= 0 else (count, high)
             if ranked and len(tried) < 4:
                 count = min(max(round(count * 10 ** min(shortfall / DB_PER_DECADE, 3)), low + 1), high - 1)
@@ -153,14 +152,18 @@ class Search:
             raise CannotCalibrate("every step must run")
         count = high if high < length else max(tried, key=lambda count: tried[count].score.psnr)
         best = self._measured(tried[count], count / length)
-        if high < length or best.score.psnr >= target:
+        # A few samples are a noisy judge, so they overrule the ones that chose the cost only by a clear miss.
+        is_borne_out = best.score.reached + 2 * best.score.uncertainty >= target
+        if (high < length and is_borne_out) or best.score.reached >= target:
+            return replace(best, target=target)
+        if high < length:
             missed = (
-                f"On samples that the search did not see, this profile gave {best.score.psnr:.1f} dB and not "
-                f"{target:g}. Give it more runs and prompts, or ask for a higher psnr."
+                f"On samples that the search did not see, this profile was good for {best.score.reached:.1f} dB and "
+                f"not {target:g}. Give it more runs and prompts, or ask for a higher psnr."
             )
-            return replace(best, advice=(*best.advice, *[missed] * (best.score.psnr < target)))
+            return replace(best, advice=(*best.advice, missed))
         advice = (
-            f"{target:g} dB is out of reach: the best fit gave {best.score.psnr:.1f} dB, at a cost of "
+            f"{target:g} dB is out of reach: the best fit was good for {best.score.reached:.1f} dB, at a cost of "
             f"{best.score.budget:.3g}. This profile runs every step. Ask for a lower psnr, or for a budget."
         )
         exact = Score.of("this profile", 1.0, [dict.fromkeys(dict(best.score.outputs), MAX_PSNR)] * len(self._scored))
@@ -183,23 +186,20 @@ class Search:
         return {recipe: self._fits[fits[recipe]][0] for recipe in ranked}
 
     def _score(self, entry: Entry, samples: list[Sample], method: str = "this profile") -> Entry:
-        return replace(entry, scores=(self._runner.score(method, entry, samples),))
+        return self._runner.score(method, replace(entry, misses=()), samples)
 
     def _measured(self, entry: Entry, budget: float) -> Entry:
         """Beside its baselines. A few samples are a noisy judge, so only a clear loss hands over to the rule."""
         self._announce("measuring")
         entry = self._score(entry, self._scored)
-        own = plain = entry.score
         if passes := self._candidates.passes(None, budget):
             rule = Entry(self._setting, passes, self._candidates.restarts)
-            rule = self._score(rule, self._scored, "the default rule")
-            if (plain := rule.score).is_clearly_above(entry.score):
-                own = plain
+            rule = self._score(rule, self._scored, RULE)
+            if rule.score.is_clearly_above(entry.score):
                 scores = replace(rule.score, method="this profile"), replace(entry.score, method="the best fit")
                 note = "The default rule clearly beat every fit at this cost, so this profile runs the rule."
                 entry = replace(rule, scores=scores, notes=(note,))
             entry = replace(entry, scores=(*entry.scores, rule.score))
-        entry = replace(entry, misses=misses_of(self._runner.scored[own], self._runner.scored[plain]))
         rows = entry.score.budget * self._runner.stock_rows(self._scored)
         return beside_baselines(self._runner, entry, self._scored, lambda: self._pays_for(rows))
 

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from cfgcache.audits import AuditStore
+from cfgcache.audits.forecast import SLACK as TARGET_SLACK
 from cfgcache.budget.psnr import MAX_PSNR, decibels, mean_psnr
 from cfgcache.cli import table
-from cfgcache.context import Options
+from cfgcache.context import Context, Options
 from cfgcache.files import replace_files
 from cfgcache.report import Report
 
@@ -38,6 +40,13 @@ class Take:
     reports: list[Report] = field(default_factory=list)
     warned: set[str] = field(default_factory=set)
 
+    def begin(self, pipe: Any, store: AuditStore, must_audit: bool) -> Context | None:
+        """Returns the context of one call, or None for stock's."""
+        if self.options is None:
+            return None
+        context = Context.begin(type(pipe).__name__, self.options, self.warned)
+        return replace(context, audit_store=store, must_audit=must_audit)
+
     def add(self, seconds: float, outputs: Outputs, stock: Outputs) -> None:
         self.seconds += seconds
         for name, output in outputs.items():
@@ -60,14 +69,10 @@ class Take:
         return decibels(max(self.errors)) if any(self.errors) else None
 
     @property
-    def estimates(self) -> list[float]:
-        """Each sample's own. A batch has that of its mean error, as its measured PSNR has."""
-        batches = (np.array(report.estimated_psnr) for report in self.reports if report.estimated_psnr)
-        return [round(decibels(np.mean(10 ** (-batch / 10))), 1) for batch in batches]
-
-    @property
     def estimated_psnr(self) -> float | None:
-        return mean_psnr(self.estimates) if min(self.estimates, default=MAX_PSNR) < MAX_PSNR else None
+        """What audits or a profile said beforehand, if any did."""
+        estimates = [estimate for report in self.reports for estimate in report.estimated_psnr]
+        return mean_psnr(estimates) if estimates else None
 
     @property
     def perceptual(self) -> float | None:
@@ -182,13 +187,11 @@ class Comparison:
         report = row.report
         passes = f"spent {report.spent:.3g}: {report.passes} passes run, {report.passes_predicted} predicted"
         details = [passes + f", {report.passes_shrunk} on the conditional branch alone" * bool(report.passes_shrunk)]
-        if row.ours.estimated_psnr is not None:
-            estimates = row.ours.estimates
-            lowest = f", lowest {min(estimates):.1f}" * (len(estimates) > 1)
-            details.insert(0, f"its own estimate: {row.ours.estimated_psnr:.1f} dB{lowest}")
         if report.target_psnr:
-            reached = sum(decibels(error) >= report.target_psnr for error in row.ours.errors)
-            details.append(f"{reached} of {len(row.ours.errors)} reached the target")
+            reached = sum(decibels(error) >= report.target_psnr - TARGET_SLACK for error in row.ours.errors)
+            details.append(f"{reached} of {len(row.ours.errors)} reached the target, to within {TARGET_SLACK:g} dB")
+            if report.audits:
+                details.append(f"its steps were chosen by {report.audits} measured images, whose time is left out")
             details += [note for note in report.notes if note not in self.rows[0].report.notes]
         if report.expected_psnr is not None:
             outputs = [f"{name} {psnr:.1f}" for name, psnr in report.expected_psnr_by_output.items()]

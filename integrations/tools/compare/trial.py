@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from cfgcache.audits import AuditStore
 from cfgcache.budget import Profile
 from cfgcache.budget.schedule import FULL, computed_count
-from cfgcache.context import Context, Options
+from cfgcache.context import Options
 from cfgcache.plugin import check_profile
 
 from ...diffusers.batching import Arguments
@@ -20,6 +21,9 @@ from ..outputs import Outputs
 from ..working_copy import Sample, WorkingCopy, borrowed, call_arguments, check_pipeline
 from .comparison import Comparison, Row, Take
 from .perceptual import MODEL, Perceptual, distances, frames_of
+
+ENOUGH_AUDITS = 8  # images
+AUDIT_SEED_OFFSET = 1_000_003  # so that a target is not scored on the images that chose its steps
 
 
 def compare(
@@ -67,10 +71,13 @@ def compare(
     comparison = Comparison(Take("stock"), rows, notes)
     # The first sample speaks for all, if they differ only in their prompts.
     is_uniform = all(same(calls[0] | {"prompt": None}, each | {"prompt": None}) for each in calls)
+    store = AuditStore()
     with borrowed(pipe, samples) as working:
+        for row in rows:
+            _audit(working, row.ours, samples, store)
         for index, sample in enumerate(samples):
             place = f", sample {index + 1}/{len(samples)}" * (len(samples) > 1)
-            _try(working, comparison, sample, rounds, place, judge, may_merge=is_uniform and not index)
+            _try(working, store, comparison, sample, rounds, place, judge, may_merge=is_uniform and not index)
     return comparison
 
 
@@ -105,8 +112,22 @@ def _runs_the_same(done: Take, other: Take) -> bool:
     return max(report.budget, budget) <= report.spent + 1e-6 and report.budget < report.spent
 
 
+def _audit(working: WorkingCopy, take: Take, samples: list[Sample], store: AuditStore) -> None:
+    """A target is timed as its later calls will run, so it gets its audits first."""
+    for sample in samples if take.options and take.options.psnr else ():
+        context = take.begin(working.pipe, store, must_audit=True)
+        assert context
+        context.warned = None
+        working.show_progress(desc=f"{take.name:<12} audit", disable=None)
+        working.draw(Sample(sample.arguments, (sample.seed + AUDIT_SEED_OFFSET) % 2**63), context)
+        measured = len(context.report.measured_psnr)
+        if not measured or context.report.audits + measured >= ENOUGH_AUDITS:
+            return
+
+
 def _try(
     working: WorkingCopy,
+    store: AuditStore,
     comparison: Comparison,
     sample: Sample,
     rounds: int,
@@ -121,7 +142,7 @@ def _try(
     def run(takes: list[Take], index: int) -> None:
         for take in takes:
             working.show_progress(desc=f"{take.name:<12} {index + 1}/{rounds}{place}", disable=None)  # not in a log
-            context = Context.begin(type(working.pipe).__name__, take.options, take.warned) if take.options else None
+            context = take.begin(working.pipe, store, must_audit=False)
             start = time.perf_counter()
             outputs[take] = working.draw(sample, context, steps.get(take))
             taken = time.perf_counter() - start  # the images are on the host, so the device has finished

@@ -21,6 +21,7 @@ from ...batching import Arguments, crop
 from ...branches import BRANCH_ADDED, Branch, DenoiserCall, Forward
 from ...self_check import check_rows
 from ...spec import DenoiserSpec
+from ...survey import WEIGHTS_CHANGED
 from ..layer import Layer
 from .controlnets import ControlNets
 from .edits import LatentEdits, watch_latents
@@ -30,7 +31,6 @@ from .observer import Observer, SchedulerStep
 from .planner import Planner
 from .sampler import OFF_SCHEDULE, Sampler
 from .streams import Streams
-from .verdict import give_verdict
 
 QUIET_EXCESS = 0.15  # over the budget, which covers a restart or two
 NO_STEPS = "the pipeline has no loop in which a scheduler steps after a model that takes a timestep"
@@ -52,7 +52,6 @@ class Budget(Layer):
         super().__init__(context)
         self._planner, self._observer, self._group = planner, observer, group
         self._loops: list[Streams] = []
-        self._samples = self._last_rows = 1  # in what a scheduler, and a denoiser, were last given
         self._given_up: set[Any] = set()  # schedulers; None stands for the whole call
         self._checked: set[DenoiserSpec] = set()  # whose conditional rows have run alone
         self._rows_asked = self._rows_run = 0
@@ -71,7 +70,7 @@ class Budget(Layer):
     def _answer(self, history: BranchHistory | None, call: DenoiserCall, forward: Forward) -> Any:
         if call.spec.is_controlnet:
             return self._controlnets.forward(call.branch, lambda: forward(call), skip=self._kind == SKIPPED)
-        self._rows_asked, self._last_rows = self._rows_asked + call.rows, call.rows
+        self._rows_asked += call.rows
         if history is None:
             return self._run(call, forward)
         return (self._computed if self._kind == FULL else self._predicted)(history, call, forward)
@@ -87,8 +86,6 @@ class Budget(Layer):
         return result
 
     def end_step(self, scheduler: Any, arguments: Arguments) -> None:
-        if rows := len(arguments.get("sample", ())):
-            self._samples = 1 if self._last_rows % rows else rows
         if scheduler is None or scheduler in self._given_up or not self._made:
             return self.close()
         if reason := attempt(lambda: self._advance(scheduler, arguments), None)[1]:
@@ -138,10 +135,9 @@ class Budget(Layer):
         allowed = min(self.context.options.budget + QUIET_EXCESS, 1)
         if self._obstacle and not self._given_up and self._rows_run >= allowed * self._rows_asked:
             self._overspend(self._obstacle)
-        loops = {loop: loop.read_by_name() for loop in self._loops}
-        give_verdict(self.context, loops, self._samples, delivered)
-        if self._observer and loops:
-            self._observer.on_readings(next(iter(loops.values())))
+        self._planner.estimate([loop.samples for loop in self._loops], delivered)
+        if self._observer and self._loops:
+            self._observer.on_readings(self._loops[0].read())
 
     @property
     def _ahead(self) -> str:
@@ -156,7 +152,7 @@ class Budget(Layer):
     def _give_up(self, scheduler: Any, reason: str) -> None:
         self._given_up.add(scheduler)
         self._kind, self._made, self._histories, self._policy = FULL, [], {}, None
-        self._planner.withdraw_psnr()
+        self._planner.give_up()
         self._overspend(reason)
 
     def _on_course(self, follow_policy: Any) -> Any:
@@ -166,7 +162,7 @@ class Budget(Layer):
             self._policy, self._kind = None, FULL
             for history in self._histories.values():
                 history.notes = None
-            return self._planner.leave_profile(error)
+            return self._planner.leave_policy(error)
 
     def _follow(self, call: DenoiserCall) -> BranchHistory | None:
         if None not in self._given_up and (reason := obstacles.to_skipping(call.survey)):
@@ -184,7 +180,7 @@ class Budget(Layer):
             self._restart(call.change or BRANCH_ADDED)
             history = self._histories[call.branch] = BranchHistory(call)
         elif history.state is not None and history.state != _glance(call):
-            self._restart("the weights changed")
+            self._restart(WEIGHTS_CHANGED)
         if self._index == 1 and self._kind != FULL and history.repeats_first_time(call):
             self._kind = FULL  # no step has yet shown that the loop follows the timesteps
         if call.user_code.between_steps and not call.spec.is_controlnet:
@@ -196,7 +192,8 @@ class Budget(Layer):
     def _open_step(self, policy: Policy) -> None:
         """Decide what it computes, now that every scheduler has taken the last one."""
         if self._kind_before == FULL:
-            policy.steer(self._index - 1, self._loops[-1].read)
+            policy.review(self._index - 1, self._loops[-1].read)
+        self._on_course(self._planner.check_course)
         self._on_course(partial(policy.begin, self._index))
         needs = policy.needs if self._has_restarted else 1  # the passes were placed for an unbroken run
         is_ready = all(len(each.computed) >= needs for each in self._histories.values() if not each.spec.is_controlnet)
@@ -284,12 +281,14 @@ class Budget(Layer):
         calls = [history for history in self._histories.values() if not history.spec.is_controlnet]
         index, restart, self._restarted = self._index, self._restarted, None
         if not index:
-            self._loops.append(Streams(sampler, calls, self._planner.destinations(), self._group))
+            is_gauged = self._observer is not None or self.context.options.profile is not None
+            self._loops.append(Streams(sampler, calls, is_gauged, self._group))
         if self._policy:
             self._on_course(partial(self._policy.check, index, restart))
         if calls and all(history.values for history in calls):
             self._learn(sampler, calls, mixed, sample)
-        if restart and not (self._policy and index in self._policy.restarts):
+        is_expected = self._policy and (index in self._policy.restarts or set(self._policy.passes) == {FULL})
+        if restart and not is_expected:
             self._obstacle = f"its history kept restarting: {restart}"
         self._planner.note_step(index)
         self.report.steps += " " * bool(self.report.steps and not index) + self._kind
@@ -308,7 +307,7 @@ class Budget(Layer):
         if sampler.noisy and not all(history.computed for history in calls):
             check_plain(calls, mixed, sample)
         if self._policy is None:
-            self._policy = self._loops[-1].policy = self._planner.choose(sampler, self._index, calls, sample)
+            self._policy = self._planner.choose(sampler, self._index, calls, sample)
             self._obstacle = None if self._policy else ONE_BRANCH
         if CONDITIONAL in self._ahead and not self._conditional:  # a later step may tell what this one cannot
             self._conditional, reason = attempt(lambda: find_conditional(calls, mixed, sample), None)

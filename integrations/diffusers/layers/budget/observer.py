@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from cfgcache.budget.estimate import Reading
+from cfgcache.budget.gauge import Reading
 
 from ...branches import DenoiserCall, Forward
 from ..layer import Layer
@@ -35,8 +35,8 @@ class Observer(Layer):
     def on_step(self, step: SchedulerStep) -> None:
         """A scheduler has stepped."""
 
-    def on_readings(self, readings: dict[str, Reading]) -> None:
-        """Of the first loop, as the call ends."""
+    def on_readings(self, readings: list[Reading]) -> None:
+        """The call has ended, and its first loop had these misses in each stream."""
 
     def on_overspend(self, reason: str) -> None:
         """The budget cannot be kept."""

@@ -7,29 +7,32 @@ from typing import Any
 
 from torch import Tensor
 
-from cfgcache.budget import Loop, OffCourse, Policy
+from cfgcache.audits.choice import estimates
+from cfgcache.audits.store import Key
+from cfgcache.budget import Loop, OffCourse, Policy, Profile
 from cfgcache.budget.calibrated import Calibrated
 from cfgcache.budget.entry import Entry, Setting
 from cfgcache.budget.placement import computed_steps
-from cfgcache.budget.policy import FallsShort, MissesDiffer
-from cfgcache.budget.profile import doubts, find_entry
+from cfgcache.budget.policy import MissesDiffer, Replan
+from cfgcache.budget.profile import find_entry
 from cfgcache.budget.rule import Rule
-from cfgcache.budget.schedule import CONDITIONAL, MIN_COMPUTED_STEPS, SKIPPED, as_passes, computed_count
-from cfgcache.budget.target import MARGIN, PROFILE_MARGIN, Target
+from cfgcache.budget.schedule import CONDITIONAL, FULL, MIN_COMPUTED_STEPS, SKIPPED, as_passes, computed_count
 from cfgcache.context import Context
 
+from ...audits.identity import call_of, setup_of, weights_of
+from ...audits.target import Target
 from ...batching import Arguments
 from ...internals import modular_blocks
-from .decoders import destinations
+from ...signature import IMAGES
+from ...survey import WEIGHTS_CHANGED
 from .history import BranchHistory
 from .sampler import Sampler, own_config
 from .setting import inherited_settings, named_arguments, read_setting
-from .streams import Destination
 
 # With fewer full steps, predict="guidance" loses to a shorter run. The second is a share, for multistep solvers.
 GUIDANCE_STEPS, MULTISTEP_GUIDANCE = 10, 0.45
 SURE_STEPS = 6  # with fewer computed, a run of that many steps came closer to stock on some of the trained models
-FIT_SURPLUS = 3  # dB over a target's aim, besides what a fit gains, past which the rule gets there with fewer steps
+SAME_GUIDANCE = 1.1  # the ratio of guidance scales within which a profile's PSNR is still to be expected
 FEW_STEPS = "only {0} steps are computed, so a shorter run may be closer to stock; cfgcache.compare shows both"
 NOISE_WARNING = "the scheduler adds noise, so under a budget the result can differ much from stock's"
 
@@ -39,15 +42,20 @@ ChoosePolicy = Callable[[Loop, Callable[[], Setting]], Policy]
 
 class Planner:
     def __init__(
-        self, pipe: Any, context: Context, args: tuple[Any, ...] | None, keywords: Arguments, given: ChoosePolicy | None
+        self,
+        pipe: Any,
+        context: Context,
+        args: tuple[Any, ...] | None,
+        keywords: Arguments,
+        given: ChoosePolicy | None,
+        target: Target | None,
     ) -> None:
-        self._pipe, self._context, self._is_by_hand, self._given = pipe, context, args is None, given
-        self._arguments, options = named_arguments(pipe, args, keywords), context.options
-        self._aim = options.psnr and float(options.psnr) + (PROFILE_MARGIN if options.profile else MARGIN)
-        self._offsets = doubts(options.profile) if options.profile else ()
-        self._keywords = keywords
-        self._is_withdrawn = False  # the profile's PSNR, for the whole call
+        self._pipe, self._context, self._given, self._target = pipe, context, given, target
+        self._is_by_hand = args is None
+        self._arguments, self._keywords = named_arguments(pipe, args, keywords), keywords
+        self._is_withdrawn = False  # every figure of the PSNR, for the whole call
         self._scale: Any = None
+        self._estimates: list[dict[str, float]] = []  # for each loop, by output; empty where nothing stands behind one
 
     def sampler(self, scheduler: Any, arguments: Arguments) -> Sampler:
         pipe = None if self._is_by_hand else self._pipe  # by hand, its step count is an earlier call's
@@ -60,9 +68,6 @@ class Planner:
             sampler.second = Sampler(None, sound, {"timestep": times[0]}, None)
         return sampler
 
-    def destinations(self) -> list[Destination]:
-        return destinations(self._pipe, self._arguments)
-
     def choose(self, sampler: Sampler, index: int, calls: list[BranchHistory], sample: Tensor) -> Policy | None:
         """After a computed step, which made these calls. None if a later step must tell."""
         rows, loop = [call.rows for call in calls], sampler.loop(any(call.is_conditioned for call in calls))
@@ -70,18 +75,24 @@ class Planner:
         setting = partial(read_setting, self._pipe, sampler=sampler, branches=branches, sample=sample)
         if self._given:
             return self._given(loop, partial(setting, self._arguments))
+        entry = None
         if profile and not index:
             # Version 2 recorded none of a modular pipeline's defaults.
             is_bare = modular_blocks(self._pipe) and not any(entry.misses for entry in profile.entries)
             found = setting(self._keywords if is_bare else self._arguments)
-            if not isinstance(entry := find_entry(profile, found), Entry):
-                self.leave_profile(OffCourse(entry))
-            elif self._is_best_for_target(entry):
-                return self._calibrated(loop, entry, found)
-        if self._aim:
-            return self._target(loop, self._aim, index)
+            entry = self._entry_for(profile, found)
+        if self._target and not index:
+            trusted = entry if entry and self._holds_for_target(entry, found) else None
+            self._target.begin_loop(loop, setting(self._arguments), trusted, sampler.quiet_twin, sample.device)
+        if entry and (self._target is None or self._target.uses_profile):
+            return self._calibrated(loop, entry, found)
+        if self._target:
+            return self._to_target(loop, self._target)
         if self._context.options.predict == "all":
-            return self._rule(loop, self._context.options.budget * len(loop.steps))
+            rule = self._rule(loop, self._context.options.budget * len(loop.steps))
+            if not index:
+                self._estimates.append(self._audited(loop, setting(self._arguments), rule.passes.count(FULL)))
+            return rule
         if branches < 2:  # a guider may bring its other branches in later
             return None
         check = (max(rows) > len(sample)) / (branches - 1)  # that batched rows can run alone, in full steps
@@ -89,12 +100,46 @@ class Planner:
         least = max(GUIDANCE_STEPS, math.ceil(MULTISTEP_GUIDANCE * len(loop.steps) * sampler.multistep))
         return self._rule(loop, affordable - check, check, least)
 
-    def leave_profile(self, cause: OffCourse) -> None:
+    def check_course(self) -> None:
+        if self._target and self._target.has_changed_course():
+            raise Replan
+
+    def give_up(self) -> None:
+        """A loop runs every pass after all."""
         self.withdraw_psnr()
-        if isinstance(cause, FallsShort):
-            return self._context.explain(str(cause))
+        if self._target:
+            self._target.give_up()
+
+    def estimate(self, samples_by_loop: list[int], delivered: int | None) -> None:
+        """Put each sample's estimate in the report. The call returned `delivered` samples, if that is known."""
+        report = self._context.report
+        if report.exact or not report.passes_predicted or not samples_by_loop:
+            return
+        if self._target and not self._target.uses_profile:
+            self._estimates = [self._target.estimates]
+        elif self._is_withdrawn or WEIGHTS_CHANGED in report.restarts.values():
+            return
+        if not (self._estimates and all(self._estimates)):
+            return
+        count = samples_by_loop[0]
+        if self._is_by_hand or delivered == sum(samples_by_loop):  # each loop makes its own
+            count = sum(samples_by_loop)
+        elif delivered and not count % delivered:  # DiT steps a copy of each sample for each branch
+            count = delivered
+        worst = {name: min(each.get(name, math.inf) for each in self._estimates) for name in self._estimates[0]}
+        report.estimated_psnr_by_output = {name: [psnr] * count for name, psnr in worst.items()}
+        report.estimated_psnr = [min(worst.values())] * count
+        if self._context.options.kv_bits:
+            self._context.explain("the estimated PSNR leaves out what kv_bits changes")
+
+    def leave_policy(self, cause: OffCourse) -> None:
+        if isinstance(cause, Replan):
+            return
+        self.withdraw_psnr()
+        if self._target and self._target.uses_profile:
+            self._target.leave_profile()
         reason = f"the profile does not fit this call: {cause}"
-        outcome = "running the default rule " + ("to the target" if self._aim else "at the profile's budget")
+        outcome = "running the default rule " + ("to the target" if self._target else "at the profile's budget")
         if not isinstance(cause, MissesDiffer):
             return self._context.fall_back(reason, outcome)
         self._context.note_fallback(reason)  # `strict` is for faults of the set-up, and must not fail on one image
@@ -115,33 +160,53 @@ class Planner:
             self.withdraw_psnr()
             self._context.explain("the guidance scale changed: the profile's PSNR holds only if it was calibrated so")
 
-    def _is_best_for_target(self, entry: Entry) -> bool:
-        """Whether its fit reaches the target, if there is one, and the rule would not do so with fewer steps."""
-        if not self._aim:
-            return True
-        if not entry.misses:
-            self._context.explain("a target cannot use a profile from before estimates; calibrate again")
-        elif not 0 <= entry.score.psnr - self._aim <= FIT_SURPLUS + max(0, *(each.gain for each in entry.misses)):
-            self._context.explain(
-                f"the profile's steps were fitted for {entry.score.psnr:.0f} dB and this target aims at "
-                f"{self._aim:.0f}, so only the profile's offset is used"
-            )
-        else:
-            return True
-        return False
+    def _entry_for(self, profile: Profile, setting: Setting) -> Entry | None:
+        if isinstance(entry := find_entry(profile, setting), Entry):
+            return entry
+        self.leave_policy(OffCourse(entry))
+        return None
 
-    def _target(self, loop: Loop, aim: float, index: int) -> Policy:
+    def _holds_for_target(self, entry: Entry, setting: Setting) -> bool:
+        """Whether the entry was measured on calls like this one, so that it can stand in for audits."""
+        fitted = entry.fitted_for
+        doubts = {
+            "it runs every step": set(entry.passes) == {FULL},
+            "it is of a version that cannot check its misses": not entry.misses,
+            "it was measured on another kind of output": not self._has_output_of(entry),
+            "it was measured with other LoRAs": fitted.adapters != setting.adapters,
+            "it was measured at another size": fitted.latents != setting.latents,
+            "it was measured at another guidance scale": fitted.guidance_ratio(setting) > SAME_GUIDANCE,
+        }
+        if doubt := next(filter(doubts.get, doubts), None):
+            self._context.explain(f"the target goes by audits and not by the profile, since {doubt}")
+        return doubt is None
+
+    def _has_output_of(self, entry: Entry) -> bool:
+        return entry.is_of_latents == (self._arguments.get("output_type") == "latent")
+
+    def _to_target(self, loop: Loop, target: Target) -> Policy:
         length = len(loop.steps)
-        if (affordable := self._context.options.ceiling * length) + 1e-6 < min(MIN_COMPUTED_STEPS, length):
+        if target.share * length + 1e-6 < min(MIN_COMPUTED_STEPS, length):
             self._context.overspend(f"a run of {length} steps needs {min(MIN_COMPUTED_STEPS, length)} of them in full")
-        target = Target(loop, aim, computed_count(affordable, length) - 1 - index, index)
-        target.offsets = self._offsets
-        return target
+        rule = Rule(loop, as_passes(computed_steps(loop, computed_count(target.share * length, length)), length))
+        rule.saving = "steps predicted to a target"
+        return rule
+
+    def _audited(self, loop: Loop, setting: Setting, computed: int) -> dict[str, float]:
+        """Returns what earlier audits say of a plain budget. No weight is read unless there may be some."""
+        store, on_disk = self._context.audit_store, self._context.options.audits == "disk"
+        setup = setup_of(self._pipe, setting, self._arguments)
+        if not store.has_any(setup, on_disk):
+            return {}
+        record = store.get(Key(setup, weights_of(self._pipe)), on_disk)
+        return estimates(record, call_of(setting, loop, self._arguments), computed)
 
     def _calibrated(self, loop: Loop, entry: Entry, setting: Setting) -> Policy:
         context, fitted = self._context, entry.fitted_for
         if context.options.kv_bits:
             context.explain("the profile was measured without kv_bits, so its PSNR is not to be expected")
+        elif fitted.guidance_ratio(setting) > SAME_GUIDANCE:
+            context.explain("the profile was measured at another guidance scale, so its PSNR is not to be expected")
         elif not self._is_withdrawn:
             context.report.expected_psnr = entry.score.psnr
             context.report.expected_psnr_by_output = dict(entry.score.outputs)
@@ -150,10 +215,12 @@ class Planner:
         if fitted.adapters != setting.adapters:
             context.explain(f"the profile was measured with {fitted.adapters} LoRAs loaded, not {setting.adapters}")
         if not entry.misses:
-            context.explain("the profile is from before estimates, so nothing checks that it still suits the model")
-        policy = Calibrated(loop, entry, self._aim)
-        policy.offsets = tuple(each.offset + each.gain for each in entry.misses)
-        return policy
+            context.explain("this older profile cannot check that it still suits the model; calibrate again")
+        if context.report.expected_psnr is None or not self._has_output_of(entry):
+            self._estimates.append({})
+        else:
+            self._estimates.append(dict(entry.score.outputs) or {IMAGES: entry.score.psnr})
+        return Calibrated(loop, entry)
 
     def _rule(self, loop: Loop, affordable: float, overhead: float = 0, least: int = MIN_COMPUTED_STEPS) -> Policy:
         context, length, is_guidance = self._context, len(loop.steps), self._context.options.predict == "guidance"
@@ -172,5 +239,4 @@ class Planner:
             context.warn(NOISE_WARNING)
         rule = Rule(loop, as_passes(full, length, CONDITIONAL if is_guidance else SKIPPED))
         rule.saving = "guidance predicted" if is_guidance else rule.saving
-        rule.offsets = self._offsets
         return rule

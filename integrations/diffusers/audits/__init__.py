@@ -1,0 +1,1 @@
+"""`psnr=` in a pipeline: choosing a call's steps from audits, and making those audits."""

@@ -1,0 +1,213 @@
+"""One call under `psnr=`: how many steps it computes, whether it is audited, and what its report says of that."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from cfgcache.audits import Audit, Call, Record
+from cfgcache.audits.choice import Choice, choose
+from cfgcache.audits.store import Key
+from cfgcache.budget import Loop
+from cfgcache.budget.entry import Entry, Setting
+from cfgcache.budget.psnr import MAX_PSNR
+from cfgcache.budget.schedule import computed_count
+from cfgcache.context import Context
+from cfgcache.distributed import Group
+from cfgcache.report import Report
+
+from ..batching import Arguments
+from ..repetition import generators_in
+from ..results import can_measure, read_result
+from ..survey import WEIGHTS_CHANGED
+from ..user_code import UserCode
+from .callbacks import EDITED_PIPELINE, CallbackEdits
+from .identity import call_of, setup_of, weights_of
+
+PROFILE_SURPLUS = 3  # dB over the target, from which the rule may well get there with fewer steps than a profile
+SLOWER = "this call was slower, since it ran twice to measure psnr={:g} on this model; most later calls will run once"
+
+
+class Target:
+    def __init__(
+        self, pipe: Any, context: Context, arguments: Arguments, user_code: UserCode, group: Group | None
+    ) -> None:
+        assert context.options.psnr
+        self._pipe, self._context, self._user_code, self._group = pipe, context, user_code, group
+        self.arguments, self._psnr = arguments, float(context.options.psnr)
+        self._edits = CallbackEdits(pipe, generators_in(arguments))
+        self._device = torch.device("cpu")
+        self._key: Key | None = None  # of the first loop, on the rank that keeps the audits
+        self._call: Call | None = None
+        self._choice = Choice()
+        self._is_auditing = False
+        self._has_strayed = False  # from the setting that the audits are of
+        self._quiet_twin: str | None = None
+        self.uses_profile = False
+
+    def begin_loop(
+        self, loop: Loop, setting: Setting, entry: Entry | None, quiet_twin: str | None, device: torch.device
+    ) -> None:
+        """`entry` is a profile's, if its figures hold for this loop. A pipeline's later loops follow its first."""
+        if self._call and not self._user_code.is_by_hand:
+            return
+        self._call, self._device, self._quiet_twin = call_of(setting, loop, self.arguments), device, quiet_twin
+        if self._group is None or self._group.rank == 0:
+            self._key = Key(setup_of(self._pipe, setting, self.arguments), weights_of(self._pipe))
+        self._choice, self.uses_profile = self._agreed(lambda: self._choose(entry))
+        self._is_auditing = self._choice.audit_at is not None and self._agreed(lambda: not self._obstacle())
+        if entry and self.uses_profile:
+            self._context.report.audits = len(entry.score.each)
+        else:
+            self._context.report.audits = self._choice.images
+
+    def leave_profile(self) -> None:
+        self._choice, self.uses_profile = self._agreed(lambda: self._choose(None))
+        self._context.report.audits = self._choice.images
+
+    def give_up(self) -> None:
+        """The budget cannot follow this call, and has said why."""
+        self._call, self._is_auditing, self._choice = None, False, Choice()
+        self._context.report.audits = 0
+
+    @property
+    def share(self) -> float:
+        """Of the steps, that the run which the user sees is to compute."""
+        if self._is_auditing:
+            return 1
+        if self._call is None or self._choice.computed is None or self._has_strayed:
+            return self._context.options.ceiling
+        return self._choice.computed / self._call.steps
+
+    @property
+    def audited_share(self) -> float:
+        assert self._call and self._choice.audit_at
+        return self._choice.audit_at / self._call.steps
+
+    @property
+    def estimates(self) -> dict[str, float]:
+        return {} if self._has_strayed else self._choice.estimates
+
+    def call_back(self, callback: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self._edits.run(callback, args, kwargs, by_value=self._is_auditing)
+
+    def has_changed_course(self) -> bool:
+        """Returns whether an edit since the last step has changed `share`. Ranks, which might differ, keep theirs."""
+        if self._group:
+            return False
+        before = self.share
+        self._has_strayed = self._is_off_setting()
+        if self._is_auditing and (obstacle := self._obstacle()):
+            self.lose_audit(obstacle)
+        return self.share != before and not self.uses_profile
+
+    def end_call(self, result: Any) -> bool:
+        """Returns whether the call is now to be run again, for an audit."""
+        self._has_strayed = self._is_off_setting()
+        if self._is_auditing:
+            is_readable = can_measure(read_result(result, self._pipe, self.arguments))
+            obstacle = self._obstacle() or (None if is_readable else "it returns no images, video, sound or latents")
+            if self._group:
+                obstacles = (note for note, _ in self._group.share({}, obstacle, [], self._device))
+                obstacle = next(filter(None, obstacles), None)
+            if obstacle is None:
+                return True
+            self.lose_audit(obstacle)
+        elif self._call:
+            self._update(Record.after_call)
+            self._explain_cost()
+        return False
+
+    def record(self, measured: dict[str, list[float | None]], trial: Report) -> None:
+        """Keep what the second run showed. `trial` is its report."""
+        report = self._context.report
+        if trial.restarts != report.restarts:
+            return self.lose_audit("its second run went another way than its first")
+        if not trial.passes_predicted:
+            return self.lose_audit("no step of it can be predicted")
+        samples = list(zip(*measured.values(), strict=True))
+        shown: list[Any] = [sample for sample in samples if None not in sample]
+        if not shown:
+            return self.lose_audit("its result is blank or not finite")
+        assert self._call and self._choice.audit_at
+        audit = Audit(self._call, self._choice.audit_at, dict(zip(measured, zip(*shown, strict=True), strict=True)))
+        self._update(lambda record: record.after_audit(audit))
+        worst = (min(MAX_PSNR if psnr is None else psnr for psnr in sample) for sample in samples)
+        report.measured_psnr = [round(psnr, 2) for psnr in worst]
+        self._context.explain(
+            f"this call was audited: it returned stock's result, and also ran {audit.computed} of its "
+            f"{audit.call.steps} steps to measure what that gives"
+        )
+        if not self._choice.images:
+            self._context.tell(SLOWER.format(self._psnr))
+
+    def lose_audit(self, reason: str) -> None:
+        self._is_auditing = False
+        self._update(Record.after_failed_audit)
+        self._context.explain(f"this call could not be audited, since {reason}")
+        if self._choice.computed is None:
+            self._context.tell(f"psnr={self._psnr:g} saves nothing in a call that cannot be audited: {reason}")
+
+    def _choose(self, entry: Entry | None) -> tuple[Choice, bool]:
+        """Returns the rule's choice, and whether the profile's entry is cheaper."""
+        assert self._key and self._call
+        context, steps = self._context, self._call.steps
+        record = context.audit_store.get(self._key, context.options.audits == "disk")
+        if entry is None or entry.reached < self._psnr:
+            if entry:
+                context.explain(
+                    f"the profile was measured to reach {entry.reached:.0f} dB, so the target does not use it"
+                )
+            most = computed_count(context.options.ceiling * steps, steps)
+            return choose(record, self._call, self._psnr, most, is_due=bool(context.must_audit)), False
+        choice = choose(record, self._call, self._psnr, computed_count(entry.score.budget * steps, steps) - 1)
+        if min(entry.reached, entry.reached_by_rule) < self._psnr + PROFILE_SURPLUS:
+            choice = replace(choice, audit_at=None)
+        is_audited = choice.audit_at is not None and not self._obstacle()
+        return choice, choice.computed is None and not is_audited
+
+    def _agreed(self, decide: Callable[[], Any]) -> Any:
+        """The first rank decides for all."""
+        if self._group is None:
+            return decide()
+        return self._group.agree(decide() if self._group.rank == 0 else None, self._device)
+
+    def _is_off_setting(self) -> bool:
+        return self._edits.found == EDITED_PIPELINE or WEIGHTS_CHANGED in self._context.report.restarts.values()
+
+    def _obstacle(self) -> str | None:
+        """Returns why the call cannot be run twice, as far as it has shown."""
+        if self._user_code.is_by_hand:
+            return "a loop of your own cannot be run twice"
+        if self._context.must_audit is False:
+            return "it is being timed"
+        if self._user_code.beyond_callbacks and not self._context.must_audit:
+            return "a hook, pipeline, scheduler or guider of your own would see it run twice"
+        if WEIGHTS_CHANGED in self._context.report.restarts.values():
+            return "a callback changed the weights"
+        return self._edits.found
+
+    def _update(self, change: Callable[[Record], Record]) -> None:
+        if self._key and self._context.must_audit is not False:
+            self._context.audit_store.update(self._key, change, self._context.options.audits == "disk")
+
+    def _explain_cost(self) -> None:
+        context, choice = self._context, self._choice
+        if self.uses_profile or (choice.computed is not None and not self._has_strayed):
+            return
+        outcome = "every pass ran" if context.options.ceiling == 1 else "the budget was spent, and it may be missed"
+        if self._has_strayed:
+            cause = "a callback changed the settings or the weights that the audits are of, so from then on"
+        elif choice.best is not None:
+            cause = f"by the audits so far, prediction is sure of {choice.best:.0f} dB at best, so"
+        elif choice.audit_at is None:
+            cause = "the loop is too short to predict, so"
+        else:
+            cause = f"no audit matches this call, and it cannot be audited, since {self._obstacle()}. So"
+            context.tell(
+                f"psnr={self._psnr:g} saves nothing until an ordinary call or cfgcache.compare has measured it"
+            )
+        context.explain(f"for the target of {self._psnr:g} dB, {cause} {outcome}")
+        if choice.best is not None and self._quiet_twin:
+            context.explain(f"the scheduler adds noise, which is hard to predict; {self._quiet_twin} would be cheaper")
