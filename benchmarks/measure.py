@@ -1,5 +1,6 @@
 """Time, FLOPs and memory of a call."""
 
+import logging
 import math
 import statistics
 import time
@@ -90,4 +91,5 @@ def silence() -> None:
     for library in (diffusers, transformers):
         library.utils.logging.set_verbosity_error()
         library.utils.logging.disable_progress_bar()
+    logging.getLogger("cfgcache").setLevel(logging.ERROR)
     warnings.simplefilter("ignore", UserWarning)  # the tables give what was spent, and who won

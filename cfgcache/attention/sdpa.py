@@ -122,8 +122,6 @@ def _attend(
 
 def kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None) -> Tensor:
     (size, heads, q_len, head_dim), (_, kv_heads, k_len, _) = q.shape, k.shape
-    if q.is_cpu and mask is None and not is_causal and k_len < CPU_VECTOR:
-        mask = _NO_BIAS[q.dtype]
     # Only flash takes grouped heads. With a mask or in fp32, `enable_gqa` gets the math kernel, which keeps all scores.
     grouped, takes_grouped = heads != kv_heads, mask is None
     if q.is_cuda and mask is None:
@@ -131,6 +129,8 @@ def kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool
         takes_grouped = head_dim % 8 == 0 and torch.backends.cuda.can_use_flash_attention(parameters)
         if takes_grouped and (k_len < FEW_KEYS or q_len < FEW_QUERIES):
             return torch._scaled_dot_product_flash_attention(q, k, v, is_causal=is_causal, scale=scale)[0]
+    if q.is_cpu and mask is None and not is_causal and k_len < CPU_VECTOR:
+        mask = _NO_BIAS[q.dtype]
     if grouped and (not takes_grouped or (q_len == 1 and q.is_cpu)):
         sharing, grouped = heads // kv_heads, False
         if q_len < FEW_QUERIES and not is_causal:  # the heads that share keys go in as queries, so keys are read once

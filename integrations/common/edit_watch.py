@@ -48,7 +48,7 @@ class EditWatch:
         self._settings += [view for view in map(_contents, held) if view is not None]
         self._settings += (vars(type(each)).values() for each in {type(x): x for x in held if callable(x)}.values())
         # An array among the settings, or a weight on disk, can be written with nothing to show it.
-        self._is_blind = (
+        self.is_blind = (
             any(isinstance(each, np.ndarray) for each in held)
             or offload.has_weights_on_disk(watched)
             or aliases.may_bypass_torch(callers, self._weights(), modules.tables(watched))
@@ -56,7 +56,7 @@ class EditWatch:
 
     def run(self, callback: Callable[[], Any], given: Any) -> tuple[Any, bool]:
         """Returns the callback's result, and whether it may have made an edit. `given` holds no weight."""
-        if self._is_blind or sys.getprofile() is not None:
+        if sys.getprofile() is not None:
             return callback(), True
         settings, others = _flat(self._settings), self._also()
         witness = _Witness(self._weights, self._read_tables, given)
@@ -108,12 +108,18 @@ class _Witness(TorchFunctionMode):
         try:
             unknown = [x for x in tensors([args, kwargs]) if id(x) not in self._harmless]
             if unknown and not _reads_metadata(function):
-                self.is_alarmed = any(self._weight_memory().intersection(aliases.memory_of(x)) for x in unknown)
+                self.is_alarmed = self._may_be_weights(unknown)
             result = function(*args, **kwargs or {})
             self._harmless.update(map(id, tensors(result)))
             return result
         finally:
             sys.setprofile(self._hook)
+
+    def _may_be_weights(self, unknown: list[Tensor]) -> bool:
+        try:
+            return any(self._weight_memory().intersection(aliases.memory_of(tensor)) for tensor in unknown)
+        except RuntimeError:  # a kind of tensor that does not tell where it lies
+            return True
 
     def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
         if event == "c_call":
@@ -131,7 +137,8 @@ class _Witness(TorchFunctionMode):
 def _judge(code: CodeType, module_name: str) -> tuple[bool, bool]:
     """Whether this code waits for another thread or runs a graph, and whether it may write to a module's tables."""
     package = module_name.partition(".")[0]
-    if (package in THREADING_PACKAGES and code.co_name in WAITS) or modules.is_compiler_module(module_name):
+    waits = package in THREADING_PACKAGES and code.co_name in WAITS
+    if waits or modules.enters_compiled_code(module_name, code.co_name):
         return True, False
     if package in sys.stdlib_module_names or code is nn.Module.__getattr__.__code__:
         return False, False

@@ -36,6 +36,7 @@ _SETTINGS = {*_ADAPTER_SWITCHES, "_internal_dict", "_chunk_size"}
 _BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
 _TABLES = "_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"
 TABLE_NAMES = {*_TABLES, "__dict__", "vars", "__setattr__", "__delattr__"}  # code that writes to one names one of these
+SETUP_METHODS = {"__init__", "set_timesteps"}  # which run before any loop
 _children = attrgetter("_modules")
 LEFT_BY_CACHE_DIT = (
     "has a forward that cache-dit leaves behind even when it is disabled; load the model again, or before any "
@@ -218,8 +219,8 @@ def innermost_function_mode() -> Any:
     return torch.overrides._get_current_function_mode()
 
 
-def is_compiler_module(name: str) -> bool:
-    return name.startswith("torch._dynamo.")
+def enters_compiled_code(module_name: str, function_name: str) -> bool:
+    return (module_name, function_name) == ("torch._dynamo.eval_frame", "compile_wrapper")
 
 
 def is_library_code(function: Any, *libraries: str) -> bool:
@@ -252,7 +253,7 @@ def library_class(kind: type, library: str) -> type | None:
     """The library's own class that `kind` acts as: itself, or a base of which it changes only the setup."""
     for place, base in enumerate(kind.__mro__):
         if base.__module__.startswith(f"{library}."):
-            names = {name for own in kind.__mro__[:place] for name in vars(own)} - {"__init__", "set_timesteps"}
+            names = {name for own in kind.__mro__[:place] for name in vars(own)} - SETUP_METHODS
             pairs: list[Any] = [(getattr(kind, name), getattr(base, name, None)) for name in names]
             added = (own for own, stock in pairs if inspect.unwrap(own) is not inspect.unwrap(stock))
             return None if any(callable(own) or isinstance(own, property) for own in added) else base

@@ -8,7 +8,6 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-import torch
 from diffusers.utils import BaseOutput
 from torch import nn
 
@@ -17,15 +16,14 @@ from cfgcache.distributed import Group
 from cfgcache.patching import unpatched
 
 from ..common import modules
-from ..common.changes import States, autocasts
-from ..common.edit_watch import EditWatch
+from ..common.changes import States
 from ..common.fallback import as_unsupported, attempt, is_out_of_memory, retrying
-from . import current, internals
+from . import current
 from .advice import next_step
 from .audits.target import Target
 from .batching import Arguments
 from .branches import DenoiserCall, Tracker
-from .callbacks import callbacks_in
+from .callbacks import watch_for_edits
 from .comparisons import Comparisons
 from .encoders import Encoders
 from .families import specs_of
@@ -71,8 +69,6 @@ class Run:
         if options.predicts or policy:
             planner = Planner(pipe, context, args, keywords, policy, self.target)
             self._budget = Budget(context, planner, observer, ranks)
-        self._callbacks = list(callbacks_in(keywords).values())
-        self._edit_watch: EditWatch | None = None
         self._prompts = PromptCacheScope(context, self._states)
         self.encoders = Encoders(self._prompts, user_code)
         self._stack = LayerStack(pipe, context, self._prompts, self._budget, ranks, observer)
@@ -84,6 +80,10 @@ class Run:
         in_loop = any(map(modules.has_users_hook, [*self._specs, *modules.walk(others)]))
         if in_loop or any(modules.has_users_hook(spec.module) for spec in specs):
             user_code.note_hook(in_loop)
+        self._edit_watch = None
+        if user_code.between_steps and not user_code.may_edit_model:
+            self._edit_watch = watch_for_edits(pipe, list(self._specs), keywords)
+            user_code.may_edit_model = self._edit_watch is None
         self._surveys: dict[DenoiserSpec, Survey] = {}
         self._interception = Interception(self)
         self._inside = False  # a model's forward
@@ -174,25 +174,15 @@ class Run:
         """The model goes unchecked until a callback may have edited it."""
         user_code = self._user_code
         user_code.may_have_run = True
-        if user_code.may_edit_model or not self._specs:
+        if user_code.may_edit_model or self._edit_watch is None:
             result = callback(*args, **kwargs)
         else:
-            self._edit_watch = self._edit_watch or self._new_edit_watch()
             result, may_have_edited = self._edit_watch.run(partial(callback, *args, **kwargs), (args, kwargs))
             user_code.may_edit_model |= may_have_edited
         if user_code.may_edit_model:
             self._distrust_models()
         self._interception.intercept_schedulers()
         return result
-
-    def _new_edit_watch(self) -> EditWatch:
-        watched = modules.walk(spec.module for spec in self._specs.values())
-        processors = [processor for survey in self._surveys.values() for processor in survey.processors[:1]]
-
-        def modes() -> Any:
-            return torch.is_grad_enabled(), autocasts(), list(map(internals.chosen_backend, processors))
-
-        return EditWatch(watched, [*self._callbacks, *vars(self.pipe).values()], modes)
 
     def _distrust_models(self) -> None:
         self._states.forget()

@@ -4,6 +4,7 @@ import gc
 import itertools
 import re
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -140,7 +141,7 @@ def test_threads_have_their_own_options_and_reports():
             return own(num_inference_steps=14, **more), handle.report()
 
     jobs = [(sharing(), options) for options in ({}, {"budget": 0.75}, {"kv_bits": 8}, None)]
-    alone = [work(*job, callback_on_step_end=lambda *_: {}) for job in jobs]
+    alone = [work(*job, callback_on_step_end=lambda *_: time.sleep(0) or {}) for job in jobs]  # it waits too
     with ThreadPoolExecutor(4) as pool:
         together = list(pool.map(lambda job: work(*job, callback_on_step_end=in_step), jobs))
     for (got, report), (expected, own_report) in zip(together, alone, strict=True):

@@ -69,7 +69,8 @@ def test_a_processor_of_the_users_own_that_writes_to_another_layers_weight():
 
 def test_a_processor_set_in_mid_call():
     def swap(pipe, step, *_):
-        pipe.unet.set_attn_processor(AttnProcessor() if step == 1 else AttnProcessor2_0())
+        if step:
+            pipe.unet.set_attn_processor(AttnProcessor() if step == 1 else AttnProcessor2_0())
         return {}
 
     assert assert_falls_back(build("sd"), "AttnProcessor is not", callback_on_step_end=swap).passes_from_cache == 1

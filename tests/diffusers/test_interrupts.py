@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
+import linecache
 import sys
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -34,7 +36,8 @@ def lines_run(case, interrupt_at=None):
     def trace(frame, event, _):
         if frame.f_code.co_filename not in CLEAN_UP:
             return None
-        if event == "line":
+        # Python delivers no signal between a block and the release of its lock, though it traces a line there.
+        if event == "line" and "with _lock" not in linecache.getline(frame.f_code.co_filename, frame.f_lineno):
             seen.append((frame.f_code, frame.f_lineno))
             if len(seen) - 1 == interrupt_at:
                 raise KeyboardInterrupt
@@ -63,6 +66,10 @@ def test_an_interrupt_on_any_line_of_the_clean_up(name, way):
             tracebacks.append(caught)
             assert state_of(case) == before and interception.current_run() is None, caught.traceback[-2]
         assert len(tracebacks) > 80
+        thread = threading.Thread(target=lambda: case(**CALL), daemon=True)
+        thread.start()
+        thread.join(60)
+        assert not thread.is_alive(), "a lock was left held"
         assert worst_error(predictions(case, **CALL), expected) < 1e-4 and handle.report().applied
 
 

@@ -163,7 +163,8 @@ def test_a_lora_on_the_modulation_that_a_callback_reweights(scale):
     case.denoiser.add_adapter(LoraConfig(r=4, target_modules=["norm1.linear", "to_v"], init_lora_weights=False))
 
     def reweight(pipe, step, *_):
-        pipe.transformer.set_adapters("default", 0.2 if 2 <= step < 7 else 1.0)
+        if step >= 2:
+            pipe.transformer.set_adapters("default", 0.2 if step < 7 else 1.0)
         return {}
 
     call = {"callback_on_step_end": reweight, "joint_attention_kwargs": {"scale": scale}, "num_inference_steps": 8}

@@ -339,14 +339,17 @@ def test_video_and_sound_are_each_measured_and_the_worse_counts():
         return pipe(**bounce.inputs(torch.tensor([0])), num_inference_steps=STEPS, generator=torch.manual_seed(0))
 
     pipe = bounce.load()
-    stock = draw().audio
+    stock = draw()
     with cfgcache.enable(pipe, budget=0.5):
-        ours = draw().audio
+        ours = draw()
+    video = each_psnr(*(as_pixels(each.frames[0], "pil")[None] for each in (ours, stock))).item()
+    sound = 10 * (stock.audio.square().mean() / (ours.audio - stock.audio).square().mean()).log10().item()
     with cfgcache.enable(pipe, psnr=5) as handle:
         draw()
-        assert handle.report().measured_psnr[0] == pytest.approx(
-            10 * (stock.square().mean() / (ours - stock).square().mean()).log10().item(), abs=0.02
-        )
+        assert handle.report().measured_psnr == [pytest.approx(min(video, sound), abs=0.01)]
         draw()
+    (file,) = store.folder().glob("*.json")
+    stored = json.loads(file.read_text())["audits"][0]["psnr"]
+    assert stored == {"video": [pytest.approx(video, abs=0.01)], "sound": [pytest.approx(sound, abs=0.01)]}
     estimates = handle.report().estimated_psnr_by_output
-    assert handle.report().estimated_psnr == estimates["sound"] < estimates["video"]
+    assert handle.report().estimated_psnr == min(estimates["sound"], estimates["video"])

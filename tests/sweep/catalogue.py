@@ -4,6 +4,7 @@ import importlib.util
 
 from . import families, modular, others, unets
 from .assembly import assemble, expand
+from .discovery import is_current
 
 ORDINARY = unets.RECIPES | families.RECIPES | others.RECIPES
 MODULAR = {f"{name}Modular": recipe for name, recipe in modular.RECIPES.items()}
@@ -15,6 +16,8 @@ def lacking(name):
     """Why it cannot run here, if so."""
     if name in _NEED_TORCHVISION and not importlib.util.find_spec("torchvision"):
         return "the stock pipeline needs torchvision"
+    if name in ORDINARY and not is_current(name):
+        return "this release of diffusers has retired it"
     return None
 
 

@@ -24,6 +24,10 @@ def _modules():
     return found
 
 
+def is_current(name):
+    return name.partition("-")[0] in _modules()
+
+
 def pipeline_class(name):
     """Names leave out the word "Pipeline", and may end in "-variant"."""
     module, full_name = _modules()[name.partition("-")[0]]
