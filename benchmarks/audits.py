@@ -56,6 +56,7 @@ class Stream:
         pipe = subject.decoding(subject.fresh())
         if self.sampler:
             vars(pipe)["scheduler"] = subject.using(self.sampler).scheduler
+            vars(pipe.scheduler).pop("step", None)  # a patched scheduler is the user's code, and is not run twice
         return pipe.to(dtype=getattr(torch, self.dtype))
 
     def outcome(self, target: float) -> Outcome:

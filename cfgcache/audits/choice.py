@@ -30,20 +30,22 @@ def choose(record: Record, call: Call, target: float, most: int, is_due: bool = 
     most = min(most, math.ceil(MOST_USEFUL * call.steps), call.steps - 1)
     if most < MIN_COMPUTED_STEPS:
         return Choice()
+    may_audit = is_due or record.calls_since_audit >= 0
     if not record.audits:
-        return Choice(audit_at=min(max(call.steps // 2, MIN_COMPUTED_STEPS), most))
+        return Choice(audit_at=min(max(call.steps // 2, MIN_COMPUTED_STEPS), most) if may_audit else None)
     counts = sorted({round(count) for count in np.linspace(MIN_COMPUTED_STEPS, most, MAX_CANDIDATES)})
     measured = [(Trial(audit.call, audit.computed), psnr) for audit in record.audits for psnr in audit.worst]
     expected = forecast(measured, call, counts)
     enough = next((count for count, reached in zip(counts, expected.reached, strict=True) if reached >= target), None)
     if not (near := record.near(call)):
-        return Choice(audit_at=enough or most)
+        return Choice(audit_at=(enough or most) if may_audit else None)
 
     # A setting is audited in its calls 1, 3, 11, 29, 61 and so on, and less often if others share its record.
-    is_due |= record.calls_since_audit + 1 >= min(2 * len(near) * len(record.audits), MAX_GAP)
+    gap = 2 * (len(near) + record.repeats) * (len(record.audits) + record.repeats)
+    is_due |= record.calls_since_audit + 1 >= min(gap, MAX_GAP)
     if enough is None:
         tries = sum(len(audit.worst) for audit in near if audit.computed + 1 >= most * audit.call.steps / call.steps)
-        is_due &= tries < LAST_TRIES and bool(expected.conceivable.max() >= target)
+        is_due &= tries + record.repeats < LAST_TRIES and bool(expected.conceivable.max() >= target)
     steps = enough or most
     best = float(expected.reached.max())
     return Choice(enough, steps if is_due else None, record.images, best, _means(record, call, steps))

@@ -56,7 +56,8 @@ class Audit:
 @dataclass(frozen=True)
 class Record:
     audits: tuple[Audit, ...] = ()  # oldest first
-    calls_since_audit: int = 0
+    calls_since_audit: int = 0  # below 0 while audits are put off
+    repeats: int = 0  # audits that were not added
 
     @property
     def images(self) -> int:
@@ -76,4 +77,4 @@ class Record:
         kept = {name: tuple(round(psnr, 2) for psnr in each[:MAX_IMAGES]) for name, each in audit.psnr.items()}
         audit = replace(audit, psnr=kept)
         others = [each for each in self.audits if each != audit]
-        return Record((*others, audit)[-MAX_AUDITS:])
+        return Record((*others, audit)[-MAX_AUDITS:], 0, self.repeats + len(self.audits) - len(others))

@@ -59,7 +59,7 @@ class AuditStore:
         from filelock import FileLock
 
         with self._lock:
-            if not change(self.get(key, on_disk)).audits:  # there is nothing worth a file
+            if change(self.get(key, on_disk)) == Record().after_call():  # there is nothing worth a file
                 return
             if on_disk:
                 try:
@@ -91,7 +91,8 @@ def _read(key: Key) -> Record:
             audit.check()
     except (OSError, RuntimeError, ValueError):
         return Record()
-    is_sound = len(record.audits) <= MAX_AUDITS and -POSTPONEMENT <= record.calls_since_audit < 2**53
+    counts = record.calls_since_audit + POSTPONEMENT, record.repeats
+    is_sound = len(record.audits) <= MAX_AUDITS and all(0 <= count < 2**53 for count in counts)
     return record if is_sound else Record()
 
 

@@ -155,6 +155,7 @@ class Entry:
     predictor: Literal["curves", "curve", "line"] = "curves"
     misses: tuple[Misses, ...] = ()  # by stream, from version 3 on
     target: float | None = None  # the psnr that it was calibrated for and reached, from version 4 on
+    weights_digest: str = ""  # of the models that it was measured on, likewise
 
     @property
     def score(self) -> Score:

@@ -50,11 +50,12 @@ def read_state(
 
 
 def fingerprint(model: nn.Module) -> bytes:
-    """Returns a glance at a whole model that comes out the same in every process which loads it."""
+    """Returns a glance at a whole model, with such settings as FreeU's, that is the same in every process."""
     with as_unsupported(f"cfgcache cannot inspect this {type(model).__name__}"):
         found = modules.walk([model])
         reader = _Reader(offload.weights_on_disk(found), is_sampling=True, counts_edits=False)
         described = list(filter(None, map(reader.glance, found)))
+        described += [item for module in found for item in modules.settings(module) if isinstance(item[1], float)]
         return digest(repr(described), gathered(reader.weights))
 
 

@@ -58,12 +58,12 @@ class EditWatch:
         """Returns the callback's result, and whether it may have made an edit. `given` holds no weight."""
         if sys.getprofile() is not None:
             return callback(), True
-        settings, others = _flat(self._settings), self._also()
+        settings, others = _flat(self._settings), (self._also(), _other_threads())
         witness = _Witness(self._weights, self._read_tables, given)
         with Undoing(witness.stop):
             witness.start()
             result = callback()
-        is_same = _are_identical(settings, _flat(self._settings)) and others == self._also()
+        is_same = _are_identical(settings, _flat(self._settings)) and others == (self._also(), _other_threads())
         if witness.tables is not None:
             is_same = is_same and _are_identical(witness.tables, self._read_tables())
         return result, witness.is_alarmed or not is_same
@@ -143,6 +143,12 @@ def _judge(code: CodeType, module_name: str) -> tuple[bool, bool]:
     if package in sys.stdlib_module_names or code is nn.Module.__getattr__.__code__:
         return False, False
     return False, not modules.TABLE_NAMES.isdisjoint((*code.co_names, *(x for x in code.co_consts if type(x) is str)))
+
+
+def _other_threads() -> list[tuple[FrameType, int]]:
+    """Returns where each of them stands. One that has moved may have made an edit."""
+    own = threading.get_ident()
+    return [(frame, frame.f_lasti) for thread, frame in sys._current_frames().items() if thread != own]
 
 
 def _blocks(builtin: Any) -> bool:

@@ -36,7 +36,7 @@ _SETTINGS = {*_ADAPTER_SWITCHES, "_internal_dict", "_chunk_size"}
 _BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
 _TABLES = "_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"
 TABLE_NAMES = {*_TABLES, "__dict__", "vars", "__setattr__", "__delattr__"}  # code that writes to one names one of these
-SETUP_METHODS = {"__init__", "set_timesteps"}  # which run before any loop
+CALL_METHODS = {"forward", "__call__", "_call_impl", "_conv_forward"}
 _children = attrgetter("_modules")
 LEFT_BY_CACHE_DIT = (
     "has a forward that cache-dit leaves behind even when it is disabled; load the model again, or before any "
@@ -253,7 +253,7 @@ def library_class(kind: type, library: str) -> type | None:
     """The library's own class that `kind` acts as: itself, or a base of which it changes only the setup."""
     for place, base in enumerate(kind.__mro__):
         if base.__module__.startswith(f"{library}."):
-            names = {name for own in kind.__mro__[:place] for name in vars(own)} - SETUP_METHODS
+            names = {name for own in kind.__mro__[:place] for name in vars(own)} - {"__init__", "set_timesteps"}
             pairs: list[Any] = [(getattr(kind, name), getattr(base, name, None)) for name in names]
             added = (own for own, stock in pairs if inspect.unwrap(own) is not inspect.unwrap(stock))
             return None if any(callable(own) or isinstance(own, property) for own in added) else base

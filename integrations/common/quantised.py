@@ -76,8 +76,8 @@ def _is_listed(table: dict[tuple[str, str], Callable[[Any], bool]], kind: type, 
 
 @functools.lru_cache(maxsize=1024)
 def _author(kind: type) -> type:
-    """The class that defines its `forward`."""
-    return next(base for base in kind.__mro__ if "forward" in vars(base))
+    """Returns the last class to have defined what a call of the layer does."""
+    return next(base for base in kind.__mro__ if modules.CALL_METHODS & vars(base).keys())
 
 
 @functools.lru_cache(maxsize=1024)

@@ -20,8 +20,14 @@ class RandomState:
     def values(self) -> list[bytes]:
         return [state.numpy().tobytes() for state in (*(state for _, state in self._own), *self._devices)]
 
-    def restore(self) -> None:
+    def restore(self, with_global: bool = True) -> None:
         for generator, state in self._own:
-            generator.set_state(state)
-        for index, state in enumerate(self._devices):
+            if with_global or generator is not torch.default_generator:
+                generator.set_state(state)
+        for index, state in enumerate(self._devices if with_global else ()):
             self._backend.set_rng_state(state, index)
+
+    def global_as_generator(self, device: torch.device) -> torch.Generator:
+        """Returns a new generator in the state that the device's global one had."""
+        state = self._own[0][1] if device.type == "cpu" else self._devices[device.index or 0]
+        return torch.Generator(device).set_state(state)

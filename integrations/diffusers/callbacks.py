@@ -1,8 +1,7 @@
 """Puts a run's code around the callbacks of a pipeline's call."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
@@ -19,19 +18,35 @@ from .batching import Arguments
 NAMES = "callback_on_step_end", "callback"
 
 
+class _Wrapped:
+    """It passes for the callback, since pipelines test its class and use its attributes."""
+
+    __class__ = property(lambda self: type(self.__wrapped__))
+
+    def __init__(self, callback: Callable[..., Any], around: Callable[..., Any]) -> None:
+        vars(self).update(__wrapped__=callback, _cfgcache_around=around)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._cfgcache_around(self.__wrapped__, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy is of the callback alone."""
+        return unpatched, (self.__wrapped__,)
+
+
 def callbacks_in(keywords: Arguments) -> dict[str, Callable[..., Any]]:
     return {name: keywords[name] for name in NAMES if callable(keywords.get(name))}
 
 
 def with_wrapped_callbacks(keywords: Arguments, around: Callable[..., Any]) -> Arguments:
     """Returns the call's keywords, in which each callback is called as `around(callback, *args, **kwargs)`."""
-    wrapped = dict(keywords)
-    for name, callback in callbacks_in(keywords).items():
-        wrapped[name] = partial(around, callback)
-        if {kind.__name__ for kind in type(callback).__mro__} & {"PipelineCallback", "MultiPipelineCallbacks"}:
-            # As the pipeline would have done.
-            wrapped["callback_on_step_end_tensor_inputs"] = cast(Any, callback).tensor_inputs
-    return wrapped
+    return keywords | {name: _Wrapped(callback, around) for name, callback in callbacks_in(keywords).items()}
 
 
 def watch_for_edits(pipe: Any, models: list[nn.Module], keywords: Arguments) -> EditWatch | None:

@@ -49,6 +49,11 @@ def execution_device(pipe: Any) -> torch.device:
     return pipe._execution_device
 
 
+def is_interrupted(pipe: Any) -> bool:
+    """Whether someone has asked it to skip the rest of its loop."""
+    return bool(vars(pipe).get("_interrupt"))
+
+
 def hides_progress(pipe: Any) -> bool:
     return any(vars(each).get("_progress_bar_config", {}).get("disable") for each in (pipe, *modular_blocks(pipe)))
 

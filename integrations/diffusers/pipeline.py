@@ -22,6 +22,7 @@ from .batching import Arguments
 from .callbacks import with_wrapped_callbacks
 from .comparisons import Comparisons
 from .interception import current_run
+from .internals import execution_device
 from .layers.budget.setting import denoisers as denoisers
 from .layers.cfg_parallel import settings_of
 from .repetition import Beginning
@@ -67,7 +68,10 @@ def call(stock: Any, pipe: Any, context: Context, args: tuple[Any, ...], kwargs:
     user_code = UserCode(pipe, stock, args, kwargs)
     comparisons = Comparisons(trusting=not (user_code.between_steps or tools or pipe in _distrusted))
     # With no code of the user's in it, a call can be repeated.
-    beginning = Beginning(args, kwargs) if comparisons.trusting or context.options.psnr else None
+    beginning = None
+    if comparisons.trusting or context.options.psnr:
+        start_devices = bool(context.options.psnr) and execution_device(pipe).type != "cpu"
+        beginning = Beginning(args, kwargs, start_devices)
     with _group(context, args, kwargs) as group:
         opened = Run(pipe, context, user_code, args, kwargs, group, comparisons, **tools)
         with opened.scope():

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from ..common.modules import SETUP_METHODS, has_patched_method, library_class
+from ..common.modules import has_patched_method, library_class
 from . import internals
 from .batching import Arguments
 from .callbacks import callbacks_in
@@ -64,5 +64,5 @@ def caller() -> str:
 def _is_custom(part: Any, kind: type | None = None) -> bool:
     if part is None:
         return False
-    is_shadowed = any(callable(getattr(type(part), name, None)) for name in vars(part).keys() - SETUP_METHODS)
+    is_shadowed = any(callable(getattr(type(part), name, None)) for name in vars(part))
     return is_shadowed or library_class(kind or type(part), "diffusers") is None

@@ -111,6 +111,22 @@ def in_a_pool(edit):
         pool.submit(edit).result()
 
 
+def polled_worker(layer):
+    def work():
+        asked.wait()
+        layer.weight.data.mul_(-2)
+        done.append(True)
+
+    def edit():
+        asked.set()
+        while not done:
+            pass
+
+    asked, done = threading.Event(), []
+    threading.Thread(target=work, daemon=True).start()
+    return edit
+
+
 def replacement(put):
     def prepare(layer):
         other = torch.nn.Parameter(-2 * layer.weight.data)
@@ -136,6 +152,7 @@ EDITS = {
     "an earlier table": earlier_table,
     "a thread": lambda layer: lambda: in_a_thread(lambda: layer.weight.data.mul_(-2)),
     "a pool": lambda layer: lambda: in_a_pool(lambda: layer.weight.data.mul_(-2)),
+    "a worker that is polled": polled_worker,
     "foreach": lambda layer: lambda: torch._foreach_mul_([layer.weight], -2),
     "a state dict": lambda layer: lambda: layer.load_state_dict({k: -2 * x for k, x in layer.state_dict().items()}),
     "a new parameter": replacement(lambda layer, other: setattr(layer, "weight", other)),
@@ -179,6 +196,20 @@ def test_a_scale_that_is_written_straight_into_a_lora():
 
     (expected, _), (got, handle) = run_with(False), run_with(True)
     assert worst_error(got, expected) < 1e-4 and handle.report().caches_built == 2
+
+
+def test_a_pipeline_still_sees_the_callbacks_class_and_attributes():
+    def call(self, callback_on_step_end, **given):
+        callback_on_step_end.state["kind"] = isinstance(callback_on_step_end, Progress)
+        callback_on_step_end.total = 3
+        return stock.__call__(self, callback_on_step_end=callback_on_step_end, **given)
+
+    case, progress = build("sana", num_layers=1), Progress()
+    stock = type(case.pipe)
+    case.pipe.__class__ = type("Mine", (stock,), {"__call__": call})
+    with cfgcache.enable(case.pipe, strict=True):
+        case(callback_on_step_end=progress)
+    assert progress.state["kind"] and progress.total == progress.updates.qsize()
 
 
 def test_a_callback_that_fails_leaves_no_watch_behind():

@@ -77,7 +77,9 @@ def test_a_profile_that_still_holds_is_kept(profile, change, tmp_path):
     profile.save(tmp_path / "a.json")
     images, report = report_of(pipe, {"profile": tmp_path / "a.json"}, 12)
     assert report.expected_psnr == profile.psnr and report.steps == profile.entries[0].passes
-    assert report.estimated_psnr == [profile.psnr] * 12 and len(images) == 12
+    is_same = all(map(torch.equal, pipe.transformer.parameters(), FASHION.pipe.transformer.parameters()))
+    assert report.estimated_psnr == ([profile.psnr] * len(images) if is_same else [])
+    assert bool(report_of(pipe, {"profile": profile, "psnr": profile.entries[0].reached})[1].measured_psnr) != is_same
 
 
 @pytest.mark.filterwarnings("ignore:cfgcache is running the default rule")

@@ -28,6 +28,10 @@ def new_layer_in_diffusers(layer):
     layer.__class__ = type("NewLinear", (nn.Linear,), {"forward": forward, "__module__": "diffusers.quantizers.new"})
 
 
+def new_call(layer):
+    layer.__class__ = type("Mine", (nn.Linear,), {"__call__": lambda self, x: nn.Linear.__call__(self, rounded(x))})
+
+
 class NewWeight(torch.Tensor):
     @classmethod
     def __torch_function__(cls, function, types, args=(), kwargs=None):
@@ -55,7 +59,7 @@ def block_layers(model):
     return {name: layer for name, layer in found if type(layer) is nn.Linear and "blocks" in name}
 
 
-@pytest.mark.parametrize("quantise", [new_layer_in_diffusers, new_weight])
+@pytest.mark.parametrize("quantise", [new_layer_in_diffusers, new_call, new_weight])
 @pytest.mark.parametrize("name", ["flux", "qwen-image-padded", "sana"])
 def test_a_quantiser_that_nobody_has_listed_stays_on_stock(name, quantise):
     case = build(name)

@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import diffusers
@@ -13,6 +14,7 @@ from diffusers.pipelines import pipeline_utils
 
 import cfgcache
 from cfgcache.audits import store
+from cfgcache.integrations.common.randomness import RandomState
 from tests.fixtures import bounce, language, prompted
 from tests.fixtures.counting import count_ops
 from tests.fixtures.harness import build, predictions, rewritten, worst_error
@@ -225,6 +227,7 @@ EDITS = {
     "latents": lambda pipe, tensors: {"latents": -tensors["latents"]},
     "latents in place": lambda pipe, tensors: {"latents": tensors["latents"].neg_()},
     "guidance": lambda pipe, tensors: setattr(pipe, "_guidance_scale", 2.0),
+    "FreeU": lambda pipe, tensors: pipe.enable_freeu(0.9, 0.2, 1.3, 1.4),
     "weights": lambda pipe, tensors: {"latents": pipe.unet.conv_out.bias.data.neg_()[0] * 0 + tensors["latents"]},
 }
 
@@ -278,14 +281,55 @@ def test_a_failure_in_the_second_run_loses_only_the_audit(error, monkeypatch):
             with pytest.raises(KeyboardInterrupt):
                 case(num_inference_steps=6, generator=generator.manual_seed(0))
     assert torch.equal(generator.get_state(), state) and not handle.report().measured_psnr
-    assert not list(store.folder().glob("*.json"))
+    if isinstance(error, Exception):  # the next calls do not pay for it again
+        assert report_of(case, num_inference_steps=6).spent == 1.5 and not decodings[2:]  # latents are another record
+        decodings.clear()
+        report = report_of(case, num_inference_steps=6, output_type="np")
+        assert report.spent == 1 and "one has just failed" in str(report)
+
+
+@pytest.mark.parametrize("passes", [4, STEPS + 2])
+def test_a_call_that_is_cancelled_in_either_run_stops_and_is_no_measurement(passes, monkeypatch):
+    def forward(stock, *args, **kwargs):
+        seen.append(1)
+        case.pipe._interrupt |= len(seen) == passes  # as a Stop button's thread does
+        return stock(*args, **kwargs)
+
+    case, seen = build("sd"), []
+    monkeypatch.setattr(type(case.denoiser), "forward", rewritten(type(case.denoiser), "forward", forward))
+    monkeypatch.setattr("cfgcache.integrations.diffusers.sources.is_tested", lambda kind: True)
+    report = report_of(case)
+    assert len(seen) == passes and "it was cancelled" in str(report) and not store.folder().exists()
+
+
+@pytest.mark.parametrize("generator", [None, torch.Generator()])
+def test_beside_other_threads_the_global_generator_is_never_rewound(generator):
+    case = build("sd")
+    case.pipe.scheduler = diffusers.EulerAncestralDiscreteScheduler()
+    own = {"generator": generator and generator.manual_seed(0)}
+    alone, state = report_of(case, {"psnr": 10, "audits": "memory"}, **own), torch.get_rng_state()
+    own = {"generator": generator and generator.manual_seed(0)}
+    with (
+        mock.patch.object(RandomState, "restore", autospec=True, side_effect=RandomState.restore) as restore,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        beside = pool.submit(report_of, case, **own).result()
+    assert [call.kwargs for call in restore.call_args_list] == [{"with_global": False}] * 2
+    assert beside.measured_psnr == alone.measured_psnr != [] and torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_callback_may_pop_its_tensors_but_a_hook_on_the_decoder_must_not_see_two_runs():
+    case = small()
+    assert report_of(case, callback_on_step_end=lambda *given: {"latents": given[-1].pop("latents")}).measured_psnr
+    case.pipe.vae.decoder.register_forward_hook(lambda *_: None)
+    assert report_of(case, output_type="np").spent == 1
 
 
 def test_a_blank_image_is_no_measurement():
     case = small()
     for weight in case.pipe.vae.decoder.parameters():
         weight.data.zero_()
-    assert "its result is blank" in str(report_of(case, output_type="np")) and not store.folder().exists()
+    assert "its result is blank" in str(report_of(case, output_type="np"))
 
 
 @pytest.mark.filterwarnings("ignore:only . steps are computed")

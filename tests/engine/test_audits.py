@@ -53,6 +53,10 @@ def test_a_target_past_the_rounding_runs_every_step_and_stops_paying_for_audits(
     assert len(audited) <= 4 and (calls[:, 0] == 1).all()
 
 
+def test_a_script_with_a_fixed_seed_is_audited_ever_less_often_too():
+    assert all(len(stream([CALL] * 300, target, scatter=0)[0]) <= 8 for target in range(30, 46, 2))
+
+
 def test_changing_settings_share_their_audits():
     random = np.random.default_rng(0)
     calls = [
@@ -95,7 +99,7 @@ def test_a_higher_target_never_takes_fewer_steps_and_none_passes_the_ceiling(com
 
 def test_more_images_buy_fewer_steps_and_a_repeated_one_buys_none():
     once = audited_at(20, 50.0)
-    assert once.after_audit(once.audits[0]) == once
+    assert once.after_audit(once.audits[0]).audits == once.audits
     assert choose(audited_at(20, 48, 49, 50, 51, 52), CALL, 35, 40).computed < choose(once, CALL, 35, 40).computed
     assert reached_by([50] * 2) < reached_by([50] * 20) > reached_by([40, 60] * 10)
 

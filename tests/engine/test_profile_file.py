@@ -59,7 +59,7 @@ def test_an_editor_or_a_formatter_changes_nothing(resave, tmp_path):
         (lambda text: "[" * 100_000, "not JSON"),
         (lambda text: "[]", '"format" is not'),
         (lambda text: text + " " * storage.MAX_BYTES, "over the limit"),
-        (lambda text: text.replace('"version": 1', '"version": 4'), "newer cfgcache"),
+        (lambda text: text.replace('"version": 1', '"version": 5'), "newer cfgcache"),
         (lambda text: text.replace('"version": 1', '"version": true'), "Expected `int`, got `bool`.*version"),
         (lambda text: text.replace('"psnr": ', '"psnr": 1'), "edited"),
         (lambda text: text.replace('"passes": "F', '"passes": "f'), "edited"),

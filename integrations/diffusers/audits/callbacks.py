@@ -22,6 +22,7 @@ class CallbackEdits:
     def run(self, callback: Callable[..., Any], args: tuple[Any, ...], kwargs: Arguments, by_value: bool) -> Any:
         """Only `by_value` are tensors and generators compared, since that waits for the device."""
         given = args[-1] if args else None  # a dict of tensors, or for the older `callback` the latents
+        given = dict(given) if isinstance(given, dict) else given  # the callback may pop from its own
         settings = self._settings()
         before = (copied(given), self._random_values()) if by_value else None
         result = callback(*args, **kwargs)

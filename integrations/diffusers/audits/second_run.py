@@ -1,54 +1,97 @@
 """An audit's other half: the call again, under a budget, where the user does not see it."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from diffusers.utils.torch_utils import empty_device_cache
+from torch import Tensor
 
 from cfgcache.context import Context
 from cfgcache.report import first_line
 
 from ...common.fallback import is_out_of_memory
 from ...common.randomness import RandomState
+from .. import internals
+from ..batching import Arguments
 from ..callbacks import callbacks_in
+from ..layers.budget.observer import Observer, SchedulerStep
 from ..pipeline_copy import PipelineCopy, offload
 from ..repetition import Beginning
 from ..results import psnr_by_sample, read_result
-from .target import Target
+from .target import CANCELLED, Target, sample_of
+
+SAME_START = 0.02  # of the first latents' norm
 
 
-def audit(
-    pipe: Any, context: Context, target: Target, beginning: Beginning, result: Any, call: Callable[..., Any]
-) -> None:
+class _Abandoned(Exception):
+    """The second run is of no use. The text says why."""
+
+
+class _Escort(Observer):
+    """Ends the second run if it starts from other noise than the first, or if the user cancels the call."""
+
+    def __init__(self, pipe: Any, first_latents: Tensor | None) -> None:
+        self._pipe, self._first_latents = pipe, first_latents
+
+    def on_step(self, step: SchedulerStep) -> None:
+        if internals.is_interrupted(self._pipe):
+            raise _Abandoned(CANCELLED)
+        expected, self._first_latents = self._first_latents, None
+        if expected is not None and not (sample_of(step.latents) - expected).norm() <= SAME_START * expected.norm():
+            raise _Abandoned("its noise could not be drawn again; give it a generator of its own")
+
+
+def audit(pipe: Any, context: Context, target: Target, start: Beginning, result: Any, call: Callable[..., Any]) -> None:
     """`result` is the first run's, which was stock's. `call` is `pipeline.call`. No error but Ctrl-C gets out."""
     options = replace(context.options, psnr=None, profile=None, budget=target.audited_share, strict=False)
     trial = Context.begin(context.report.target, options, None)
-    keywords = {name: x for name, x in beginning.keywords.items() if name not in callbacks_in(beginning.keywords)}
-    ending = RandomState(beginning.generators, start_devices=False)
+    keywords = {name: x for name, x in start.keywords.items() if name not in callbacks_in(start.keywords)}
+    escort = _Escort(pipe, target.first_latents)
     try:
-        beginning.random_state.restore()
-        ours = _unseen(pipe, lambda own: call(type(own), own, trial, beginning.args, keywords))
+        with _same_noise(pipe, start) as noise, _unseen_copy(pipe) as own:
+            ours = call(type(own), own, trial, start.args, keywords | noise, observer=escort)
         outputs = (read_result(each, pipe, target.arguments) for each in (ours, result))
         target.record(psnr_by_sample(*outputs), trial.report)
+    except _Abandoned as error:
+        target.lose_audit(str(error), was_paid_for=str(error) != CANCELLED)
     except Exception as error:
         cause = "ran out of memory" if is_out_of_memory(error) else f"failed with {first_line(error)}"
-        target.lose_audit(f"its second run {cause}")
+        target.lose_audit(f"its second run {cause}", was_paid_for=True)
     finally:
-        ending.restore()
-        if trial.report.passes:
-            share = (trial.report.passes + trial.report.passes_predicted) / context.report.passes
-            context.report.spent += trial.report.spent * min(share, 1)
-            context.report.work += trial.report.work * min(share, 1)
+        share_done = min((trial.report.passes + trial.report.passes_predicted) / context.report.passes, 1)
+        context.report.spent += trial.report.spent * share_done
+        context.report.work += trial.report.work * share_done
     if not context.report.measured_psnr:
         empty_device_cache()
 
 
-def _unseen(pipe: Any, call: Callable[[Any], Any]) -> Any:
+@contextmanager
+def _same_noise(pipe: Any, start: Beginning) -> Iterator[Arguments]:
+    """Rewinds the generators for the block, and yields any keywords that the call then needs.
+
+    Other threads would draw the same noise twice from torch's global generators, so beside them those are left alone.
+    """
+    is_alone = all(thread.daemon or thread is threading.current_thread() for thread in threading.enumerate())
+    ending = RandomState(start.generators, start_devices=False)
+    try:
+        start.random_state.restore(with_global=is_alone)
+        if is_alone or start.generators:
+            yield {}
+        else:
+            yield {"generator": start.random_state.global_as_generator(internals.execution_device(pipe))}
+    finally:
+        ending.restore(with_global=is_alone)
+
+
+@contextmanager
+def _unseen_copy(pipe: Any) -> Iterator[Any]:
     own = PipelineCopy(pipe)
     own.show_progress(disable=True)
     try:
-        return call(own.pipe)
+        yield own.pipe
     except BaseException:
         own.restore_models()
         raise

@@ -2,21 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from cfgcache.audits import Audit, Call, Record
 from cfgcache.audits.choice import Choice, choose
 from cfgcache.audits.store import Key
 from cfgcache.budget import Loop
 from cfgcache.budget.entry import Entry, Setting
+from cfgcache.budget.fitting import points
 from cfgcache.budget.psnr import MAX_PSNR
 from cfgcache.budget.schedule import computed_count
 from cfgcache.context import Context
 from cfgcache.distributed import Group
 from cfgcache.report import Report
 
+from ...common import modules
+from .. import internals
 from ..batching import Arguments
 from ..repetition import generators_in
 from ..results import can_measure, read_result
@@ -26,7 +31,13 @@ from .callbacks import EDITED_PIPELINE, CallbackEdits
 from .identity import call_of, setup_of, weights_of
 
 PROFILE_SURPLUS = 3  # dB over the target, from which the rule may well get there with fewer steps than a profile
+CANCELLED = "it was cancelled"
+EDITED_MODEL = "a callback changed the model"
 SLOWER = "this call was slower, since it ran twice to measure psnr={:g} on this model; most later calls will run once"
+
+
+def sample_of(latents: Tensor) -> Tensor:
+    return points(latents, 256)
 
 
 class Target:
@@ -38,31 +49,36 @@ class Target:
         self.arguments, self._psnr = arguments, float(context.options.psnr)
         self._edits = CallbackEdits(pipe, generators_in(arguments))
         self._device = torch.device("cpu")
-        self._key: Key | None = None  # of the first loop, on the rank that keeps the audits
+        self._key: Key | None = None  # of the first loop
         self._call: Call | None = None
         self._choice = Choice()
         self._is_auditing = False
         self._has_strayed = False  # from the setting that the audits are of
         self._quiet_twin: str | None = None
+        self._has_edited_model = self._has_left_profile = False
+        self._has_alternative = False  # to running every pass, which an audit would forgo
         self.uses_profile = False
+        self.first_latents: Tensor | None = None  # a sample of them, in an audit
 
     def begin_loop(
-        self, loop: Loop, setting: Setting, entry: Entry | None, quiet_twin: str | None, device: torch.device
+        self, loop: Loop, setting: Setting, entry: Entry | None, quiet_twin: str | None, latents: Tensor
     ) -> None:
-        """`entry` is a profile's, if its figures hold for this loop. A pipeline's later loops follow its first."""
+        """`entry` is a profile's, if it was measured on such a loop. A pipeline's later loops follow its first."""
         if self._call and not self._user_code.is_by_hand:
             return
-        self._call, self._device, self._quiet_twin = call_of(setting, loop, self.arguments), device, quiet_twin
-        if self._group is None or self._group.rank == 0:
-            self._key = Key(setup_of(self._pipe, setting, self.arguments), weights_of(self._pipe))
+        self._call, self._device, self._quiet_twin = call_of(setting, loop, self.arguments), latents.device, quiet_twin
+        self._key = Key(setup_of(self._pipe, setting, self.arguments), weights_of(self._pipe))
         self._choice, self.uses_profile = self._agreed(lambda: self._choose(entry))
         self._is_auditing = self._choice.audit_at is not None and self._agreed(lambda: not self._obstacle())
+        self.first_latents = sample_of(latents) if self._is_auditing else None
+        self._has_alternative = entry is not None or self._choice.computed is not None
         if entry and self.uses_profile:
             self._context.report.audits = len(entry.score.each)
         else:
             self._context.report.audits = self._choice.images
 
     def leave_profile(self) -> None:
+        self._has_left_profile = True
         self._choice, self.uses_profile = self._agreed(lambda: self._choose(None))
         self._context.report.audits = self._choice.images
 
@@ -90,7 +106,10 @@ class Target:
         return {} if self._has_strayed else self._choice.estimates
 
     def call_back(self, callback: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return self._edits.run(callback, args, kwargs, by_value=self._is_auditing)
+        result = self._edits.run(callback, args, kwargs, by_value=self._is_auditing)
+        if self._key and self._user_code.may_edit_model and not self._has_edited_model:
+            self._has_edited_model = weights_of(self._pipe) != self._key.weights
+        return result
 
     def has_changed_course(self) -> bool:
         """Returns whether an edit since the last step has changed `share`. Ranks, which might differ, keep theirs."""
@@ -122,14 +141,14 @@ class Target:
     def record(self, measured: dict[str, list[float | None]], trial: Report) -> None:
         """Keep what the second run showed. `trial` is its report."""
         report = self._context.report
-        if trial.restarts != report.restarts:
-            return self.lose_audit("its second run went another way than its first")
+        if trial.restarts != report.restarts or len(trial.steps) != len(report.steps):
+            return self.lose_audit("its second run went another way than its first", was_paid_for=True)
         if not trial.passes_predicted:
-            return self.lose_audit("no step of it can be predicted")
+            return self.lose_audit("no step of it can be predicted", was_paid_for=True)
         samples = list(zip(*measured.values(), strict=True))
         shown: list[Any] = [sample for sample in samples if None not in sample]
         if not shown:
-            return self.lose_audit("its result is blank or not finite")
+            return self.lose_audit("its result is blank or not finite", was_paid_for=True)
         assert self._call and self._choice.audit_at
         audit = Audit(self._call, self._choice.audit_at, dict(zip(measured, zip(*shown, strict=True), strict=True)))
         self._update(lambda record: record.after_audit(audit))
@@ -142,11 +161,13 @@ class Target:
         if not self._choice.images:
             self._context.tell(SLOWER.format(self._psnr))
 
-    def lose_audit(self, reason: str) -> None:
+    def lose_audit(self, reason: str, was_paid_for: bool = False) -> None:
+        """If that has cost anything, the next few calls do not try again."""
         self._is_auditing = False
-        self._update(Record.after_failed_audit)
+        if was_paid_for or self._has_alternative:
+            self._update(Record.after_failed_audit)
         self._context.explain(f"this call could not be audited, since {reason}")
-        if self._choice.computed is None:
+        if self._choice.computed is None and reason != CANCELLED:
             self._context.tell(f"psnr={self._psnr:g} saves nothing in a call that cannot be audited: {reason}")
 
     def _choose(self, entry: Entry | None) -> tuple[Choice, bool]:
@@ -154,6 +175,9 @@ class Target:
         assert self._key and self._call
         context, steps = self._context, self._call.steps
         record = context.audit_store.get(self._key, context.options.audits == "disk")
+        if entry and entry.weights_digest != self._key.weights:
+            context.explain("the target goes by audits and not by the profile, which was not measured on these weights")
+            entry = None
         if entry is None or entry.reached < self._psnr:
             if entry:
                 context.explain(
@@ -174,7 +198,8 @@ class Target:
         return self._group.agree(decide() if self._group.rank == 0 else None, self._device)
 
     def _is_off_setting(self) -> bool:
-        return self._edits.found == EDITED_PIPELINE or WEIGHTS_CHANGED in self._context.report.restarts.values()
+        is_restarted = WEIGHTS_CHANGED in self._context.report.restarts.values()
+        return is_restarted or self._has_edited_model or self._edits.found == EDITED_PIPELINE
 
     def _obstacle(self) -> str | None:
         """Returns why the call cannot be run twice, as far as it has shown."""
@@ -182,14 +207,20 @@ class Target:
             return "a loop of your own cannot be run twice"
         if self._context.must_audit is False:
             return "it is being timed"
-        if self._user_code.beyond_callbacks and not self._context.must_audit:
+        if not self._context.must_audit and (self._user_code.beyond_callbacks or self._has_hooks):
             return "a hook, pipeline, scheduler or guider of your own would see it run twice"
-        if WEIGHTS_CHANGED in self._context.report.restarts.values():
-            return "a callback changed the weights"
-        return self._edits.found
+        if internals.is_interrupted(self._pipe):
+            return CANCELLED
+        return self._edits.found or (EDITED_MODEL if self._is_off_setting() else None)
+
+    @cached_property
+    def _has_hooks(self) -> bool:
+        parts = (part for part in vars(self._pipe).values() if isinstance(part, nn.Module))
+        return any(map(modules.has_users_hook, modules.customised(modules.walk(parts))))
 
     def _update(self, change: Callable[[Record], Record]) -> None:
-        if self._key and self._context.must_audit is not False:
+        keeps_audits = self._group is None or self._group.rank == 0
+        if self._key and keeps_audits and self._context.must_audit is not False:
             self._context.audit_store.update(self._key, change, self._context.options.audits == "disk")
 
     def _explain_cost(self) -> None:
@@ -201,8 +232,10 @@ class Target:
             cause = "a callback changed the settings or the weights that the audits are of, so from then on"
         elif choice.best is not None:
             cause = f"by the audits so far, prediction is sure of {choice.best:.0f} dB at best, so"
+        elif self._has_left_profile:
+            cause = "no audit stands in for the profile, so from where it gave way"
         elif choice.audit_at is None:
-            cause = "the loop is too short to predict, so"
+            cause = "no audit matches this call, and the loop is too short for one or one has just failed, so"
         else:
             cause = f"no audit matches this call, and it cannot be audited, since {self._obstacle()}. So"
             context.tell(

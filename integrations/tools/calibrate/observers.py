@@ -18,6 +18,7 @@ from cfgcache.budget.schedule import FULL
 from cfgcache.budget.solver import Solver
 
 from ...common.trees import blank, copied, first_object
+from ...diffusers.audits.identity import weights_of
 from ...diffusers.branches import DenoiserCall, Forward
 from ...diffusers.layers.budget.observer import Observer, SchedulerStep
 
@@ -37,6 +38,7 @@ class Trajectory:
 
     setting: Setting
     loop: Loop
+    weights_digest: str
     restarts: dict[int, str] = field(default_factory=dict)
     rows: list[int] = field(default_factory=list)  # that the denoiser computed in each step
     latents: list[Tensor] = field(default_factory=list)
@@ -70,15 +72,16 @@ class Recorder(Meter):
 
     wants_exact_mode = False
 
-    def __init__(self, on_rows: Callable[[int], None], kept: int, stop: bool) -> None:
+    def __init__(self, on_rows: Callable[[int], None], kept: int, stop: bool, pipe: Any) -> None:
         super().__init__(on_rows)
+        self._pipe = pipe
         self._kept, self._stops, self._loops = kept, stop, 0
         self.trajectory: Trajectory
 
     def policy(self, loop: Loop, setting: Callable[[], Setting]) -> Policy:
         self._loops += 1
         if self._loops == 1:
-            self.trajectory = Trajectory(setting(), loop)
+            self.trajectory = Trajectory(setting(), loop, weights_of(self._pipe))
         elif difference := self.trajectory.setting.difference(setting()):
             raise CannotCalibrate(f"it has several denoising loops, and in a later one {difference}")
         policy = Policy(FULL * len(loop.steps))

@@ -40,7 +40,7 @@ class Runner:
     def first_step(self, sample: Sample) -> Trajectory:
         """Shows the sample's loop, or what is wrong with it."""
         with suppress(Stop):
-            recorder = Recorder(self._count, kept=1, stop=True)
+            recorder = Recorder(self._count, kept=1, stop=True, pipe=self.working.pipe)
             self._draw(sample, recorder, recorder.policy)
             raise CannotCalibrate("its loop takes no step that cfgcache can follow")
         self.working.offload()
@@ -51,7 +51,7 @@ class Runner:
         return trajectory
 
     def stock(self, sample: Sample, held_out: bool) -> Trajectory:
-        recorder = Recorder(self._count, 1 if held_out else MAX_STEPS, stop=False)
+        recorder = Recorder(self._count, 1 if held_out else MAX_STEPS, stop=False, pipe=self.working.pipe)
         outputs, trajectory = self._draw(sample, recorder, recorder.policy), recorder.trajectory
         self._stock_rows[sample] = recorder.rows
         first = self._first_outputs.pop(sample, trajectory.outputs[0])

@@ -95,7 +95,8 @@ class Search:
         measured_on += f", without {blank} that stock left blank" * bool(blank)
         measured_on += "; more runs= would score more" * bool(split.spare)
         tolerance = max(level_tolerance(entry.score.psnr), self._spread)
-        return replace(entry, measured_on=measured_on, tolerance=tolerance, arguments=numbers)
+        digest = self._first.weights_digest
+        return replace(entry, measured_on=measured_on, tolerance=tolerance, arguments=numbers, weights_digest=digest)
 
     def _run_fitted(self) -> dict[Sample, Trajectory]:
         stock: dict[Sample, Trajectory] = {}

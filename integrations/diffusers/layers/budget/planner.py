@@ -83,7 +83,7 @@ class Planner:
             entry = self._entry_for(profile, found)
         if self._target and not index:
             trusted = entry if entry and self._holds_for_target(entry, found) else None
-            self._target.begin_loop(loop, setting(self._arguments), trusted, sampler.quiet_twin, sample.device)
+            self._target.begin_loop(loop, setting(self._arguments), trusted, sampler.quiet_twin, sample)
         if entry and (self._target is None or self._target.uses_profile):
             return self._calibrated(loop, entry, found)
         if self._target:
@@ -171,9 +171,8 @@ class Planner:
         fitted = entry.fitted_for
         doubts = {
             "it runs every step": set(entry.passes) == {FULL},
-            "it is of a version that cannot check its misses": not entry.misses,
+            "it is of an older version; calibrate again": not entry.weights_digest,
             "it was measured on another kind of output": not self._has_output_of(entry),
-            "it was measured with other LoRAs": fitted.adapters != setting.adapters,
             "it was measured at another size": fitted.latents != setting.latents,
             "it was measured at another guidance scale": fitted.guidance_ratio(setting) > SAME_GUIDANCE,
         }
@@ -216,7 +215,11 @@ class Planner:
             context.explain(f"the profile was measured with {fitted.adapters} LoRAs loaded, not {setting.adapters}")
         if not entry.misses:
             context.explain("this older profile cannot check that it still suits the model; calibrate again")
-        if context.report.expected_psnr is None or not self._has_output_of(entry):
+        # Under a target, the weights have been compared already.
+        has_other_weights = entry.weights_digest and not self._target and entry.weights_digest != weights_of(self._pipe)
+        if has_other_weights:
+            context.explain("the profile was measured on other weights, so this call has no estimate")
+        if context.report.expected_psnr is None or has_other_weights or not self._has_output_of(entry):
             self._estimates.append({})
         else:
             self._estimates.append(dict(entry.score.outputs) or {IMAGES: entry.score.psnr})
