@@ -3,9 +3,9 @@
     pip install ".[server]" && CFGCACHE_MODEL=HUB_ID_OR_FOLDER uvicorn examples.server:app   # or unset, for the demo
     curl localhost:8000/images -H 'content-type: application/json' -d '{"prompt": "a red boat", "psnr": 30}'
 
-The answer has the PNG in base64, its estimated PSNR (null for stock's image) and cfgcache's report. A hit in the prompt
-cache shows in the time and the report, so a request uses the cache only if it brings a secret `cache_salt`, and shares
-it only with those that bring the same. A body of over 32 KiB is refused with status 413.
+The answer has the PNG in base64, its estimated PSNR (null for stock's image, or with no audits) and cfgcache's report.
+A hit in the prompt cache shows in the time and the report, so a request uses the cache only if it brings a secret
+`cache_salt`, and shares it only with those that bring the same. A body of over 32 KiB is refused with status 413.
 """
 
 import asyncio

@@ -113,10 +113,10 @@ class Score:
     def uncertainty(self) -> float:
         return _standard_error(self.each) if self.worst < MAX_PSNR else 0.0
 
-    def is_clearly_above(self, other: "Score") -> bool:
-        """Whether the samples bear out that it is better: by two standard errors of their differences."""
+    def is_clearly_above(self, other: "Score", standard_errors: float = 2) -> bool:
+        """Whether the samples bear out that it is better, by so many standard errors of their differences."""
         differences = [own - others for own, others in zip(self.each, other.each, strict=True)]
-        return self.psnr - other.psnr > 2 * _standard_error(differences)
+        return self.psnr - other.psnr > standard_errors * _standard_error(differences)
 
     @property
     def reached(self) -> float:

@@ -196,9 +196,9 @@ class Search:
         if passes := self._candidates.passes(None, budget):
             rule = Entry(self._setting, passes, self._candidates.restarts)
             rule = self._score(rule, self._scored, RULE)
-            if rule.score.is_clearly_above(entry.score):
+            if rule.score.is_clearly_above(entry.score, standard_errors=1):  # a choice takes less than a ranking
                 scores = replace(rule.score, method="this profile"), replace(entry.score, method="the best fit")
-                note = "The default rule clearly beat every fit at this cost, so this profile runs the rule."
+                note = "No fit was shown to beat the default rule at this cost, so this profile runs the rule."
                 entry = replace(rule, scores=scores, notes=(note,))
             entry = replace(entry, scores=(*entry.scores, rule.score))
         rows = entry.score.budget * self._runner.stock_rows(self._scored)
