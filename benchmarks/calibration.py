@@ -73,13 +73,14 @@ def guidance(options: argparse.Namespace) -> None:
     header("Model", "Computed steps", *(f"{ratio:g}" for ratio in GUIDANCE_RATIOS))
     for subject in (SUBJECTS[name] for name in options.models):
         name, usual = ("true_cfg_scale", fashion.SCALE) if subject.name == "fashion" else ("guidance_scale", SCALE)
-        profiles = {count: subject.calibrate(STEPS, budget=count / STEPS) for count in options.counts}
+        with mock.patch.object(Score, "is_clearly_above", return_value=False):  # keeps the fit, whatever the rule does
+            profiles = {count: subject.calibrate(STEPS, budget=count / STEPS) for count in options.counts}
         leads: dict[int, list[str]] = {count: [] for count in options.counts}
         for ratio in GUIDANCE_RATIOS:
             scaled = replace(subject, inputs=partial(_with, subject.inputs, {name: usual * ratio}))
             stock = scaled.draw(options.images, STEPS)
             for count, profile in profiles.items():
-                with mock.patch.object(profile_module, "MAX_GUIDANCE_RATIO", math.inf):
+                with mock.patch.object(profile_module, "GUIDANCE_RATIOS", (0, math.inf)):
                     fitted, _ = scaled.budgeted(options.images, STEPS, profile=profile)
                 rule, _ = scaled.budgeted(options.images, STEPS, budget=profile.budget)
                 leads[count].append(f"{psnr(fitted, stock) - psnr(rule, stock):+.1f}")

@@ -15,8 +15,8 @@ MAX_STEPS = 200  # placing the computed steps takes cubic time
 # On the demo, noise levels this far from the fitted ones add an error near that of this PSNR, in proportion.
 LEVEL_TOLERANCE, AT_PSNR = 0.004, 58
 MAX_TOLERANCE = 0.01  # the farthest that was measured
-# An entry serves guidance scales within this ratio of its own, from `python -m benchmarks.calibration guidance`.
-MAX_GUIDANCE_RATIO = 1.25
+# Of a call's guidance scale over the fitted one. `python -m benchmarks.calibration guidance` shows a fit's lead there.
+GUIDANCE_RATIOS = 0.5, 1.25
 GUIDANCE = re.compile(r"(\w*guider\w*\.)?(guidance|true_cfg)_scale(_2)?")
 RULE = "the default rule"  # among an entry's baselines
 USUAL_SPREAD = 5  # dB: the standard deviation among the images of the small trained models
@@ -54,19 +54,22 @@ class Setting:
 
     def guidance_ratio(self, other: "Setting") -> float:
         """Returns by what factor the two settings' guidance scales differ at most."""
-        return max(self._guidance_ratios(other).values(), default=1.0)
+        return max((max(ratio, 1 / ratio) for ratio in self._guidance_ratios(other).values()), default=1.0)
 
     def _guidance_ratios(self, other: "Setting") -> dict[str, float]:
         ratios = {}
         for name, own in self.scales.items():
             pair: Any = own, other.scales.get(name)
             if GUIDANCE.fullmatch(name) and all(isinstance(scale, (int, float)) and scale > 0 for scale in pair):
-                ratios[name] = max(pair) / min(pair)
+                ratios[name] = pair[1] / pair[0]
         return ratios
 
-    def difference(self, other: "Setting", tolerance: float = LEVEL_TOLERANCE, guidance_ratio: float = 1) -> str | None:
+    def difference(
+        self, other: "Setting", tolerance: float = LEVEL_TOLERANCE, guidance_ratios: tuple[float, float] = (1, 1)
+    ) -> str | None:
         """Returns what keeps a fit for this setting from serving the other."""
-        near = [name for name, ratio in self._guidance_ratios(other).items() if ratio <= guidance_ratio + 1e-9]
+        least, most = guidance_ratios
+        near = [name for name, ratio in self._guidance_ratios(other).items() if least <= round(ratio, 9) <= most]
         return self.without_scales(near)._difference(other.without_scales(near), tolerance)
 
     def _difference(self, other: "Setting", tolerance: float) -> str | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from . import storage
-from .entry import MAX_GUIDANCE_RATIO, Entry, Setting
+from .entry import GUIDANCE_RATIOS, Entry, Setting
 from .schedule import CONDITIONAL
 
 MAX_ENTRIES = 32
@@ -71,7 +71,7 @@ def find_entry(profile: Profile, setting: Setting) -> Entry | str:
     """The nearest entry that serves this loop, or else how the likeliest one differs."""
 
     def difference(entry: Entry) -> str | None:
-        return entry.fitted_for.difference(setting, entry.tolerance, MAX_GUIDANCE_RATIO)
+        return entry.fitted_for.difference(setting, entry.tolerance, GUIDANCE_RATIOS)
 
     def distance(entry: Entry) -> tuple[bool, float, float, bool]:
         own = entry.fitted_for
