@@ -13,7 +13,7 @@ import transformers
 
 import cfgcache
 from cfgcache.integrations.diffusers import demo
-from cfgcache.integrations.diffusers.prompt_cache import PromptCacheScope
+from cfgcache.integrations.diffusers.prompt_cache.scope import PromptCacheScope
 from tests.fixtures import prompted
 from tests.fixtures.counting import count_flops
 from tests.fixtures.pipelines import Case

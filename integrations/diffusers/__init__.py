@@ -1,6 +1,6 @@
 """cfgcache for diffusers pipelines. docs/design.md follows one call through these files."""
 
-from .placement import offload_modulation
-from .registry import register_family
+from .model.placement import offload_modulation
+from .model.registry import register_family
 
 __all__ = ["offload_modulation", "register_family"]

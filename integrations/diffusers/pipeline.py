@@ -18,16 +18,16 @@ from cfgcache.distributed import Group
 
 from ..common.modules import unwrapped
 from .audits.second_run import audit
-from .batching import Arguments
-from .callbacks import with_wrapped_callbacks
-from .comparisons import Comparisons
-from .interception import current_run
 from .internals import execution_device
 from .layers.budget.setting import denoisers as denoisers
 from .layers.cfg_parallel import settings_of
-from .repetition import Beginning
-from .run import Run
-from .user_code import UserCode
+from .passes.batching import Arguments
+from .passes.comparisons import Comparisons
+from .scope.callbacks import with_wrapped_callbacks
+from .scope.interception import current_run
+from .scope.repetition import Beginning
+from .scope.run import Run
+from .scope.user_code import UserCode
 
 WRONGLY_TRUSTED = (
     "the call ran twice, since its denoiser's arguments changed late in the loop, as a patched diffusers function may "

@@ -218,6 +218,8 @@ def as_command_error() -> Iterator[None]:
 
 
 def _parameters(pipe: Any) -> dict[str, Any]:
-    from ..diffusers.signature import call_defaults  # here, so that --help and a mistyped flag are answered at once
+    from ..diffusers.scope.signature import (
+        call_defaults,  # here, so that --help and a mistyped flag are answered at once
+    )
 
     return call_defaults(pipe)

@@ -25,7 +25,7 @@ def load_pipeline(options: argparse.Namespace, device: torch.device, dtype: torc
     import diffusers
     import transformers
 
-    from ..diffusers.signature import call_defaults
+    from ..diffusers.scope.signature import call_defaults
     from .schedulers import scheduler_like
 
     model = options.model

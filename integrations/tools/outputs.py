@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ..common.trees import map_tensors
-from ..diffusers.batching import Arguments
-from ..diffusers.results import peak_of, read_result
-from ..diffusers.signature import (
+from ..diffusers.passes.batching import Arguments
+from ..diffusers.scope.results import peak_of, read_result
+from ..diffusers.scope.signature import (
     FIELDS,
     IMAGES,
     LATENT_FIELDS,

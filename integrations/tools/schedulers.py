@@ -7,7 +7,7 @@ from typing import Any
 from cfgcache.patching import unpatched
 
 from ..diffusers.layers.budget.sampler import is_flow, own_config
-from ..diffusers.spec import parameter_names
+from ..diffusers.model.spec import parameter_names
 
 SOLVERS = {"UniPC": "UniPCMultistepScheduler", "DPM++": "DPMSolverMultistepScheduler"}
 

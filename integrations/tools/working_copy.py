@@ -14,9 +14,9 @@ from cfgcache.context import Context
 from ..common.randomness import RandomState
 from ..common.trees import map_tensors
 from ..diffusers import internals, pipeline
-from ..diffusers.batching import Arguments
-from ..diffusers.pipeline_copy import PipelineCopy, offload
-from ..diffusers.signature import call_defaults
+from ..diffusers.passes.batching import Arguments
+from ..diffusers.scope.pipeline_copy import PipelineCopy, offload
+from ..diffusers.scope.signature import call_defaults
 from .flags import SEEDS
 from .outputs import Outputs, check_outputs, read_outputs
 

@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 import cfgcache
 from cfgcache.integrations.common import changes
-from cfgcache.integrations.diffusers import run
+from cfgcache.integrations.diffusers.scope import run
 from tests.fixtures.harness import build, predictions, worst_error
 from tests.fixtures.probes import at_step
 from tests.fixtures.weights import offload

@@ -13,7 +13,8 @@ import pytest
 import cfgcache
 from cfgcache import patching, undo
 from cfgcache.integrations.common import offload as offloading
-from cfgcache.integrations.diffusers import current, interception
+from cfgcache.integrations.diffusers.passes import current
+from cfgcache.integrations.diffusers.scope import interception
 from tests.fixtures.harness import build, predictions, worst_error
 from tests.fixtures.weights import offload
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cfgcache
-from cfgcache.integrations.diffusers.comparisons import Comparisons
+from cfgcache.integrations.diffusers.passes.comparisons import Comparisons
 from tests.fixtures.composed_pipelines import controlnet
 from tests.fixtures.counting import steady_step
 from tests.fixtures.harness import CASES, build, predictions, rewritten, worst_error

@@ -297,7 +297,7 @@ def test_a_call_that_is_cancelled_in_either_run_stops_and_is_no_measurement(pass
 
     case, seen = build("sd"), []
     monkeypatch.setattr(type(case.denoiser), "forward", rewritten(type(case.denoiser), "forward", forward))
-    monkeypatch.setattr("cfgcache.integrations.diffusers.sources.is_tested", lambda kind: True)
+    monkeypatch.setattr("cfgcache.integrations.diffusers.model.sources.is_tested", lambda kind: True)
     report = report_of(case)
     assert len(seen) == passes and "it was cancelled" in str(report) and not store.folder().exists()
 

@@ -11,7 +11,7 @@ import torch
 from diffusers.models.transformers import transformer_ltx, transformer_lumina2, transformer_qwenimage
 
 import cfgcache
-from cfgcache.integrations.diffusers import sources
+from cfgcache.integrations.diffusers.model import sources
 from tests.fixtures.counting import count_flops
 from tests.fixtures.harness import (
     CASES,

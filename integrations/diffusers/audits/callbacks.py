@@ -7,8 +7,8 @@ import torch
 
 from ...common.randomness import RandomState
 from ...common.trees import copied
-from ..batching import Arguments
-from ..comparisons import same
+from ..passes.batching import Arguments
+from ..passes.comparisons import same
 
 EDITED_TENSORS = "a callback edited the call's tensors, or drew from its generator"
 EDITED_PIPELINE = "a callback changed the pipeline's settings"

@@ -16,9 +16,9 @@ from cfgcache.budget.entry import Setting
 from ...common import modules
 from ...common.changes import fingerprint
 from ...common.trees import leaves
-from ..batching import Arguments
 from ..families import specs_of
-from ..signature import result_fields, returns_latents
+from ..passes.batching import Arguments
+from ..scope.signature import result_fields, returns_latents
 
 STRENGTHS = re.compile(r"\w*conditioning_scale")  # of ControlNets and adapters
 INPUTS = re.compile(r"(\w+_)?(image|video|mask)s?")

@@ -15,12 +15,12 @@ from cfgcache.report import first_line
 from ...common.fallback import is_out_of_memory
 from ...common.randomness import RandomState
 from .. import internals
-from ..batching import Arguments
-from ..callbacks import callbacks_in
 from ..layers.budget.observer import Observer, SchedulerStep
-from ..pipeline_copy import PipelineCopy, offload
-from ..repetition import Beginning
-from ..results import psnr_by_sample, read_result
+from ..passes.batching import Arguments
+from ..scope.callbacks import callbacks_in
+from ..scope.pipeline_copy import PipelineCopy, offload
+from ..scope.repetition import Beginning
+from ..scope.results import psnr_by_sample, read_result
 from .target import CANCELLED, Target, sample_of
 
 SAME_START = 0.02  # of the first latents' norm

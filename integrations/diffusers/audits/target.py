@@ -22,11 +22,11 @@ from cfgcache.report import Report
 
 from ...common import modules
 from .. import internals
-from ..batching import Arguments
-from ..repetition import generators_in
-from ..results import can_measure, read_result
-from ..survey import WEIGHTS_CHANGED
-from ..user_code import UserCode
+from ..model.survey import WEIGHTS_CHANGED
+from ..passes.batching import Arguments
+from ..scope.repetition import generators_in
+from ..scope.results import can_measure, read_result
+from ..scope.user_code import UserCode
 from .callbacks import EDITED_PIPELINE, CallbackEdits
 from .identity import call_of, setup_of, weights_of
 

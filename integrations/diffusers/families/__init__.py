@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 
 from ...common.modules import unwrapped
-from ..family import Family
-from ..spec import DenoiserSpec
+from ..model.family import Family
+from ..model.spec import DenoiserSpec
 
 REGISTERED: dict[type, Family] = {}
 

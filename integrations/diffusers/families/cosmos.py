@@ -1,6 +1,6 @@
 """Cosmos Predict 1, 2 and 2.5, and Anima. The savings are in the weights that are read."""
 
-from ..family import Family, is_plain
+from ..model.family import Family, is_plain
 
 FAMILY = Family(
     name="Cosmos Predict, Anima",

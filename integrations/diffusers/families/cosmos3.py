@@ -10,9 +10,9 @@ from cfgcache.patching import Slot
 
 from ...common.fallback import Unsupported
 from .. import internals
-from ..batching import Arguments, stack
-from ..branches import DenoiserCall
-from ..family import Family, is_plain
+from ..model.family import Family, is_plain
+from ..passes.batching import Arguments, stack
+from ..passes.branches import DenoiserCall
 from ..plans.plan import check_unused, skip_if_empty
 from ..plans.prefix import PrefixPlan, Rotary
 

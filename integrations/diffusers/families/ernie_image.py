@@ -1,5 +1,5 @@
 """ERNIE-Image. Its pipeline batches the branches, and its blocks share one modulation, so nothing is saved."""
 
-from ..family import Family
+from ..model.family import Family
 
 FAMILY = Family(name="ERNIE-Image", model="ErnieImageTransformer2DModel")

@@ -4,8 +4,8 @@ from dataclasses import replace
 from functools import partial
 
 from ...common.fallback import Unsupported
-from ..batching import TEXT, Arguments, stack
-from ..family import Family, Modulation, is_plain
+from ..model.family import Family, Modulation, is_plain
+from ..passes.batching import TEXT, Arguments, stack
 
 MODULATION = r"((single_)?transformer_blocks\.\d+\.norm(1|1_context)?|norm_out)\.linear"
 

@@ -1,7 +1,7 @@
 """Flux3. Text, input images and the image each pass blocks of their own, and only the image's see the time."""
 
-from ..batching import TEXT
-from ..family import Family
+from ..model.family import Family
+from ..passes.batching import TEXT
 
 FAMILY = Family(
     name="Flux3",

@@ -3,9 +3,9 @@
 import torch.nn.functional as F
 
 from .. import internals
-from ..batching import TEXT
-from ..branches import DenoiserCall
-from ..family import Family, Modulation, as_given
+from ..model.family import Family, Modulation, as_given
+from ..passes.batching import TEXT
+from ..passes.branches import DenoiserCall
 from ..plans.joint import JointPlan, fold
 from ..plans.plan import Plan
 from .flux import MODULATION

@@ -1,7 +1,7 @@
 """GLM-Image. Stock already caches an input image's K/V."""
 
-from ..batching import Arguments
-from ..family import Family, Modulation, as_given, is_plain
+from ..model.family import Family, Modulation, as_given, is_plain
+from ..passes.batching import Arguments
 from .flux import MODULATION
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..family import Family, Modulation, as_given, is_plain
+from ..model.family import Family, Modulation, as_given, is_plain
 from .flux import MODULATION
 
 

@@ -6,9 +6,9 @@ import torch
 
 from cfgcache.patching import Slot
 
-from ..batching import MASK, TEXT
-from ..branches import DenoiserCall
-from ..family import Family, Modulation, as_given, is_plain
+from ..model.family import Family, Modulation, as_given, is_plain
+from ..passes.batching import MASK, TEXT
+from ..passes.branches import DenoiserCall
 from ..plans.joint import JointPlan, compact
 from ..plans.plan import skip_if_empty
 from .flux import MODULATION

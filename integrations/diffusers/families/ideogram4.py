@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from ...common.fallback import Unsupported
 from ...common.trees import map_tensors
 from .. import internals
-from ..batching import TEXT, Arguments
-from ..branches import DenoiserCall
-from ..family import Family
+from ..model.family import Family
+from ..passes.batching import TEXT, Arguments
+from ..passes.branches import DenoiserCall
 from ..plans.joint import JointPlan
 
 BY_TOKEN = ("position_ids", "segment_ids", "indicator")

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..family import Family, Modulation, as_given, is_plain
+from ..model.family import Family, Modulation, as_given, is_plain
 
 KANDINSKY_5 = Family(
     name="Kandinsky 5",

@@ -3,9 +3,9 @@
 import torch
 
 from ...common.fallback import Unsupported
-from ..batching import MASK, TEXT, Arguments, stack_text
-from ..branches import DenoiserCall
-from ..family import Family, is_plain
+from ..model.family import Family, is_plain
+from ..passes.batching import MASK, TEXT, Arguments, stack_text
+from ..passes.branches import DenoiserCall
 from ..plans.joint import JointPlan, compact
 from ..plans.plan import Plan
 

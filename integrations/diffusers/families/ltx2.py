@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..batching import Arguments
-from ..family import Family, Stage
+from ..model.family import Family, Stage
+from ..passes.batching import Arguments
 
 FORK = "spatio_temporal_guidance_blocks"
 

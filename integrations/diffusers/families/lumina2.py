@@ -4,9 +4,9 @@ from functools import partial
 
 import torch
 
-from ..batching import MASK, TEXT, stack_text
-from ..branches import DenoiserCall
-from ..family import Family, is_plain
+from ..model.family import Family, is_plain
+from ..passes.batching import MASK, TEXT, stack_text
+from ..passes.branches import DenoiserCall
 from ..plans.joint import JointPlan, used_slots
 from ..plans.plan import Plan
 

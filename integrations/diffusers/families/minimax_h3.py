@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..family import Family, Modulation
+from ..model.family import Family, Modulation
 
 
 def schedule(pipe: Any, dtype: torch.dtype) -> Tensor:

@@ -9,9 +9,9 @@ from torch import Tensor
 from cfgcache.attention import KVSource, Layout
 
 from ...common.fallback import Unsupported
-from ..batching import Arguments
-from ..branches import DenoiserCall
-from ..family import Family
+from ..model.family import Family
+from ..passes.batching import Arguments
+from ..passes.branches import DenoiserCall
 from ..plans.plan import check_unused
 from ..plans.prefix import PrefixPlan, Rotary
 

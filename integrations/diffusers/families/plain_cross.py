@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from ..batching import MASK, TEXT
-from ..family import Family
+from ..model.family import Family
+from ..passes.batching import MASK, TEXT
 from ..plans.cross import CrossPlan
 
 PIXART = Family(

@@ -1,8 +1,8 @@
 """Qwen-Image, and its edit models. Text is numbered by its slot, so only the padding at the end can be cut off."""
 
-from ..batching import TEXT, Arguments, check_mask, stack_text
-from ..branches import DenoiserCall
-from ..family import Family, Modulation, is_plain
+from ..model.family import Family, Modulation, is_plain
+from ..passes.batching import TEXT, Arguments, check_mask, stack_text
+from ..passes.branches import DenoiserCall
 from ..plans.joint import JointPlan, used_slots
 from ..plans.plan import Plan
 

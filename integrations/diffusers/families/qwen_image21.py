@@ -1,7 +1,7 @@
 """Qwen-Image 2.1. Stock already caches each branch's prefix, and only reads that cache after the first step."""
 
-from ..batching import Arguments
-from ..family import Family, is_plain
+from ..model.family import Family, is_plain
+from ..passes.batching import Arguments
 
 
 def blockwise(arguments: Arguments) -> bool:

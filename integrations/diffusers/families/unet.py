@@ -3,9 +3,9 @@
 from typing import Any
 
 from ...common.fallback import Unsupported
-from ..batching import MASK, TEXT, Arguments
-from ..branches import DenoiserCall
-from ..family import Family, Stage
+from ..model.family import Family, Stage
+from ..passes.batching import MASK, TEXT, Arguments
+from ..passes.branches import DenoiserCall
 from ..plans.cross import CrossPlan
 from ..plans.plan import Plan
 

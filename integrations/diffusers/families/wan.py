@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from ...common.fallback import Unsupported
-from ..batching import TEXT, Arguments, stack, stack_text
-from ..branches import DenoiserCall
-from ..family import Family, is_plain
+from ..model.family import Family, is_plain
+from ..passes.batching import TEXT, Arguments, stack, stack_text
+from ..passes.branches import DenoiserCall
 from ..plans.cross import CrossPlan
 from ..plans.plan import Plan
 from ..plans.text_keys import TextKeys

@@ -5,8 +5,8 @@ from typing import Any
 
 from ...common.fallback import Unsupported
 from .. import internals
-from ..batching import Arguments
-from ..family import Family, Stage
+from ..model.family import Family, Stage
+from ..passes.batching import Arguments
 
 
 def image_stages(model: Any, arguments: Arguments) -> tuple[Stage, ...] | None:

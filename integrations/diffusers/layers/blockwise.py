@@ -22,9 +22,10 @@ from ...common import modules
 from ...common.fallback import Unsupported
 from ...common.offload import arrival_device
 from ...common.trees import map_tensors, tensors
-from .. import current, internals
-from ..batching import Arguments
-from ..branches import DenoiserCall, Forward
+from .. import internals
+from ..passes import current
+from ..passes.batching import Arguments
+from ..passes.branches import DenoiserCall, Forward
 
 OUT_OF_STEP = "they do not call the same modules in the same order"
 PER_BRANCH = current.plan, current.modulation, current.on_block

@@ -17,11 +17,11 @@ from cfgcache.distributed import Fingerprint, Group, assign
 
 from ...common.fallback import Unsupported, attempt, is_shape_error
 from ...common.trees import copied, fill, first_object, leaves, map_tensors, tensors, tree_map
-from .. import obstacles
-from ..batching import Arguments, join_rows, take_rows
-from ..branches import MAX_BRANCHES, Branch, DenoiserCall, Forward, Lookahead
-from ..self_check import ROWS, check_rows
+from ..model import obstacles
+from ..passes.batching import Arguments, join_rows, take_rows
+from ..passes.branches import MAX_BRANCHES, Branch, DenoiserCall, Forward, Lookahead
 from .layer import Layer
+from .self_check import ROWS, check_rows
 
 PROMPT = re.compile(r"\w*(attention|states)_mask|encoder_hidden_states|cap_feats|input_ids")
 

@@ -13,14 +13,14 @@ from cfgcache.report import Report
 from ...common.changes import Parts
 from ...common.fallback import Unsupported, as_unsupported
 from ...common.trees import copied, map_tensors, tensors
-from .. import obstacles
-from ..batching import Arguments
-from ..branches import DenoiserCall, Forward
+from ..model import obstacles
+from ..passes.batching import Arguments
+from ..passes.branches import DenoiserCall, Forward
 from ..plans.plan import AttentionPlan, Plan
 from ..plans.stages import Stages
-from ..prompt_cache import Entries, PromptCacheScope
-from ..self_check import self_check
+from ..prompt_cache.scope import Entries, PromptCacheScope
 from .layer import Layer
+from .self_check import self_check
 
 KV = "the K/V"
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from cfgcache.context import Context
 
-from ..batching import Arguments
-from ..branches import DenoiserCall, Forward
+from ..passes.batching import Arguments
+from ..passes.branches import DenoiserCall, Forward
 
 
 class Layer:

@@ -21,14 +21,16 @@ from ...common import modules
 from ...common.changes import Parts
 from ...common.fallback import Unsupported, as_unsupported
 from ...common.trees import copied, map_tensors, nbytes, tensors, tree_map
-from .. import current, internals, obstacles
-from ..branches import MAX_BRANCHES, DenoiserCall, Forward
-from ..family import Modulation
+from .. import internals
+from ..model import obstacles
+from ..model.family import Modulation
+from ..model.survey import Survey
+from ..passes import current
+from ..passes.branches import MAX_BRANCHES, DenoiserCall, Forward
 from ..plans import compiled
-from ..prompt_cache import PromptCacheScope
-from ..self_check import self_check
-from ..survey import Survey
+from ..prompt_cache.scope import PromptCacheScope
 from .layer import Layer
+from .self_check import self_check
 
 MAX_MISSES = 8  # passes in a row
 MAX_TIMESTEPS = 256  # in one table

@@ -7,9 +7,10 @@ from cfgcache.context import Context
 
 from ...common.fallback import Unsupported, as_unsupported, attempt
 from ...common.trees import copied, nbytes, tensors
-from .. import internals, obstacles
-from ..batching import Arguments, repeat_rows, take_rows
-from ..branches import Branch, DenoiserCall, Forward, Lookahead
+from .. import internals
+from ..model import obstacles
+from ..passes.batching import Arguments, repeat_rows, take_rows
+from ..passes.branches import Branch, DenoiserCall, Forward, Lookahead
 from .blockwise import block_by_block
 from .kv_cache import KVCache
 from .layer import Layer

@@ -9,9 +9,9 @@ from cfgcache.context import Context
 from cfgcache.distributed import Group
 
 from ...common.fallback import attempt, retrying
-from ..branches import DenoiserCall, Forward
-from ..prompt_cache import PromptCacheScope
-from ..spec import DenoiserSpec
+from ..model.spec import DenoiserSpec
+from ..passes.branches import DenoiserCall, Forward
+from ..prompt_cache.scope import PromptCacheScope
 from .budget.loop import Budget
 from .budget.observer import Observer
 from .cfg_parallel import CfgParallel

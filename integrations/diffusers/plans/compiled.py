@@ -21,7 +21,7 @@ from cfgcache.undo import Undoing
 
 from ...common.fallback import Unsupported
 from ...common.trees import leaves, tree_map
-from .. import current
+from ..passes import current
 
 GRAPHS_PER_STOCKS = 4
 

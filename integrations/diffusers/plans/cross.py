@@ -15,8 +15,8 @@ from cfgcache.patching import Slot, attribute
 from ...common import modules
 from ...common.changes import Parts
 from ...common.fallback import Unsupported
-from ..batching import MASK, TEXT, Arguments
-from ..branches import DenoiserCall
+from ..passes.batching import MASK, TEXT, Arguments
+from ..passes.branches import DenoiserCall
 from .plan import AttentionPlan, BranchKV, check_unused
 from .text_keys import TextKeys, padding_mask, select_keys
 

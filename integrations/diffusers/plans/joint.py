@@ -17,9 +17,11 @@ from cfgcache.patching import Slot, unpatched
 
 from ...common.fallback import Unsupported
 from ...common.trees import tensors
-from .. import current, internals, obstacles
-from ..batching import Arguments, check_mask
-from ..branches import DenoiserCall, Forward
+from .. import internals
+from ..model import obstacles
+from ..passes import current
+from ..passes.batching import Arguments, check_mask
+from ..passes.branches import DenoiserCall, Forward
 from .plan import AttentionPlan, Patches, Plan, check_unused
 
 

@@ -15,10 +15,10 @@ from ...common import modules
 from ...common.changes import Parts
 from ...common.fallback import Unsupported
 from ...common.trees import nbytes
-from .. import current
-from ..batching import Arguments
-from ..branches import DenoiserCall, Forward
-from ..family import Stage
+from ..model.family import Stage
+from ..passes import current
+from ..passes.batching import Arguments
+from ..passes.branches import DenoiserCall, Forward
 from . import compiled
 
 Patches = dict[nn.Module, Callable[..., Any]]  # each is called with the module's forward, then its arguments

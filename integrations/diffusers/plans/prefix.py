@@ -8,7 +8,7 @@ from cfgcache.cache import NaiveCache
 
 from ...common.changes import Parts
 from ...common.trees import nbytes
-from ..branches import DenoiserCall
+from ..passes.branches import DenoiserCall
 from .plan import AttentionPlan, BranchKV, Plan
 
 

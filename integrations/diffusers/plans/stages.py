@@ -17,11 +17,11 @@ from cfgcache.context import Context
 
 from ...common.fallback import Unsupported, as_unsupported
 from ...common.trees import copied, nbytes, tensors
-from .. import obstacles
-from ..batching import repeat_rows, take_rows
-from ..branches import MAX_BRANCHES, DenoiserCall
-from ..comparisons import same
-from ..survey import Chain
+from ..model import obstacles
+from ..model.survey import Chain
+from ..passes.batching import repeat_rows, take_rows
+from ..passes.branches import MAX_BRANCHES, DenoiserCall
+from ..passes.comparisons import same
 from .plan import Patches, Plan
 
 Kept = dict[Chain, tuple[Any, Any]]  # the inputs, for a registered family, and the output

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ...common.fallback import Unsupported
-from ..batching import TEXT
-from ..branches import DenoiserCall
+from ..passes.batching import TEXT
+from ..passes.branches import DenoiserCall
 
 MASK_BIAS = -10000.0  # what stock adds to a masked key's score
 

@@ -19,8 +19,8 @@ from cfgcache.budget.solver import Solver
 
 from ...common.trees import blank, copied, first_object
 from ...diffusers.audits.identity import weights_of
-from ...diffusers.branches import DenoiserCall, Forward
 from ...diffusers.layers.budget.observer import Observer, SchedulerStep
+from ...diffusers.passes.branches import DenoiserCall, Forward
 
 
 class CannotCalibrate(ValueError):

@@ -14,8 +14,8 @@ from cfgcache.budget.profile import Profile
 from cfgcache.budget.psnr import MAX_PSNR
 from cfgcache.budget.schedule import FULL
 
-from ...diffusers.batching import Arguments
 from ...diffusers.layers.budget.setting import SCALES
+from ...diffusers.passes.batching import Arguments
 from ..flags import LENGTHS
 from ..working_copy import Sample, borrowed, call_arguments, check_pipeline
 from .baselines import beside_baselines

@@ -14,9 +14,9 @@ from cfgcache.budget.schedule import FULL, computed_count
 from cfgcache.context import Options
 from cfgcache.plugin import check_profile
 
-from ...diffusers.batching import Arguments
-from ...diffusers.comparisons import same
-from ...diffusers.signature import SOUND, stream_names
+from ...diffusers.passes.batching import Arguments
+from ...diffusers.passes.comparisons import same
+from ...diffusers.scope.signature import SOUND, stream_names
 from ..outputs import Outputs
 from ..working_copy import Sample, WorkingCopy, borrowed, call_arguments, check_pipeline
 from .comparison import Comparison, Row, Take

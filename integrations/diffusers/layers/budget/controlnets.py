@@ -9,8 +9,8 @@ from torch import Tensor
 from cfgcache.report import Report
 
 from ....common.trees import blank, tensors
-from ...batching import Arguments
-from ...branches import Branch
+from ...passes.batching import Arguments
+from ...passes.branches import Branch
 
 
 class ControlNets:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ....common.trees import copied
-from ...batching import Arguments, covers, crop
-from ...comparisons import same
-from ...user_code import UserCode
+from ...passes.batching import Arguments, covers, crop
+from ...passes.comparisons import same
+from ...scope.user_code import UserCode
 from .sampler import Sampler
 
 EDITED = "the loop edited the latents"

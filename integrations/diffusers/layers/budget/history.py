@@ -9,9 +9,9 @@ from cfgcache.budget import History, Policy, Step
 
 from ....common.fallback import Unsupported
 from ....common.trees import blank, fill, leaves, tensors
-from ...batching import crop
-from ...branches import DenoiserCall
-from ...comparisons import same
+from ...passes.batching import crop
+from ...passes.branches import DenoiserCall
+from ...passes.comparisons import same
 from .sampler import Sampler
 
 

@@ -16,13 +16,13 @@ from cfgcache.distributed import Group
 
 from ....common.fallback import Unsupported, as_unsupported, attempt
 from ....common.trees import fill, tensors
-from ... import obstacles
-from ...batching import Arguments, crop
-from ...branches import BRANCH_ADDED, Branch, DenoiserCall, Forward
-from ...self_check import check_rows
-from ...spec import DenoiserSpec
-from ...survey import WEIGHTS_CHANGED
+from ...model import obstacles
+from ...model.spec import DenoiserSpec
+from ...model.survey import WEIGHTS_CHANGED
+from ...passes.batching import Arguments, crop
+from ...passes.branches import BRANCH_ADDED, Branch, DenoiserCall, Forward
 from ..layer import Layer
+from ..self_check import check_rows
 from .controlnets import ControlNets
 from .edits import LatentEdits, watch_latents
 from .history import BranchHistory

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ....common.fallback import Unsupported
 from ....common.trees import fill, tensors
-from ... import obstacles
-from ...batching import covers, crop, take_rows
+from ...model import obstacles
+from ...passes.batching import covers, crop, take_rows
 from .history import BranchHistory
 
 MAX_UNEXPLAINED = 0.3  # of the mix's norm. Rescaling and projected guidance are not linear, but come far closer.

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cfgcache.budget.gauge import Reading
 
-from ...branches import DenoiserCall, Forward
+from ...passes.branches import DenoiserCall, Forward
 from ..layer import Layer
 
 

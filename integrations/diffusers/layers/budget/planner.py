@@ -21,10 +21,10 @@ from cfgcache.context import Context
 
 from ...audits.identity import call_of, setup_of, weights_of
 from ...audits.target import Target
-from ...batching import Arguments
 from ...internals import modular_blocks
-from ...signature import IMAGES
-from ...survey import WEIGHTS_CHANGED
+from ...model.survey import WEIGHTS_CHANGED
+from ...passes.batching import Arguments
+from ...scope.signature import IMAGES
 from .history import BranchHistory
 from .sampler import Sampler, own_config
 from .setting import inherited_settings, named_arguments, read_setting

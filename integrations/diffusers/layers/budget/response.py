@@ -15,7 +15,7 @@ from cfgcache.budget.curve import output_mix
 from cfgcache.patching import unpatched
 
 from ....common.trees import tensors
-from ...spec import parameter_names
+from ...model.spec import parameter_names
 
 SMALL = 1e-5  # so that no clipping or thresholding acts
 

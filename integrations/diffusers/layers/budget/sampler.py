@@ -16,8 +16,8 @@ from cfgcache.budget.schedule import MAX_PLANNED_STEPS
 
 from ....common.fallback import Unsupported
 from ....common.modules import library_class
-from ...batching import Arguments
-from ...branches import position_in
+from ...passes.batching import Arguments
+from ...passes.branches import position_in
 from .response import can_measure, measure_response
 
 OFF_SCHEDULE = "the loop does not follow the scheduler's timesteps"

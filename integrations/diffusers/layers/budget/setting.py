@@ -15,9 +15,9 @@ from cfgcache.budget import Profile
 from cfgcache.budget.entry import Setting
 
 from ....common.modules import library_class
-from ...batching import Arguments
 from ...families import specs_of
-from ...signature import call_defaults
+from ...passes.batching import Arguments
+from ...scope.signature import call_defaults
 from .sampler import Sampler, own_config
 
 SCALES = re.compile(r"eta|\w*(guidance|cfg)\w*|\w*(pag|stg|modality)\w*_scale")

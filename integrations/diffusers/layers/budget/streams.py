@@ -11,7 +11,7 @@ from cfgcache.distributed import Group
 
 from ....common.fallback import Unsupported, as_unsupported
 from ....common.trees import tensors
-from ...batching import Arguments
+from ...passes.batching import Arguments
 from .history import BranchHistory
 from .observer import SchedulerStep
 from .sampler import Sampler

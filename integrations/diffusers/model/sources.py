@@ -6,7 +6,7 @@ import inspect
 from pathlib import Path
 from typing import Any
 
-from ..common.modules import is_library_code
+from ...common.modules import is_library_code
 
 TESTED = Path(__file__).with_name("tested_sources.txt")
 

@@ -11,12 +11,13 @@ from torch import nn
 
 from cfgcache.patching import Slot, attribute, unpatched
 
-from ..common import modules
-from ..common.changes import Parts
-from ..common.fallback import Unsupported
-from ..common.offload import Offloading
-from ..common.quantised import is_token_wise
-from . import internals, sources
+from ...common import modules
+from ...common.changes import Parts
+from ...common.fallback import Unsupported
+from ...common.offload import Offloading
+from ...common.quantised import is_token_wise
+from .. import internals
+from . import sources
 from .family import Stage
 from .spec import DenoiserSpec
 

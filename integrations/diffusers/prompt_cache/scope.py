@@ -10,9 +10,9 @@ from cfgcache.attention.quantised import Rows, dense, raw
 from cfgcache.cache.prompts import PromptCache
 from cfgcache.context import Context
 
-from ..common.changes import Parts, States, read_state
-from ..common.digests import digest, gathered
-from ..common.fallback import Unsupported, attempt
+from ...common.changes import Parts, States, read_state
+from ...common.digests import digest, gathered
+from ...common.fallback import Unsupported, attempt
 
 Entries = dict[bytes, tuple[Any, list[Rows]]]  # each value, with all that it holds
 

@@ -8,12 +8,12 @@ from torch import nn
 
 from cfgcache.patching import unpatched
 
-from ..common import modules
-from ..common.changes import autocasts
-from ..common.edit_watch import EditWatch
-from ..common.fallback import as_unsupported, attempt
-from . import internals
-from .batching import Arguments
+from ...common import modules
+from ...common.changes import autocasts
+from ...common.edit_watch import EditWatch
+from ...common.fallback import as_unsupported, attempt
+from .. import internals
+from ..passes.batching import Arguments
 
 NAMES = "callback_on_step_end", "callback"
 

@@ -4,8 +4,8 @@ import dataclasses
 import inspect
 from typing import Any
 
-from . import internals
-from .batching import Arguments
+from .. import internals
+from ..passes.batching import Arguments
 
 IMAGES, VIDEO, SOUND, VALUES = "images", "video", "sound", "values"
 # What each field of a result holds, in the order in which a loop steps them.

@@ -15,29 +15,29 @@ from cfgcache.context import Context
 from cfgcache.distributed import Group
 from cfgcache.patching import unpatched
 
-from ..common import modules
-from ..common.changes import States
-from ..common.fallback import as_unsupported, attempt, is_out_of_memory, retrying
-from . import current
+from ...common import modules
+from ...common.changes import States
+from ...common.fallback import as_unsupported, attempt, is_out_of_memory, retrying
+from ..audits.target import Target
+from ..families import specs_of
+from ..layers import blockwise
+from ..layers.budget.loop import Budget
+from ..layers.budget.observer import Observer
+from ..layers.budget.planner import ChoosePolicy, Planner
+from ..layers.budget.setting import named_arguments
+from ..layers.stack import LayerStack
+from ..model.spec import DenoiserSpec, parameter_names
+from ..model.survey import Survey
+from ..passes import current
+from ..passes.batching import Arguments
+from ..passes.branches import DenoiserCall, Tracker
+from ..passes.comparisons import Comparisons
+from ..plans import compiled
+from ..prompt_cache.encoders import Encoders
+from ..prompt_cache.scope import PromptCacheScope
 from .advice import next_step
-from .audits.target import Target
-from .batching import Arguments
-from .branches import DenoiserCall, Tracker
 from .callbacks import watch_for_edits
-from .comparisons import Comparisons
-from .encoders import Encoders
-from .families import specs_of
 from .interception import Interception
-from .layers import blockwise
-from .layers.budget.loop import Budget
-from .layers.budget.observer import Observer
-from .layers.budget.planner import ChoosePolicy, Planner
-from .layers.budget.setting import named_arguments
-from .layers.stack import LayerStack
-from .plans import compiled
-from .prompt_cache import PromptCacheScope
-from .spec import DenoiserSpec, parameter_names
-from .survey import Survey
 from .user_code import UserCode
 
 NOTHING_TO_SAVE = "there is nothing exact to save in this call: it has no padding and no repeated work to skip"

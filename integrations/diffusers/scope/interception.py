@@ -13,8 +13,8 @@ from cfgcache.cache.prompts import PromptCache
 from cfgcache.patching import Slot, attribute, method, patched
 from cfgcache.undo import Undoing
 
-from ..common import modules
-from . import encoders
+from ...common import modules
+from ..prompt_cache import encoders
 
 _open: ContextVar[tuple["Interception", ...]] = ContextVar("cfgcache runs", default=())  # outermost first
 

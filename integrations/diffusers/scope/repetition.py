@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from ..common.randomness import RandomState
-from ..common.trees import copied, leaves, map_leaves
-from .batching import Arguments
+from ...common.randomness import RandomState
+from ...common.trees import copied, leaves, map_leaves
+from ..passes.batching import Arguments
 
 
 class Beginning:

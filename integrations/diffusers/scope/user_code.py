@@ -3,9 +3,9 @@
 import sys
 from typing import Any
 
-from ..common.modules import has_patched_method, library_class
-from . import internals
-from .batching import Arguments
+from ...common.modules import has_patched_method, library_class
+from .. import internals
+from ..passes.batching import Arguments
 from .callbacks import callbacks_in
 
 PLUMBING = "cfgcache.", "torch.", "accelerate.", "peft.", "functools", "diffusers.hooks."

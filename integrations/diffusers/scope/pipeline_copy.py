@@ -8,8 +8,8 @@ from torch import nn
 
 from cfgcache.patching import unpatched
 
-from ..common.modules import holds
-from . import internals
+from ...common.modules import holds
+from .. import internals
 
 STATEFUL = re.compile(r"(scheduler|guider)(_\d)?$")
 

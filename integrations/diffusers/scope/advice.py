@@ -2,7 +2,7 @@
 
 from cfgcache.report import Report
 
-from .layers.budget.planner import SURE_STEPS
+from ..layers.budget.planner import SURE_STEPS
 
 
 def next_step(report: Report, steps: int) -> str | None:

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from cfgcache.context import Context
 
-from ..common import offload
-from ..common.changes import Parts, States
-from ..common.trees import leaves, nbytes, tensors
+from ...common import offload
+from ...common.changes import Parts, States
+from ...common.trees import leaves, nbytes, tensors
+from ..model.spec import DenoiserSpec
+from ..model.survey import Survey
+from ..scope.user_code import UserCode
 from .batching import Arguments, take_rows
 from .comparisons import Comparisons, Pairs, Snapshot
-from .spec import DenoiserSpec
-from .survey import Survey
-from .user_code import UserCode
 
 BRANCH_ADDED = "a branch was added"
 MAX_BRANCHES = 4  # that are run together, or looked for in one batch

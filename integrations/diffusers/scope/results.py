@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cfgcache.budget.psnr import decibels
 
-from .batching import Arguments
+from ..passes.batching import Arguments
 from .signature import FIELDS, IMAGES, LATENT_FIELDS, SOUND, VIDEO, result_fields
 
 CHUNK = 2**22  # values that are widened at once, so that a video needs no second copy

@@ -7,8 +7,8 @@ import torch
 from accelerate.hooks import ModelHook, add_hook_to_module
 from torch import Tensor, nn
 
-from ..common import modules, offload
-from .families import specs_of
+from ...common import modules, offload
+from ..families import specs_of
 from .survey import Survey
 
 Place = tuple[nn.Module, str, Tensor]

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from cfgcache.patching import attribute, patched
 
-from ..common.fallback import Unsupported, as_unsupported, attempt
-from ..common.trees import copied, tensors
-from . import obstacles, sources
-from .batching import crop, join_rows
-from .branches import DenoiserCall, Forward
-from .plans import compiled
+from ...common.fallback import Unsupported, as_unsupported, attempt
+from ...common.trees import copied, tensors
+from ..model import obstacles, sources
+from ..passes.batching import crop, join_rows
+from ..passes.branches import DenoiserCall, Forward
+from ..plans import compiled
 
 # Kernels, and so rounding, differ by shape.
 TOLERANCE, HALF_TOLERANCE, HALF_LAYER_TOLERANCE = 5e-3, 5e-2, 2e-2

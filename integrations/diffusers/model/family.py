@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..common.trees import first_object
-from .batching import Arguments
+from ...common.trees import first_object
+from ..passes.batching import Arguments
 
 # A pattern for module names, where each match is a stage and a ModuleList is a chain; or the names of one chain.
 Stage = str | tuple[str, ...]

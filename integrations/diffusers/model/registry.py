@@ -7,8 +7,8 @@ from functools import partial
 
 from torch import nn
 
-from .batching import stack
-from .families import REGISTERED, family_of
+from ..families import REGISTERED, family_of
+from ..passes.batching import stack
 from .family import Family, is_plain
 
 

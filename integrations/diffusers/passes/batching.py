@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..common.fallback import Unsupported
-from ..common.trees import map_leaves, map_tensors, tree_map
+from ...common.fallback import Unsupported
+from ...common.trees import map_leaves, map_tensors, tree_map
 from .comparisons import same
 
 Arguments = dict[str, Any]  # a denoiser call's arguments, by name

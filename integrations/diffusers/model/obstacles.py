@@ -9,9 +9,9 @@ from torch import nn
 
 from cfgcache.patching import unpatched
 
-from ..common import modules
-from ..common.fallback import Unsupported, as_unsupported, attempt
-from . import internals
+from ...common import modules
+from ...common.fallback import Unsupported, as_unsupported, attempt
+from .. import internals
 from .survey import Survey
 
 Obstacle = Callable[[Survey], str | None]

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..common.modules import edit_count
-from ..common.trees import BARE, copied, nbytes, tensors
+from ...common.modules import edit_count
+from ...common.trees import BARE, copied, nbytes, tensors
 
 CONFIRMATIONS = 2  # comparisons by value before a claim is trusted
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

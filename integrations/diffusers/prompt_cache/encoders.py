@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..common import modules, offload
-from ..common.fallback import retrying
-from ..common.quantised import is_token_wise
-from ..common.randomness import RandomState
-from ..common.trees import copied, flatten, map_tensors, nbytes, tensors, tree_map, unflatten
-from .batching import Arguments
-from .prompt_cache import PromptCacheScope
-from .user_code import UserCode, caller
+from ...common import modules, offload
+from ...common.fallback import retrying
+from ...common.quantised import is_token_wise
+from ...common.randomness import RandomState
+from ...common.trees import copied, flatten, map_tensors, nbytes, tensors, tree_map, unflatten
+from ..passes.batching import Arguments
+from ..scope.user_code import UserCode, caller
+from .scope import PromptCacheScope
 
 NAMES = re.compile(r"\w*(encoder|llm)\w*")
 # An encoder that is given no other tensors treats each of their rows by itself.

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from ..common import modules
-from .batching import Arguments
+from ...common import modules
+from ..passes.batching import Arguments
 from .family import Family
 
 # diffusers' usual names. Learning these from the run would mistake a prompt that changes at every step for one.

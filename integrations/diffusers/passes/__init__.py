@@ -1,0 +1,1 @@
+"""Recognises each pass of a denoiser, and handles its arguments."""
