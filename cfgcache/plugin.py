@@ -1,10 +1,8 @@
 """`enable`, `disable` and the handle. The libraries are served by integrations, found through entry points."""
 
 import functools
-import logging
 import os
 import sys
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -15,8 +13,9 @@ from typing import Any, Protocol
 
 from .audits import AuditStore
 from .budget import Profile
-from .context import Begin, Context, Options
-from .report import Report, first_line
+from .context import Begin, Context
+from .options import Options
+from .report import Report
 from .undo import Ledger
 
 NOT_INSTALLED = "cfgcache finds its integrations through package metadata: install it with pip"
@@ -182,35 +181,23 @@ class Handle:
             if scope.changes is not None:
                 scope.report = context.report
         self._keep(context.report)
-        start = time.perf_counter()
         ledger = Ledger()
-        try:
-            with ledger.kept():
-                yield context
-        except BaseException as error:
-            if ledger.pending:
-                self._failed.append(ledger)
-            context.report.error = f"{type(error).__name__}: {first_line(error)}"
-            raise
-        finally:
-            context.report.seconds = time.perf_counter() - start
-            self._end(context)
+        with context.reporting():
+            try:
+                with ledger.kept():
+                    yield context
+            except BaseException:
+                if ledger.pending:
+                    self._failed.append(ledger)
+                raise
+            finally:
+                if context.is_streamed:
+                    self._streamed = context.report
 
     def _settle_failed(self) -> None:
         for ledger in self._failed:
             ledger.settle()
         self._failed = [ledger for ledger in self._failed if ledger.pending]
-
-    def _end(self, context: Context) -> None:
-        options, report = context.options, context.report
-        report.prompt_cache_bytes = options.prompt_cache.nbytes(options.cache_salt) if options.prompt_cache else 0
-        if context.is_streamed:
-            self._streamed = report
-        try:
-            if options.on_report:
-                options.on_report(report)
-        except Exception:  # it must neither lose the result nor hide the call's own error
-            logging.getLogger("cfgcache").exception("on_report failed")
 
 
 _handles: weakref.WeakKeyDictionary[Any, Handle] = weakref.WeakKeyDictionary()

@@ -13,7 +13,7 @@ import torch
 from PIL import Image, ImageOps
 
 from cfgcache.cli import CommandError, pick_device
-from cfgcache.context import MAX_COUNT, Options
+from cfgcache.options import MAX_COUNT, Options
 from cfgcache.report import first_line
 
 from . import demo

@@ -7,6 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from cfgcache.context import Begin, Context
+from cfgcache.facts import Fact
 from cfgcache.patching import Patch
 
 from ..common.modules import unwrapped
@@ -34,7 +35,7 @@ def denoisers(model: Any) -> tuple[str, ...]:
 def attach(model: Any, begin: Begin) -> None:
     if not hasattr(model, "generate"):
         with begin(model) as context:
-            return context.fall_back(f"{type(model).__name__} is a transformers model with no generate")
+            return context.state(Fact.FALLBACK, f"{type(model).__name__} is a transformers model with no generate")
     if not _is_wrapped(model):
         patch = vars(model)["generate"] = Patch(model.generate, shadows_class="generate" not in vars(model))
         patch.add(_generate, (model,))

@@ -10,6 +10,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from cfgcache import sampling
 from cfgcache.context import Context
+from cfgcache.facts import Fact
 
 from ..common.fallback import attempt
 from . import internals
@@ -90,7 +91,7 @@ class Branches(Cache):
         logits, reason = attempt(partial(self._packed.forward, inputs, window), too_big)
         if reason is None:
             return logits.chunk(2)
-        self._context.fall_back(reason, "running a forward for each branch")
+        self._context.state(Fact.FALLBACK, reason, "running a forward for each branch")
         self._unpack(self._stock)
         return None
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cfgcache.cache import NaiveCache, SlotCache
 from cfgcache.context import Context
+from cfgcache.facts import Fact
 
 from ..common.changes import read_state
 from ..common.digests import digest
@@ -36,7 +37,7 @@ class Negatives:
 
         self._state, reason = attempt(read, "memory ran out")
         if reason and request.past:
-            context.explain(f"the negative prompt is computed in every turn: {reason}")
+            context.state(Fact.NOTE, f"the negative prompt is computed in every turn: {reason}")
         state, kept = store.pop(owner, (None, {}))
         self._kept = kept if state == self._state else {}
 

@@ -13,6 +13,7 @@ from cfgcache.attention.memory import upload
 from cfgcache.cache import CacheFullError, SlotCache, StaticCache
 from cfgcache.cache.step import BaseStep, FixedStep
 from cfgcache.context import Context
+from cfgcache.facts import Fact
 
 from ..common.fallback import Unsupported
 from ..common.modules import is_compiled
@@ -126,17 +127,17 @@ class Packed:
         self._cache = cache
 
         report.caches_built = 1
-        self._context.note_cache(cache.nbytes, [cache])
+        self._context.record_cache(cache.nbytes, [cache])
         report.condition_tokens = sum(len(prompts[sequence][0]) for sequence in distinct)
         report.stock_condition_tokens = sum(lengths) + sum(request.pads) - rows * request.past
         if any(length for length, _ in known[rows:]):
-            self._context.note("negative prompt kept from the last turn")
-        self._context.note("both branches in one forward")
-        self._context.note("static cache" if isinstance(cache, StaticCache) else "paged cache")
+            self._context.state(Fact.SAVING, "negative prompt kept from the last turn")
+        self._context.state(Fact.SAVING, "both branches in one forward")
+        self._context.state(Fact.SAVING, "static cache" if isinstance(cache, StaticCache) else "paged cache")
         if options.kv_bits:
-            self._context.note_quantised()
+            self._context.record_quantised()
         if len(distinct) < len(prompts):
-            self._context.note("repeated prompts computed once")
+            self._context.state(Fact.SAVING, "repeated prompts computed once")
         logits = torch.cat(parts).unflatten(0, (len(distinct), window))
         return sampling.select_rows(logits, indices=[distinct.index(original) for original in originals])
 
@@ -182,7 +183,7 @@ class Packed:
                 more = max(window, min(self._room, self._request.new_tokens - self._room))
                 cache.grow(more)
                 self._room += more
-                self._context.note_cache(cache.nbytes, [cache])
+                self._context.record_cache(cache.nbytes, [cache])
 
     def _run(self, step: BaseStep, tokens: Tensor, positions: Tensor, keep: Tensor | int, extras: Inputs) -> Tensor:
         report = self._context.report
@@ -202,7 +203,7 @@ class Packed:
             if packing.fallback:
                 raise Unsupported(packing.fallback)
             report.attention_calls[backend] = report.attention_calls.get(backend, 0) + len(self._layers)
-            self._context.note("compiled decode step")
+            self._context.state(Fact.SAVING, "compiled decode step")
         else:
             step.tally, expected = report.attention_calls, iter(self._layers)
             packing = Packing(step, self._context.options.backend, internals.is_tensor_parallel(self._model), expected)
@@ -211,6 +212,6 @@ class Packed:
             if missed := next(expected, None):
                 raise Unsupported(f"layer {missed[0]} does not use transformers' attention interface")
             if flipped:
-                self._context.note("a faster matmul for few rows")
+                self._context.state(Fact.SAVING, "a faster matmul for few rows")
         report.forwards += 1
         return logits

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import LogitsProcessorList
 
 from cfgcache.context import Begin, Context
+from cfgcache.facts import Fact
 from cfgcache.patching import patched
 
 from ..common.fallback import Unsupported
@@ -48,24 +49,30 @@ def generate(model: Any, stock: Any, begin: Begin, carried: Carried, args: Any, 
 def _run_for(model: Any, context: Context, carried: Carried, setting: Callable[[str], Any]) -> "Run | None":
     run = None
     if setting("guidance_scale") in (None, 1):
-        context.note_fallback("the call has no guidance_scale other than 1, so there is no CFG to speed up")
+        context.state(Fact.LEFT_TO_STOCK, "the call has no guidance_scale other than 1, so there is no CFG to speed up")
     elif context.options.pack is False:
-        context.note_fallback("pack is False")
+        context.state(Fact.LEFT_TO_STOCK, "pack is False")
     else:
         try:
             if setting("custom_generate") is not None or setting("cache_implementation") == "paged":
                 raise Unsupported(f"{_OWN_LOOP} (custom_generate, or continuous batching)")
             run = Run(model, context, carried)
         except Unsupported as error:
-            context.fall_back(str(error))
+            context.state(Fact.FALLBACK, str(error))
     if run is None:
         return None
     if context.options.prompt_cache:
-        context.explain("prompt_cache is for diffusion pipelines; to reuse a prompt, pass generate's cache back")
+        context.state(
+            Fact.NOTE, "prompt_cache is for diffusion pipelines; to reuse a prompt, pass generate's cache back"
+        )
     if context.options.predicts:
-        context.overspend("a budget or a psnr is for diffusion pipelines, and generate has no passes to predict")
+        context.state(
+            Fact.OVERSPEND, "a budget or a psnr is for diffusion pipelines, and generate has no passes to predict"
+        )
     if context.options.group is not None:
-        context.fall_back("group (CFG parallel) is for diffusion pipelines", "running both branches on every rank")
+        context.state(
+            Fact.FALLBACK, "group (CFG parallel) is for diffusion pipelines", "running both branches on every rank"
+        )
     return run
 
 
@@ -86,7 +93,7 @@ class Run:
         if (report := self._context.report).passes:
             report.work = report.forwards / report.passes
         elif not report.fallbacks:
-            self._context.fall_back(_OWN_LOOP)
+            self._context.state(Fact.FALLBACK, _OWN_LOOP)
         return output
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -99,7 +106,7 @@ class Run:
             request = read_request(self._view, input_ids, arguments, drafts)
             compiled = self._compiled_step(request.static, arguments)
         except Unsupported as error:
-            context.fall_back(str(error))
+            context.state(Fact.FALLBACK, str(error))
             request = None
         if request is None:
             return stock(model, input_ids, **arguments)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cfgcache.cache import PagedCache, SlotCache, StaticCache
-from cfgcache.context import Options
+from cfgcache.options import Options
 
 from .attention import Layer
 from .request import Request, stock_cache

@@ -18,6 +18,7 @@ from cfgcache.budget.psnr import MAX_PSNR
 from cfgcache.budget.schedule import computed_count
 from cfgcache.context import Context
 from cfgcache.distributed import Group
+from cfgcache.facts import Fact
 from cfgcache.report import Report
 
 from ...common import modules
@@ -154,21 +155,24 @@ class Target:
         self._update(lambda record: record.after_audit(audit))
         worst = (min(MAX_PSNR if psnr is None else psnr for psnr in sample) for sample in samples)
         report.measured_psnr = [round(psnr, 2) for psnr in worst]
-        self._context.explain(
+        self._context.state(
+            Fact.NOTE,
             f"this call was audited: it returned stock's result, and also ran {audit.computed} of its "
-            f"{audit.call.steps} steps to measure what that gives"
+            f"{audit.call.steps} steps to measure what that gives",
         )
         if not self._choice.images:
-            self._context.tell(SLOWER.format(self._psnr))
+            self._context.state(Fact.SLOW_CALL, SLOWER.format(self._psnr))
 
     def lose_audit(self, reason: str, was_paid_for: bool = False) -> None:
         """If that has cost anything, the next few calls do not try again."""
         self._is_auditing = False
         if was_paid_for or self._has_alternative:
             self._update(Record.after_failed_audit)
-        self._context.explain(f"this call could not be audited, since {reason}")
+        self._context.state(Fact.NOTE, f"this call could not be audited, since {reason}")
         if self._choice.computed is None and reason != CANCELLED:
-            self._context.tell(f"psnr={self._psnr:g} saves nothing in a call that cannot be audited: {reason}")
+            self._context.state(
+                Fact.SLOW_CALL, f"psnr={self._psnr:g} saves nothing in a call that cannot be audited: {reason}"
+            )
 
     def _choose(self, entry: Entry | None) -> tuple[Choice, bool]:
         """Returns the rule's choice, and whether the profile's entry is cheaper."""
@@ -176,12 +180,15 @@ class Target:
         context, steps = self._context, self._call.steps
         record = context.audit_store.get(self._key, context.options.audits == "disk")
         if entry and entry.weights_digest != self._key.weights:
-            context.explain("the target goes by audits and not by the profile, which was not measured on these weights")
+            context.state(
+                Fact.NOTE, "the target goes by audits and not by the profile, which was not measured on these weights"
+            )
             entry = None
         if entry is None or entry.reached < self._psnr:
             if entry:
-                context.explain(
-                    f"the profile was measured to reach {entry.reached:.0f} dB, so the target does not use it"
+                context.state(
+                    Fact.NOTE,
+                    f"the profile was measured to reach {entry.reached:.0f} dB, so the target does not use it",
                 )
             most = computed_count(context.options.ceiling * steps, steps)
             return choose(record, self._call, self._psnr, most, is_due=bool(context.must_audit)), False
@@ -238,9 +245,12 @@ class Target:
             cause = "no audit matches this call, and the loop is too short for one or one has just failed, so"
         else:
             cause = f"no audit matches this call, and it cannot be audited, since {self._obstacle()}. So"
-            context.tell(
-                f"psnr={self._psnr:g} saves nothing until an ordinary call or cfgcache.compare has measured it"
+            context.state(
+                Fact.SLOW_CALL,
+                f"psnr={self._psnr:g} saves nothing until an ordinary call or cfgcache.compare has measured it",
             )
-        context.explain(f"for the target of {self._psnr:g} dB, {cause} {outcome}")
+        context.state(Fact.NOTE, f"for the target of {self._psnr:g} dB, {cause} {outcome}")
         if choice.best is not None and self._quiet_twin:
-            context.explain(f"the scheduler adds noise, which is hard to predict; {self._quiet_twin} would be cheaper")
+            context.state(
+                Fact.NOTE, f"the scheduler adds noise, which is hard to predict; {self._quiet_twin} would be cheaper"
+            )

@@ -78,7 +78,7 @@ class OmniGenPlan(PrefixPlan):
         rotate, flat = self.rotary(*image_rotary_emb, device), hidden_states.flatten(0, 1)
         q, k = (rotate(to(flat).view(batch, tokens, -1, head_dim)).flatten(0, 1) for to in (attn.to_q, attn.to_k))
         if self.context.options.kv_bits:
-            self.context.note_quantised()
+            self.context.record_quantised()
         k, v = KVSource((k, attn.to_v(flat).view(k.shape)), self.cache, layer).packed(self.layout(q))
         layout, time_mask = self._after_prefix(tokens, q)
         out = self.attend(layer, q, KVSource((k, v)), layout)

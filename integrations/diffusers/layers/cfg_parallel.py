@@ -14,6 +14,7 @@ from torch import Tensor
 
 from cfgcache.context import Context
 from cfgcache.distributed import Fingerprint, Group, assign
+from cfgcache.facts import Fact
 
 from ...common.fallback import Unsupported, attempt, is_shape_error
 from ...common.trees import copied, fill, first_object, leaves, map_tensors, tensors, tree_map
@@ -74,12 +75,14 @@ class CfgParallel(Layer):
         computed = [(block.call, next(by_rank[rank])) for block, rank in owners.items()]
         for each in calls:
             results[each.branch] = join_rows([output for owner, output in computed if owner is each], call.listed)
-        self.context.note(f"branches spread over {self._group.size} ranks")
+        self.context.state(Fact.SAVING, f"branches spread over {self._group.size} ranks")
         self.report.bytes_sent = self._group.bytes_sent
         return results.pop(call.branch)
 
     def fall_back(self, call: DenoiserCall, reason: str) -> None:
-        self.context.fall_back(f"the branches stay on one rank, since {reason}", "running them all on every rank")
+        self.context.state(
+            Fact.FALLBACK, f"the branches stay on one rank, since {reason}", "running them all on every rank"
+        )
 
     def end_step(self, scheduler: Any, arguments: Arguments) -> None:
         self._loads = [0.0] * self._group.size
@@ -91,7 +94,9 @@ class CfgParallel(Layer):
         """The fewest blocks that give the most even load."""
         rows, most, options = calls[0].rows, max(MAX_BRANCHES, self._group.size), []
         for name in filter(None, map(_ambiguous_argument, calls if rows > 1 else ())):
-            self.context.note_fallback(f"a call's rows stay on one rank, since its {name} may or may not go by row")
+            self.context.state(
+                Fact.LEFT_TO_STOCK, f"a call's rows stay on one rank, since its {name} may or may not go by row"
+            )
             most = 1
         image = calls[0].image_tokens / rows
         for size in (rows // count for count in range(1, most + 1) if not rows % count):

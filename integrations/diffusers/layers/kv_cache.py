@@ -8,6 +8,7 @@ from typing import Any
 from cfgcache.attention.quantised import Rows
 from cfgcache.cache import NaiveCache
 from cfgcache.context import Context
+from cfgcache.facts import Fact
 from cfgcache.report import Report
 
 from ...common.changes import Parts
@@ -69,12 +70,9 @@ class KVCache(Layer):
         return output
 
     def fall_back(self, call: DenoiserCall, reason: str) -> None:
-        if not self.context.options.predicts:
-            self.context.fall_back(reason)
-        elif call.survey.compiled and reason != self.out_of_memory:  # a usual choice, and the budget is the gain
-            self.context.note_fallback(reason)
-        else:
-            self.context.fall_back(reason, "applying the budget without the exact savings")
+        fact = Fact.COMPILED_MODEL if call.survey.compiled and reason != self.out_of_memory else Fact.FALLBACK
+        instead = "applying the budget without the exact savings" if self.context.options.predicts else None
+        self.context.state(fact, reason, instead)
 
     def end_step(self, scheduler: Any, arguments: Arguments) -> None:
         self._stages.release()
@@ -144,7 +142,7 @@ class KVCache(Layer):
             used = plan.restore(prompts.get(keys))
             prompts.count([] if call.parts else used)
             if plan.advice and not all(used):
-                self.context.explain(plan.advice)
+                self.context.state(Fact.NOTE, plan.advice)
         return keys
 
     def _keep(self, call: DenoiserCall, plan: Plan, keys: list[bytes]) -> None:

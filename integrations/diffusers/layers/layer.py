@@ -3,6 +3,7 @@
 from typing import Any
 
 from cfgcache.context import Context
+from cfgcache.facts import Fact
 
 from ..passes.batching import Arguments
 from ..passes.branches import DenoiserCall, Forward
@@ -22,7 +23,7 @@ class Layer:
 
     def fall_back(self, call: DenoiserCall, reason: str) -> None:
         """Tell the user that it was dropped."""
-        self.context.fall_back(reason)
+        self.context.state(Fact.FALLBACK, reason)
 
     def end_step(self, scheduler: Any, arguments: Arguments) -> None:
         """`arguments` are those of the scheduler's `step`, which has yet to run. A loop may have no scheduler."""

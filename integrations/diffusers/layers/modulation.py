@@ -15,6 +15,7 @@ from torch import Tensor
 
 from cfgcache.attention.memory import upload
 from cfgcache.context import Context
+from cfgcache.facts import Fact
 from cfgcache.patching import Slot, patched
 
 from ...common import modules
@@ -98,9 +99,7 @@ class PrecomputedModulation(Layer):
 
     def fall_back(self, call: DenoiserCall, reason: str) -> None:
         message = f"modulation is not computed ahead, since {reason}"
-        if self.context.options.tables is True:
-            self.context.fall_back(message, "computing modulation in every pass")
-        self.context.note_fallback(message)
+        self.context.state(Fact.NO_TABLES, message, "computing modulation in every pass")
 
     def release(self) -> None:
         self._tables = {}
@@ -212,7 +211,7 @@ class PrecomputedModulation(Layer):
                 output = forward(call)
         if due:
             raise Unsupported("the denoiser does not call the modulation layers that it did")
-        self.context.note("modulation computed ahead")
+        self.context.state(Fact.SAVING, "modulation computed ahead")
         return output
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from cfgcache.context import Context
+from cfgcache.facts import Fact
 
 from ...common.fallback import Unsupported, as_unsupported, attempt
 from ...common.trees import copied, nbytes, tensors
@@ -49,18 +50,17 @@ class Packing(Layer):
 
         outputs = self._run(calls, forward, by_block)
         results.update((part.branch, output) for part, output in zip(calls, outputs, strict=True))
-        self.context.note("branches packed")
+        self.context.state(Fact.SAVING, "branches packed")
         return results.pop(call.branch)
 
     def fall_back(self, call: DenoiserCall, reason: str) -> None:
-        options, survey = self.context.options, call.survey
-        # "auto" is quiet, unless the way that the model is run has cost the call its only saving.
-        is_only_saving = not self.report.applied and not options.predicts
-        is_ruled_out = survey.block_cache or obstacles.to_planning(survey)
-        message = f"the branches cannot be packed, since {reason}"
-        if options.pack is True or reason == self.out_of_memory or (is_only_saving and is_ruled_out):
-            self.context.fall_back(message, "running branches one by one")
-        self.context.note_fallback(message)
+        if reason == self.out_of_memory:
+            fact = Fact.FALLBACK
+        elif call.survey.block_cache or obstacles.to_planning(call.survey):
+            fact = Fact.PACKING_RULED_OUT
+        else:
+            fact = Fact.NOT_PACKED
+        self.context.state(fact, f"the branches cannot be packed, since {reason}", "running branches one by one")
 
     def release(self) -> None:
         self._lookahead = Lookahead()
@@ -84,7 +84,7 @@ class Packing(Layer):
         # On a GPU, a checksum of every weight launches about as many kernels as the pass that packing saves.
         if call.user_code.between_passes and not (call.survey.offloading or tensors(call.latents)[0].is_cpu):
             if call.place:
-                self.context.explain(UNWATCHED)
+                self.context.state(Fact.NOTE, UNWATCHED)
             return False
         if tokens <= UNDERFILLED_TOKENS:
             return True
@@ -92,9 +92,10 @@ class Packing(Layer):
             self._has_slow_weights = internals.has_slow_weights(call.survey.modules)
         limit = SLOW_WEIGHT_TOKENS if self._has_slow_weights else UNDERFILLED_TOKENS
         if tokens > limit and call.place:
-            self.context.explain(
+            self.context.state(
+                Fact.NOTE,
                 f"the branches are not packed: {tokens:,} image tokens are above the {limit:,} up to which that pays; "
-                "pack=True packs at any size"
+                "pack=True packs at any size",
             )
         return tokens <= limit
 
@@ -108,7 +109,7 @@ class Packing(Layer):
             if not (by_block and family.blockwise and all(family.blockwise(call.arguments) for call in calls)):
                 raise Unsupported(reason or "they are given an object that may change between them")
             outputs = block_by_block(calls, forward)
-            self.context.note("branches run block by block")
+            self.context.state(Fact.SAVING, "branches run block by block")
             return outputs
         moving = {name: repeat_rows(x, first.rows, len(calls), first.listed) for name, x in first.moving.items()}
         key, rows = tuple(call.branch for call in calls), first.rows

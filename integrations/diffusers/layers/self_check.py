@@ -10,6 +10,7 @@ import diffusers
 import torch
 from torch import Tensor, nn
 
+from cfgcache.facts import Fact
 from cfgcache.patching import attribute, patched
 
 from ...common.fallback import Unsupported, as_unsupported, attempt
@@ -77,7 +78,9 @@ def self_check(
     if kind not in verdicts:
         verdicts[kind] = attempt(compare, None)[1]
     obstacles.require(verdicts[kind])
-    call.context.explain(f"this model's code in {version} is not the one cfgcache was tested on, so it checked itself")
+    call.context.state(
+        Fact.NOTE, f"this model's code in {version} is not the one cfgcache was tested on, so it checked itself"
+    )
     return outputs
 
 

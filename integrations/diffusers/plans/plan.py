@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from cfgcache.attention import KVSource, Layout, attend
 from cfgcache.cache import NaiveCache
+from cfgcache.facts import Fact
 from cfgcache.patching import Slot, attribute, patched
 
 from ...common import modules
@@ -196,7 +197,7 @@ class AttentionPlan(Plan):
         self.context.report.stock_condition_tokens += self.stock_tokens
         self.context.report.condition_tokens += self._computed(first)
         for saving in self.applied:
-            self.context.note(saving)
+            self.context.state(Fact.SAVING, saving)
 
     def is_on_sdpa(self, layer: int) -> bool:
         """Whether a batch of equal lengths goes to SDPA, so that a plan may call that itself."""
@@ -208,7 +209,7 @@ class AttentionPlan(Plan):
 
     def attend(self, layer: int, q: Tensor, source: KVSource, layout: Layout, **options: Any) -> Tensor:
         if self.context.options.kv_bits and source.prefix():
-            self.context.note_quantised()
+            self.context.record_quantised()
         if (chosen := self.survey.backends[layer]) is None:
             tally = self.context.report.attention_calls
             return attend(q, source, layout, backend=self.context.options.backend, tally=tally, **options)

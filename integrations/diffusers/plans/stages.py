@@ -14,6 +14,7 @@ from typing import Any
 from torch import nn
 
 from cfgcache.context import Context
+from cfgcache.facts import Fact
 
 from ...common.fallback import Unsupported, as_unsupported
 from ...common.trees import copied, nbytes, tensors
@@ -64,7 +65,7 @@ class Stages:
         offload = "under group offload a module's call moves its neighbours' weights"
         if reason := obstacles.to_sharing(survey) or (survey.is_group_offloaded and offload):
             if plan.saves and not plan.applied:
-                self._context.note_fallback(f"every stage runs, since {reason}")
+                self._context.state(Fact.LEFT_TO_STOCK, f"every stage runs, since {reason}")
             return {}
         with as_unsupported(f"{type(survey.model).__name__}'s stages are not as cfgcache knows them"):
             stages = plan.family.image_stages(survey.model, call.arguments)
@@ -74,9 +75,9 @@ class Stages:
             text, image = ([chain for chain in chains if inside.isdisjoint(chain)] for chains in (text, image))
         found = {} if stages is None else self._share(call, image, plan.family.image_inputs)
         if self.sharing:
-            self._context.note("image stages shared")
+            self._context.state(Fact.SAVING, "image stages shared")
         for chain in text:
-            self._context.note("text stages computed once")
+            self._context.state(Fact.SAVING, "text stages computed once")
             if chain in plan.stages:
                 found |= {module: partial(_reuse, plan.stages[chain], chain, module) for module in chain}
             else:

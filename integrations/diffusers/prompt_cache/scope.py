@@ -9,6 +9,7 @@ from torch import nn
 from cfgcache.attention.quantised import Rows, dense, raw
 from cfgcache.cache.prompts import PromptCache
 from cfgcache.context import Context
+from cfgcache.facts import Fact
 
 from ...common.changes import Parts, States, read_state
 from ...common.digests import digest, gathered
@@ -41,7 +42,7 @@ class PromptCacheScope:
 
     def skip(self, what: str, reason: str) -> None:
         self._context.report.prompt_cache_misses += 1
-        self._context.explain(f"the prompt cache does not keep {what}: {reason}")
+        self._context.state(Fact.NOTE, f"the prompt cache does not keep {what}: {reason}")
 
     def get(self, keys: Sequence[bytes]) -> list[Any]:
         return [self.cache and self.cache.get(self._salt, key) for key in keys]
@@ -57,7 +58,7 @@ class PromptCacheScope:
             return
         if nbytes > cache.capacity:
             advice = f"it takes {nbytes:,} bytes, and prompt_cache is {cache.capacity:,}"
-            return self._context.explain(f"the prompt cache does not keep {what}: {advice}")
+            return self._context.state(Fact.NOTE, f"the prompt cache does not keep {what}: {advice}")
         if self._glances[parts] != read_state(parts, model, glance=True).digest:  # another thread's LoRA scale, say
             return
 
@@ -66,7 +67,7 @@ class PromptCacheScope:
                 if _are_finite(held):
                     cache.put(self._salt, key, value, _storage_bytes(held))
                 else:  # the fault may pass, and stock would recover in its next call
-                    self._context.explain(f"the prompt cache does not keep {what}: it holds NaN or infinity")
+                    self._context.state(Fact.NOTE, f"the prompt cache does not keep {what}: it holds NaN or infinity")
 
         if attempt(store, "out of memory")[1]:
             self.give_way()
@@ -76,7 +77,7 @@ class PromptCacheScope:
         cache, self.cache = self.cache, None
         if cache:
             cache.clear()
-            self._context.explain("memory ran out, so the prompt cache was emptied")
+            self._context.state(Fact.NOTE, "memory ran out, so the prompt cache was emptied")
         return cache is not None
 
     def _state(self, parts: Parts, model: nn.Module) -> Any:

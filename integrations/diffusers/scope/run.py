@@ -13,6 +13,7 @@ from torch import nn
 
 from cfgcache.context import Context
 from cfgcache.distributed import Group
+from cfgcache.facts import Fact
 from cfgcache.patching import unpatched
 
 from ...common import modules
@@ -97,11 +98,11 @@ class Run:
             with self._interception.installed(list(self._specs), self._prompts.cache):
                 yield
             if self.by_hand and self._specs and not report.passes:
-                report.notes.append(NO_PASS)
+                self._context.state(Fact.NOTE, NO_PASS)
             elif self._budget:
                 self._budget.finish(self._delivered)
             elif not (report.applied or report.fallbacks):
-                report.notes.append(NOTHING_TO_SAVE)
+                self._context.state(Fact.NOTE, NOTHING_TO_SAVE)
             report.next_step = self._next_step()
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
@@ -133,7 +134,7 @@ class Run:
             survey, reason = attempt(partial(self._survey, spec), None)
             if reason:
                 del self._specs[module]
-                self._context.fall_back(reason)
+                self._context.state(Fact.FALLBACK, reason)
                 return stock(*args, **kwargs)
             return self._answer(survey, arguments, partial(_run_stock, stock, positional))
         finally:
@@ -190,14 +191,12 @@ class Run:
             survey.is_stale = True
 
     def _note_families(self, denoisers: list[DenoiserSpec]) -> None:
-        # Under a budget or a group, a model with no exact saving is the usual case, and no cause for a warning.
         context = self._context
-        unknown = context.note_fallback if self._budget or context.options.group is not None else context.fall_back
         if not denoisers:
-            unknown(f"{type(self.pipe).__name__} has no unet or transformer")
+            context.state(Fact.UNKNOWN_MODEL, f"{type(self.pipe).__name__} has no unet or transformer")
         for spec in denoisers:
             if not spec.family:
-                unknown(f"{type(spec.model).__name__} is not of a supported family")
+                context.state(Fact.UNKNOWN_MODEL, f"{type(spec.model).__name__} is not of a supported family")
         context.report.families = list(dict.fromkeys(spec.family.name for spec in denoisers if spec.family))
 
     def _next_step(self) -> str | None:
@@ -230,7 +229,7 @@ class Run:
         if self._tracker.steady_steps < 3 or report.caches_built > built:
             held = self._tracker.nbytes + sum(layer.nbytes for layer in self._stack.all)
             if held > report.cache_bytes and survey.spec.family:
-                self._context.note_cache(held, self._stack.kv_cache.caches)
+                self._context.record_cache(held, self._stack.kv_cache.caches)
         return output
 
     def _end_step(self, scheduler: Any, arguments: Arguments) -> None:

@@ -5,7 +5,7 @@ import reprlib
 from numbers import Integral, Real
 from typing import Any
 
-from cfgcache.context import MAX_COUNT, is_finite
+from cfgcache.options import MAX_COUNT, is_finite
 
 MIN_SAMPLES, MAX_SAMPLES = 4, 256
 RUNS_AT_BUDGET, RUNS_AT_PSNR = 8, 24  # of stock: what calibrating may cost by default, and at the least

@@ -16,7 +16,8 @@ from cfgcache.budget.fitting import closeness, fit_weights, points
 from cfgcache.budget.psnr import decibels
 from cfgcache.budget.solver import term_counts
 from cfgcache.cache.prompts import PromptCache
-from cfgcache.context import Context, Options
+from cfgcache.context import Context
+from cfgcache.options import Options
 
 from ...diffusers.layers.budget.planner import ChoosePolicy
 from ..outputs import Outputs

@@ -9,7 +9,7 @@ from typing import Any
 import cfgcache
 from cfgcache.attention.dispatch import BACKENDS
 from cfgcache.cli import CommandError
-from cfgcache.context import PREDICTIONS
+from cfgcache.options import PREDICTIONS
 from cfgcache.report import FallbackWarning
 
 from .. import flags

@@ -11,8 +11,9 @@ from cfgcache.audits import AuditStore
 from cfgcache.audits.forecast import SLACK as TARGET_SLACK
 from cfgcache.budget.psnr import MAX_PSNR, decibels, mean_psnr
 from cfgcache.cli import table
-from cfgcache.context import Context, Options
+from cfgcache.context import Context
 from cfgcache.files import replace_files
+from cfgcache.options import Options
 from cfgcache.report import Report
 
 from ..outputs import Outputs, Sound, Video

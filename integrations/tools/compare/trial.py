@@ -11,7 +11,7 @@ import numpy as np
 from cfgcache.audits import AuditStore
 from cfgcache.budget import Profile
 from cfgcache.budget.schedule import FULL, computed_count
-from cfgcache.context import Options
+from cfgcache.options import Options
 from cfgcache.plugin import check_profile
 
 from ...diffusers.passes.batching import Arguments

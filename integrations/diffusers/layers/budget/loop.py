@@ -13,6 +13,7 @@ from cfgcache.budget import OffCourse, Policy
 from cfgcache.budget.schedule import CONDITIONAL, FULL, SKIPPED
 from cfgcache.context import Context
 from cfgcache.distributed import Group
+from cfgcache.facts import Fact
 
 from ....common.fallback import Unsupported, as_unsupported, attempt
 from ....common.trees import fill, tensors
@@ -147,7 +148,7 @@ class Budget(Layer):
     def _overspend(self, reason: str) -> None:
         if self._observer:
             self._observer.on_overspend(reason)
-        self.context.overspend(reason)
+        self.context.state(Fact.OVERSPEND, reason)
 
     def _give_up(self, scheduler: Any, reason: str) -> None:
         self._given_up.add(scheduler)
@@ -219,7 +220,7 @@ class Budget(Layer):
 
     def _predicted(self, history: BranchHistory, call: DenoiserCall, forward: Forward) -> Any:
         assert self._sampler and self._policy
-        self.context.note(self._policy.saving)
+        self.context.state(Fact.SAVING, self._policy.saving)
         self.report.exact = False
         values = history.estimate(self._policy, self._sampler.steps[self._index], self._sampler, call.latents)
         conditional = self._conditional if self._kind == CONDITIONAL else None

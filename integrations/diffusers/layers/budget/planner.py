@@ -18,6 +18,7 @@ from cfgcache.budget.profile import find_entry
 from cfgcache.budget.rule import Rule
 from cfgcache.budget.schedule import CONDITIONAL, FULL, MIN_COMPUTED_STEPS, SKIPPED, as_passes, computed_count
 from cfgcache.context import Context
+from cfgcache.facts import Fact
 
 from ...audits.identity import call_of, setup_of, weights_of
 from ...audits.target import Target
@@ -130,7 +131,7 @@ class Planner:
         report.estimated_psnr_by_output = {name: [psnr] * count for name, psnr in worst.items()}
         report.estimated_psnr = [min(worst.values())] * count
         if self._context.options.kv_bits:
-            self._context.explain("the estimated PSNR leaves out what kv_bits changes")
+            self._context.state(Fact.NOTE, "the estimated PSNR leaves out what kv_bits changes")
 
     def leave_policy(self, cause: OffCourse) -> None:
         if isinstance(cause, Replan):
@@ -140,10 +141,7 @@ class Planner:
             self._target.leave_profile()
         reason = f"the profile does not fit this call: {cause}"
         outcome = "running the default rule " + ("to the target" if self._target else "at the profile's budget")
-        if not isinstance(cause, MissesDiffer):
-            return self._context.fall_back(reason, outcome)
-        self._context.note_fallback(reason)  # `strict` is for faults of the set-up, and must not fail on one image
-        self._context.warn(f"cfgcache is {outcome}: {reason}")
+        self._context.state(Fact.ODD_SAMPLE if isinstance(cause, MissesDiffer) else Fact.FALLBACK, reason, outcome)
 
     def withdraw_psnr(self) -> None:
         self._is_withdrawn, self._context.report.expected_psnr = True, None
@@ -158,7 +156,9 @@ class Planner:
             self._scale = scale
         elif isinstance(scale, (int, float)) and scale != self._scale:
             self.withdraw_psnr()
-            self._context.explain("the guidance scale changed: the profile's PSNR holds only if it was calibrated so")
+            self._context.state(
+                Fact.NOTE, "the guidance scale changed: the profile's PSNR holds only if it was calibrated so"
+            )
 
     def _entry_for(self, profile: Profile, setting: Setting) -> Entry | None:
         if isinstance(entry := find_entry(profile, setting), Entry):
@@ -177,7 +177,7 @@ class Planner:
             "it was measured at another guidance scale": fitted.guidance_ratio(setting) > SAME_GUIDANCE,
         }
         if doubt := next(filter(doubts.get, doubts), None):
-            self._context.explain(f"the target goes by audits and not by the profile, since {doubt}")
+            self._context.state(Fact.NOTE, f"the target goes by audits and not by the profile, since {doubt}")
         return doubt is None
 
     def _has_output_of(self, entry: Entry) -> bool:
@@ -186,7 +186,9 @@ class Planner:
     def _to_target(self, loop: Loop, target: Target) -> Policy:
         length = len(loop.steps)
         if target.share * length + 1e-6 < min(MIN_COMPUTED_STEPS, length):
-            self._context.overspend(f"a run of {length} steps needs {min(MIN_COMPUTED_STEPS, length)} of them in full")
+            self._context.state(
+                Fact.OVERSPEND, f"a run of {length} steps needs {min(MIN_COMPUTED_STEPS, length)} of them in full"
+            )
         rule = Rule(loop, as_passes(computed_steps(loop, computed_count(target.share * length, length)), length))
         rule.saving = "steps predicted to a target"
         return rule
@@ -203,22 +205,26 @@ class Planner:
     def _calibrated(self, loop: Loop, entry: Entry, setting: Setting) -> Policy:
         context, fitted = self._context, entry.fitted_for
         if context.options.kv_bits:
-            context.explain("the profile was measured without kv_bits, so its PSNR is not to be expected")
+            context.state(Fact.NOTE, "the profile was measured without kv_bits, so its PSNR is not to be expected")
         elif fitted.guidance_ratio(setting) > SAME_GUIDANCE:
-            context.explain("the profile was measured at another guidance scale, so its PSNR is not to be expected")
+            context.state(
+                Fact.NOTE, "the profile was measured at another guidance scale, so its PSNR is not to be expected"
+            )
         elif not self._is_withdrawn:
             context.report.expected_psnr = entry.score.psnr
             context.report.expected_psnr_by_output = dict(entry.score.outputs)
         if fitted.latents != setting.latents:
-            context.explain(f"the profile was measured on latents of {fitted.size}, not {setting.size}")
+            context.state(Fact.NOTE, f"the profile was measured on latents of {fitted.size}, not {setting.size}")
         if fitted.adapters != setting.adapters:
-            context.explain(f"the profile was measured with {fitted.adapters} LoRAs loaded, not {setting.adapters}")
+            context.state(
+                Fact.NOTE, f"the profile was measured with {fitted.adapters} LoRAs loaded, not {setting.adapters}"
+            )
         if not entry.misses:
-            context.explain("this older profile cannot check that it still suits the model; calibrate again")
+            context.state(Fact.NOTE, "this older profile cannot check that it still suits the model; calibrate again")
         # Under a target, the weights have been compared already.
         has_other_weights = entry.weights_digest and not self._target and entry.weights_digest != weights_of(self._pipe)
         if has_other_weights:
-            context.explain("the profile was measured on other weights, so this call has no estimate")
+            context.state(Fact.NOTE, "the profile was measured on other weights, so this call has no estimate")
         if context.report.expected_psnr is None or has_other_weights or not self._has_output_of(entry):
             self._estimates.append({})
         else:
@@ -233,13 +239,12 @@ class Planner:
         if is_guidance and 1 not in full:  # it shows whether the conditional branch can run alone
             full = computed_steps(loop, count - 1) | {1}
         if affordable + 1e-6 < least:
-            context.overspend(f"a run of {length} steps needs {len(full)} of them in full{when}")
+            context.state(Fact.OVERSPEND, f"a run of {length} steps needs {len(full)} of them in full{when}")
         if len(full) < min(length, SURE_STEPS) and not is_guidance:
-            context.explain(doubt := FEW_STEPS.format(len(full)))
-            context.warn(doubt)
+            context.state(Fact.DOUBT, FEW_STEPS.format(len(full)))
         if len(full) < length and loop.noisy:
-            context.note("estimates held")
-            context.warn(NOISE_WARNING)
+            context.state(Fact.SAVING, "estimates held")
+            context.state(Fact.CAUTION, NOISE_WARNING)
         rule = Rule(loop, as_passes(full, length, CONDITIONAL if is_guidance else SKIPPED))
         rule.saving = "guidance predicted" if is_guidance else rule.saving
         return rule
