@@ -20,7 +20,7 @@ from .report import FallbackError, FallbackWarning, Report, first_line
 
 @dataclass
 class Context:
-    """What the code that serves one call is given. It needs no pipeline:
+    """Gives one call its options and its report. It needs no pipeline:
 
     context = Context.begin("sample", options, warned=set())
     with context.reporting():

@@ -18,7 +18,10 @@ def check_group(group: Any) -> None:
 
 
 def assign(costs: Sequence[float], loads: Sequence[float]) -> tuple[list[int], list[float]]:
-    """A rank for each cost, and the ranks' loads after that. Going in order wins a tie, since it moves no cache."""
+    """Returns a rank for each cost, and the ranks' loads after that.
+
+    Going in order wins a tie, since it moves no cache.
+    """
 
     def greedily(order: Sequence[int]) -> tuple[list[int], list[float]]:
         owners, after = [0] * len(costs), list(loads)
@@ -33,7 +36,7 @@ def assign(costs: Sequence[float], loads: Sequence[float]) -> tuple[list[int], l
 
 
 class Fingerprint(NamedTuple):
-    """A few projections of a tensor. Two GPUs may round one text encoder differently, so no hash would do."""
+    """Sums up a tensor in a few projections. Two GPUs may round one text encoder differently, so no hash would do."""
 
     form: str
     projections: list[float]
@@ -67,7 +70,7 @@ class _Message(NamedTuple):
 
 
 class Group:
-    """The ranks, as a context around one call. `settings` are marks for its first exchange.
+    """Connects the ranks for one call, as a context. `settings` are marks for its first exchange.
 
     Every exchange opens with the same collective, whatever a rank has to say. So ranks that have gone separate ways,
     or one that has failed, meet in it and raise, and the group is still fit for the next call.
@@ -92,7 +95,10 @@ class Group:
     def share(
         self, marks: Mapping[str, Sequence[Any]], note: Any, tensors: Sequence[Tensor], device: torch.device
     ) -> list[tuple[Any, list[Tensor]]]:
-        """Each rank's note and tensors. Raises `ValueError` unless all have the same plain values and fingerprints."""
+        """Exchanges a note and tensors with every rank, and returns each rank's.
+
+        Raises `ValueError` unless all have the same `marks`, which are plain values and fingerprints.
+        """
         marks, self._settings, self._device = {**self._settings, **marks}, {}, device
         messages = self._gather(_Message(None, marks, note, [(tensor.shape, tensor.dtype) for tensor in tensors]))
         self._check(messages)
@@ -116,11 +122,11 @@ class Group:
         return [(message.note, own) for message, own in zip(messages, shared, strict=True)]
 
     def agree(self, value: Any, device: torch.device) -> Any:
-        """The first rank's value."""
+        """Returns the first rank's value."""
         return self.share({}, value, [], device)[0][0]
 
     def announce(self, error: BaseException) -> None:
-        """Tell the others that this rank has failed. It waits for their next exchange."""
+        """Tells the others that this rank has failed. It waits for their next exchange."""
         if error is not self._known and not self._lost:
             self._known = error
             try:

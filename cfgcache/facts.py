@@ -14,7 +14,7 @@ STOCK_PATH = "using the stock path"
 
 
 class Fact(Enum):
-    """The kinds of thing that can happen in a call."""
+    """Names the kinds of thing that can happen in a call."""
 
     SAVING = auto()  # a saving was made
     NOTE = auto()  # something explains the result, and asks for no action
@@ -36,7 +36,7 @@ class Fact(Enum):
 
 @dataclass(frozen=True)
 class Consequence:
-    """What follows from a fact. A log line or a warning is given once for each handle."""
+    """Says what follows from a fact. A log line or a warning is given once for each handle."""
 
     listed_in: Literal["applied", "notes", "fallbacks"] | None = None  # a field of the report
     logs: bool = False

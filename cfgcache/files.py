@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 def replace_files(contents: Mapping[Path, bytes]) -> None:
-    """Replace each file whole or not at all, and none until all the new ones are on the disk.
+    """Replaces each file whole or not at all, and none until all the new ones are on the disk.
 
     A link is followed, and a file keeps its permissions.
     """
@@ -31,7 +31,7 @@ def replace_files(contents: Mapping[Path, bytes]) -> None:
         for path in contents:
             os.replace(*drafts[path])
     except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None  # the user knows no draft's name
+        raise OSError(error.errno, error.strerror, str(path)) from None  # name the user's path, and not the draft's
     finally:
         for draft, _ in drafts.values():
             with suppress(OSError):  # it has been renamed, or could not be made

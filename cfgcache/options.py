@@ -32,7 +32,7 @@ def is_finite(value: Any) -> bool:
 
 @dataclass(frozen=True)
 class Options:
-    """The settings of one call. `enable` describes each."""
+    """Holds the settings of one call. `enable` describes each."""
 
     backend: str = "auto"
     strict: bool = False
@@ -82,17 +82,20 @@ class Options:
 
     @property
     def predicts(self) -> bool:
-        """Whether passes may be predicted, and not computed."""
+        """Returns whether passes may be predicted, and not computed."""
         return self.budget < 1 or self.profile is not None or self.psnr is not None
 
     @property
     def ceiling(self) -> float:
-        """The share of the passes that a target may spend."""
+        """Returns the share of the passes that a target may spend."""
         return 1.0 if self.profile else self.budget
 
     @property
     def runs_conditional_alone(self) -> bool:
-        """Whether some steps may, so that a step's first call cannot know whether others will follow."""
+        """Returns whether some steps may run the conditional branch alone.
+
+        A step's first call then cannot know whether others will follow.
+        """
         return is_per_branch(self.profile) if self.profile else self.budget < 1 and self.predict == "guidance"
 
     def changed(self, **changes: Any) -> "Options":

@@ -16,7 +16,7 @@ _lock = threading.RLock()
 
 
 class PerThread(threading.local, Generic[T]):
-    """What a patch acts on in this thread. Unlike a `ContextVar`, it can be read in compiled code."""
+    """Holds what a patch acts on in this thread. Unlike a `ContextVar`, it can be read in compiled code."""
 
     def __init__(self, value: T) -> None:  # runs again in each thread
         self.value = value
@@ -50,7 +50,10 @@ class Patch:
         self.wrappers.setdefault(around, {})[user] = bound
 
     def remove(self, around: Callable[..., Any], user: object = None) -> None:
-        """It may be called again after an interrupt, or after an `add` that was cut short."""
+        """Drops one user's need of a wrapper.
+
+        It is safe to call again after an interrupt, or after an `add` that was cut short.
+        """
         users = self.wrappers.get(around, {})
         users.pop(user, None)
         if not users:
@@ -67,7 +70,7 @@ class Patch:
         return call
 
     def __reduce__(self) -> Any:
-        """A model copied in mid-call gets the stock object."""
+        """Gives the stock object to a model that is copied in mid-call."""
         return unpatched, (self.__wrapped__,)
 
 
@@ -77,7 +80,7 @@ class _MethodPatch(Patch):
 
 
 class _ClassTable:
-    """A class's own attributes, which unlike `vars` of it can be written."""
+    """Shows a class's own attributes as a table that, unlike `vars` of the class, can be written."""
 
     def __init__(self, kind: type) -> None:
         self._kind = kind
@@ -95,7 +98,10 @@ class _ClassTable:
 
 @functools.lru_cache
 def _signed(kind: Any, is_eager_processor: bool) -> type[Patch]:
-    """For objects of that kind. diffusers picks a processor's arguments by `signature(processor.__call__)`."""
+    """Returns a `Patch` class whose `__call__` has the signature of `kind`'s.
+
+    diffusers picks a processor's arguments by `signature(processor.__call__)`.
+    """
     if is_eager_processor:  # a finished signature is far faster to read, but `torch.compile` cannot trace this form
         signature = inspect.signature(MethodType(kind.__call__, kind))
         return type("Patch", (Patch,), {"__call__": property(attrgetter("call")), "signature": signature})
@@ -121,7 +127,10 @@ def attribute(owner: Any, name: str, around: Callable[..., Any], *bound: Any, is
 
 
 def method(kind: type, name: str, around: Callable[..., Any]) -> Slot:
-    """For objects whose attributes get copied about, where a patch would stay bound to the wrong one."""
+    """Returns a slot on the class, for objects whose attributes get copied about.
+
+    A patch on such an instance would stay bound to the wrong one.
+    """
     return Slot(_ClassTable(kind), name, around, (), unpatched(getattr(kind, name)))
 
 

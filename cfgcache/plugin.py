@@ -23,23 +23,23 @@ NOT_INSTALLED = "cfgcache finds its integrations through package metadata: insta
 
 class Integration(Protocol):
     def served(self, target: Any) -> Any:
-        """The target, or the model that it wraps. None if it is another library's."""
+        """Returns the target, or the model that it wraps, or None if it is another library's."""
 
     def denoisers(self, target: Any) -> tuple[str, ...]:
-        """The classes of the models that a profile would be for."""
+        """Returns the classes of the models that a profile would be for."""
 
     def attach(self, target: Any, begin: Begin) -> None:
-        """Have each call of the target run within `begin`, in place of any earlier one. Raising changes nothing."""
+        """Has each call of the target run within `begin`, in place of any earlier one. Raising changes nothing."""
 
     def run(self, target: Any, context: Context, call: dict[str, Any]) -> AbstractContextManager[None]:
-        """The scope of a loop written by hand."""
+        """Returns the scope of a loop written by hand."""
 
     def detach(self, target: Any) -> None: ...
 
 
 @dataclass(eq=False)
 class _Scope:
-    """An `options` block, or with no `changes` just a place for the last report. Copies of a context share it."""
+    """Stands for an `options` block, or with no `changes` just holds the last report. Copies of a context share it."""
 
     handle: "weakref.ref[Handle]"
     changes: dict[str, Any] | None = None
@@ -50,7 +50,7 @@ _scopes: ContextVar[tuple[_Scope, ...]] = ContextVar("cfgcache", default=())  # 
 
 
 class Handle:
-    """One `enable`. As a context manager it disables on exit."""
+    """Controls one `enable`. As a context manager it disables on exit."""
 
     def __init__(self, target: Any, options: Options) -> None:
         self._target = weakref.ref(target)
@@ -62,7 +62,10 @@ class Handle:
         self._failed: list[Ledger] = []  # of calls whose clean-up may have been interrupted twice
 
     def report(self) -> Report:
-        """The last call of this thread or task, or of the `options` block that it is in. Empty before the first."""
+        """Return the report of the last call in this thread or task, or in the current `options` block.
+
+        It is empty before the first call.
+        """
         scopes = self._own_scopes()
         return (scopes and scopes[-1].report) or self._streamed or Report(self._name)
 
@@ -108,7 +111,7 @@ class Handle:
             others = tuple(scope for scope in _scopes.get() if scope is not block)  # generators leave out of order
             try:
                 _scopes.reset(token)
-            except ValueError:  # or in another context, and the one that entered still holds the block
+            except ValueError:  # it ends in another context, and the one that entered still holds the block
                 block.changes = None
             _scopes.set(others)
             if own_cache:
@@ -143,7 +146,10 @@ class Handle:
         raise ValueError(f"this {type(target).__name__} is not the handle's; call handle.add with it first")
 
     def _check_fits_any(self, options: Options) -> None:
-        """The others' calls then run the default rule, and say why."""
+        """Raises unless the profile fits one of this handle's targets.
+
+        Calls of the others run the default rule, and say why.
+        """
         targets = [target for target, handle in list(_handles.items()) if handle is self]
         if not targets and self._target() is None:
             self._check_enabled(None)
@@ -168,7 +174,7 @@ class Handle:
         return options
 
     def _keep(self, report: Report) -> None:
-        """In a scope of this context's own, which a call in a sibling task cannot overwrite."""
+        """Keeps the report in a scope of this context's own, which a call in a sibling task cannot overwrite."""
         others = (scope for scope in _scopes.get() if scope.changes is not None or scope.handle() not in (None, self))
         _scopes.set((*others, _Scope(weakref.ref(self), report=report)))
 
@@ -286,7 +292,7 @@ def _integrations() -> EntryPoints:
 
 
 def _resolve(target: Any) -> tuple[Integration, Any]:
-    """The integration that serves the target, and the object that it serves."""
+    """Returns the integration that serves the target, and the object that it serves."""
     entries = _integrations()
     if not entries:
         raise RuntimeError(NOT_INSTALLED)

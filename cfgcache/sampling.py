@@ -28,7 +28,7 @@ class Picks(NamedTuple):
 
 
 def row_indices(offsets: Ints | None = None, *, draft_lens: Ints | None = None, last_only: bool = False) -> list[int]:
-    """The rows of each sequence's window, or with `last_only` just its last. With no drafts a window is one row.
+    """Return the rows of each sequence's window, or with `last_only` just its last. With no drafts it has one row.
 
     Sequence i is rows `offsets[i]` to `offsets[i + 1]`. With no `offsets` the rows are the windows, end to end.
     """
@@ -58,7 +58,7 @@ def select_rows(
     draft_lens: Ints | None = None,
     last_only: bool = False,
 ) -> Tensor:
-    """The rows of a [tokens, ...] tensor that `row_indices` names, or those at `indices`."""
+    """Return the rows of a [tokens, ...] tensor that `row_indices` names, or those at `indices`."""
     if indices is None:
         rows = row_indices(offsets, draft_lens=draft_lens, last_only=last_only)
         if (covered := rows[-1] + 1 if rows else 0) != len(packed):
@@ -73,7 +73,7 @@ def select_rows(
 
 
 def guide(conditional: Tensor, negative: Tensor, scale: float) -> Tensor:
-    """transformers' CFG mix of two branches' [..., vocabulary] logits. Each is normalised in its own dtype, as there.
+    """Mix two branches' [..., vocabulary] logits as transformers does, each normalised in its own dtype.
 
     A token that both rule out stays at minus infinity.
     """
@@ -85,7 +85,7 @@ def guide(conditional: Tensor, negative: Tensor, scale: float) -> Tensor:
 
 
 def greedy(scores: Tensor, draft_lens: Ints | None = None) -> Picks:
-    """The best token in each row of [rows, vocabulary] scores, which are the sequences' windows, end to end."""
+    """Pick the best token in each row of [rows, vocabulary] scores, which are the sequences' windows, end to end."""
     if scores.ndim != 2:
         raise ValueError(f"scores must have 2 dimensions, [rows, vocabulary], got {scores.ndim}")
     tokens = scores.argmax(-1)

@@ -12,7 +12,7 @@ _ledger: ContextVar["Ledger | None"] = ContextVar("cfgcache ledger", default=Non
 
 
 class Undoing:
-    """A block that ends with `undo`. That may run again after an interrupt, or before the change was made."""
+    """Ends a block with `undo`. That may run again after an interrupt, or before the change was made."""
 
     def __init__(self, undo: Callable[[], object]) -> None:
         self._undo = undo
@@ -28,7 +28,7 @@ class Undoing:
 
 
 class Ledger:
-    """The changes that one call has yet to undo, oldest first."""
+    """Lists the changes that one call has yet to undo, oldest first."""
 
     def __init__(self) -> None:
         self.pending: dict[Undoing, None] = {}

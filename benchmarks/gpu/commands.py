@@ -15,7 +15,7 @@ TIMEOUT = STOP_SECONDS - 30  # before the part is killed, so that the log is kep
 
 
 def check(bench: Bench) -> Plan:
-    return {"cfgcache check": partial(_run, bench, "cfgcache check", *["--no-timing"] * bench.tiny)}
+    return {"cfgcache check": partial(_run, bench, "cfgcache check", *(["--no-timing"] if bench.tiny else []))}
 
 
 def tests(bench: Bench) -> Plan:

@@ -43,12 +43,12 @@ def _measure(bench: Bench, name: str, config: dict[str, Any], shape: tuple[int, 
     calls = contenders(model, *shape, tokens, **settings)
     if compiled:  # pages do not compile, and the padded batch would be one more graph
         calls = {key: calls[key] for key in (STOCK, OURS, UNGUIDED)}
-    for call in [*calls.values()] * (1 + compiled):  # a second call has a new cache, which may be recorded anew
+    for call in [*calls.values()] * (2 if compiled else 1):  # a second call's new cache may be recorded anew
         call()
     times = bench.time(calls, ROUNDS)
     share = Ratio(times[UNGUIDED], times[OURS])
     yield {
-        "Model": name + ", compiled" * compiled,
+        "Model": f"{name}, compiled" if compiled else name,
         **cells(*shape, times),
         "cfgcache tokens/s": f"{shape[0] * tokens / median(times[OURS]):.0f}",
         "Share of unguided tokens/s": share,

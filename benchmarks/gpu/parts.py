@@ -32,8 +32,8 @@ PARTS = {
         (5, "OmniGen", "LTX", "Wan", "Flux", "Qwen-Image"),
     ),
     **{
-        f"budget-{model.lower()}{'-compiled' * compiled}": Part(
-            f"{model}'s time at budgets of 0.5 and 0.33{', with compiled blocks' * compiled}",
+        f"budget-{model.lower()}{'-compiled' if compiled else ''}": Part(
+            f"{model}'s time at budgets of 0.5 and 0.33{', with compiled blocks' if compiled else ''}",
             "budget.plan",
             (model, compiled),
         )

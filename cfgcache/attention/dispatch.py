@@ -29,16 +29,18 @@ def check_backend(backend: str) -> None:
 
 
 def compute_dtype(tensor: Rows) -> torch.dtype:
-    """The dtype in which attention takes this tensor: autocast's, if that is on."""
-    kind = "cpu" if (held := raw(tensor)).is_cpu else "cuda" if held.is_cuda else held.device.type  # the slow one last
-    has_autocast = kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)  # torch 2.11 cannot trace that
+    """Returns the dtype in which attention takes this tensor: autocast's, if that is on."""
+    # Reading `device.type` is slow, so the usual devices are asked for by name.
+    kind = "cpu" if (held := raw(tensor)).is_cpu else "cuda" if held.is_cuda else held.device.type
+    # torch 2.11 cannot trace `is_autocast_available`.
+    has_autocast = kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)
     if tensor.dtype != torch.float64 and has_autocast and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
     return tensor.dtype
 
 
 def bias_is_cheap(backend: str, like: Tensor) -> bool:
-    """Whether a `key_bias` can be had, for tensors like this one, without leaving the fast kernels."""
+    """Returns whether tensors like this one can take a `key_bias` without leaving the fast kernels."""
     return backend == "triton" or (backend != "fused" and sdpa.takes_fp32_bias(like.device, compute_dtype(like)))
 
 
@@ -53,7 +55,7 @@ def attend(
     backend: str = "auto",
     tally: dict[str, int] | None = None,
 ) -> Tensor:
-    """The long form of `varlen_attention`. It trusts its inputs, and counts its calls by backend in `tally`."""
+    """Computes attention over a planned layout. It trusts its inputs, and counts its calls by backend in `tally`."""
     dtype = compute_dtype(q)
     if q.dtype != dtype:
         q = q.to(dtype)
@@ -83,7 +85,7 @@ def attend(
 
 
 def why_unsupported(backend: str, q: Tensor, source: KVSource, key_bias: Tensor | None, masked: bool) -> str | None:
-    """Why a backend does not serve such a call, or None."""
+    """Returns why a backend does not serve such a call, or None."""
     if backend in ("auto", "sdpa"):
         return None
     if masked:

@@ -18,7 +18,7 @@ _NO_KERNEL = "torch has no varlen kernel"
 
 
 def why_unsupported(q: Tensor, source: KVSource, key_bias: Tensor | None) -> str | None:
-    """Why the kernel cannot take these inputs, or None."""
+    """Returns why the kernel cannot take these inputs, or None."""
     head_dim, v_dim = q.shape[2], source.sample().shape[2]
     if q.dtype not in (torch.float16, torch.bfloat16):
         return f"it needs float16 or bfloat16, got {q.dtype}"
@@ -30,14 +30,14 @@ def why_unsupported(q: Tensor, source: KVSource, key_bias: Tensor | None) -> str
 
 
 def absence(device: torch.device) -> str | None:
-    """Why this device has no such kernel at all, right or wrong; or None."""
+    """Returns why this device has no such kernel at all, or None if it has one, even a faulty one."""
     if device.type == "cuda" and _capability(device) < (8, 0):
         return _TOO_OLD
     return reason if (reason := fault(device) or "").startswith(_NO_KERNEL) else None
 
 
 def fault(device: torch.device) -> str | None:
-    """What is wrong with the kernel on this device, or None. Found on first use, by comparing with `sdpa`."""
+    """Returns what is wrong with the kernel on this device, or None. The first call compares it with `sdpa`."""
     try:
         return _self_check(device)
     except NotImplementedError:
@@ -102,7 +102,7 @@ def _self_check(device: torch.device) -> str | None:
             try:
                 error = (attend(q, k, v, layout, None) - expected).abs().max().item()
             except (NotImplementedError, torch.OutOfMemoryError):
-                raise  # no verdict on the kernel, so none to remember
+                raise  # neither shows that the kernel is wrong, so nothing is cached
             except (RuntimeError, TypeError, ValueError) as failure:
                 return f"its self-check on {device} raised {failure!r}"
         if not error < 1e-2:

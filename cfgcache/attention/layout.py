@@ -38,7 +38,7 @@ def as_count(count: int, name: str, least: int = 0) -> int:
 
 
 class Group(NamedTuple):
-    """Neighbouring sequences of one shape, which a dense kernel takes as one batch."""
+    """A group is a run of neighbouring sequences of one shape, which a dense kernel takes as one batch."""
 
     size: int
     q_len: int
@@ -50,7 +50,7 @@ class Group(NamedTuple):
 
 
 class Offsets(NamedTuple):
-    """The batch as a varlen kernel needs it: without the empty parts, on which vendor kernels fail or give NaN."""
+    """Describes the batch to a varlen kernel, without the empty parts, on which vendor kernels fail or give NaN."""
 
     q: Tensor  # int32 [sequences + 1]
     k: Tensor
@@ -61,7 +61,7 @@ class Offsets(NamedTuple):
 
 
 class Layout:
-    """Lengths on the host, offsets on the device.
+    """Says where each sequence lies, with the lengths on the host and the offsets on the device.
 
     Sequence i has `q_lens[i]` queries, and `prefix_lens[i]` cached keys followed by `k_lens[i]` fresh ones.
     The cached keys lie end to end, unless a `placement` says otherwise.
@@ -115,7 +115,7 @@ class Layout:
 
     @property
     def spans(self) -> Tensor:
-        """int32 [sequences, `SPAN_FIELDS`], for a kernel that reads the prefix and the fresh keys in place."""
+        """Returns int32 [sequences, `SPAN_FIELDS`], for a kernel that reads the prefix and the fresh keys in place."""
         if self._spans is None:
             q, k, prefix = (list(accumulate(n, initial=0)) for n in (self.q_lens, self.k_lens, self.prefix_lens))
             places = self.placement.starts if self.placement else prefix
@@ -131,27 +131,30 @@ class Layout:
 
     @property
     def table(self) -> Tensor | None:
-        """The sequences' pages, if the cache has any."""
+        """Returns each sequence's pages on the device, or None if the cache has no pages."""
         if self._table is None and self.placement is not None and self.placement.pages is not None:
             self._table = upload(self.placement.table(), self.device)
         return self._table
 
     @property
     def prefix_rows(self) -> Tensor | None:
-        """The cached keys' rows in the cache's tensors; None when they lie end to end."""
+        """Returns the cached keys' rows in the cache's tensors, or None if they lie end to end."""
         if self._prefix_rows is None and self.placement is not None:
             self._prefix_rows = upload(self.placement.rows(self.prefix_lens), self.device)
         return self._prefix_rows
 
     def causal_mask(self, q_len: int, k_len: int) -> Tensor:
-        """bool [q_len, k_len], aligned bottom-right and cut to the window."""
+        """Returns a bool [q_len, k_len] mask, aligned bottom-right and cut to the window."""
         if (q_len, k_len) not in self._masks:
             mask = torch.ones(q_len, k_len, dtype=torch.bool, device=self.device).tril(k_len - q_len)
             self._masks[q_len, k_len] = mask.triu(k_len - q_len - self.window + 1) if self.window else mask
         return self._masks[q_len, k_len]
 
     def biases(self, key_bias: Tensor | None, dtype: torch.dtype) -> Sequence[Tensor | None]:
-        """Each group's part, as [size, 1, 1, k_len]. The last bias is remembered, so it must not be written to."""
+        """Returns each group's part of the bias, as [size, 1, 1, k_len].
+
+        The last bias is remembered, so it must not be written to.
+        """
         if key_bias is None:
             return [None] * len(self.groups)
         if self._biases[0] is not key_bias or self._biases[1] != dtype:
@@ -185,12 +188,16 @@ class Layout:
 
 
 class FixedLayout:
-    """One causal query for each sequence of a static cache. The lengths are in `spans` alone, so it compiles once."""
+    """Lays out one causal query for each sequence of a static cache.
+
+    The lengths are in `spans` alone, so it compiles once.
+    """
 
     causal, max_q, table, page_size = True, 1, None, 0
 
     def __init__(self, spans: Tensor, batches: Sequence[tuple[int, int]], window: int | None) -> None:
-        self.spans, self.batches, self.window = spans, batches, window  # a batch: how many sequences, of what capacity
+        # Each batch is a count of sequences and their capacity.
+        self.spans, self.batches, self.window = spans, batches, window
         self.max_k = max([capacity for _, capacity in batches])
 
     @property

@@ -21,14 +21,14 @@ class Placement(NamedTuple):
         return self._replace(starts=[start + count for start, count in zip(self.starts, counts, strict=True)])
 
     def table(self) -> Tensor:
-        """int32 [sequences, most pages], on the host."""
+        """Returns the pages as int32 [sequences, most pages], on the host."""
         pages = self.pages or []
         width = max(map(len, pages), default=0)
         rows = [[*row, *[0] * (width - len(row))] for row in pages]
         return torch.tensor(rows, dtype=torch.int32, device="cpu").view(len(pages), width)
 
     def rows(self, lengths: Sequence[int]) -> Tensor:
-        """The rows of each sequence's first `lengths[i]` keys, end to end, on the host."""
+        """Returns the rows of each sequence's first `lengths[i]` keys, end to end, on the host."""
         counts, starts = (torch.tensor(values, dtype=torch.long, device="cpu") for values in (lengths, self.starts))
         owner = torch.repeat_interleave(counts)
         places = torch.arange(len(owner), device="cpu") + (starts + counts - counts.cumsum(0))[owner]

@@ -77,7 +77,7 @@ Rows = Tensor | Quantised
 
 
 def quantise(values: Tensor, bits: int) -> Quantised:
-    """No value moves by more than half of its group's scale."""
+    """Returns the values in `bits` bits each. None moves by more than half of its group's scale."""
     head_dim, wide = values.shape[-1], values.detach().float()
     if values.dtype == torch.float16:  # rounding outwards must not pass 65,504
         wide = torch.where(wide.isfinite(), wide.clamp(-64000, 64000), wide)
@@ -105,7 +105,7 @@ def raw(rows: Rows) -> Tensor:
 
 
 def like(model: Rows, tensor: Tensor) -> Rows:
-    """The inverse of `raw`."""
+    """Wraps a tensor in the form that `model` has, which undoes `raw`."""
     return replace(model, words=tensor) if isinstance(model, Quantised) else tensor
 
 
@@ -114,6 +114,6 @@ def join(parts: Sequence[Rows]) -> Rows:
 
 
 def _per_dim(bits: Tensor, head_dim: int) -> Tensor:
-    """From the bits of a float32 for each group, to a float32 for each dim."""
+    """Spreads one float32 for each group, given as its bits, over that group's dims."""
     owners = (torch.arange(head_dim, device=bits.device) // GROUP).clamp(max=bits.shape[-1] - 1)
     return bits.view(torch.float32).index_select(-1, owners)

@@ -26,7 +26,10 @@ Batch = tuple[Group, Tensor | None]  # with what to hide from its scores, or add
 
 
 def takes_fp32_bias(device: torch.device, dtype: torch.dtype) -> bool:
-    """GPU kernels want the bias in the queries' dtype, where a bf16 log-count is off by up to 1.6%."""
+    """Returns whether a float32 bias costs nothing here.
+
+    GPU kernels want it in the queries' dtype, where a bf16 log-count is off by up to 1.6%.
+    """
     return dtype.itemsize >= 4 or device.type == "cpu"
 
 
@@ -40,7 +43,10 @@ def attend(
     groups: list[Group] | None = None,
     masks: Sequence[Tensor | None] | None = None,
 ) -> Tensor:
-    """`groups` say where the keys are, if they do not lie end to end. `masks` are [q_len or 1, k_len]."""
+    """Attends with one SDPA call for each group.
+
+    `groups` say where the keys are, if they do not lie end to end. `masks` are [q_len or 1, k_len].
+    """
     groups = groups or layout.groups
     if q.is_cuda:
         q, k, v = aligned(q), aligned(k), aligned(v)
@@ -60,7 +66,7 @@ def attend(
 
 
 def attend_fixed(q: Tensor, held: Sequence[Rows], layout: FixedLayout, scale: float | None) -> Tensor:
-    """Over every slot of the keys and values `held`, with the spare ones masked."""
+    """Attends over every slot of the keys and values `held`, with the spare ones masked."""
     parts, first, slot = [], 0, 0
     for size, capacity in layout.batches:
         k, v = (_batch(dense(rows[slot : slot + size * capacity]).to(q.dtype), size, capacity) for rows in held)
@@ -74,7 +80,7 @@ def attend_fixed(q: Tensor, held: Sequence[Rows], layout: FixedLayout, scale: fl
 def _singly(
     layout: Layout, batches: list[Batch], masks: Sequence[Tensor | None], dtype: torch.dtype
 ) -> Iterator[Batch]:
-    """A batch for each sequence, since each has a mask of its own."""
+    """Yields a batch for each sequence, since each has a mask of its own."""
     lengths = zip(masks, layout.q_lens, layout.k_lens, layout.prefix_lens, strict=True)
     grouped = iter([mask for mask, *counts in lengths if any(counts)])
     for group, bias in batches:
@@ -88,7 +94,7 @@ def _singly(
 
 
 def _both(a: Tensor | None, b: Tensor) -> Tensor:
-    """Two masks as one, each boolean or additive."""
+    """Combines two masks, each boolean or additive, into one."""
     if a is None:
         return b
     if a.dtype == torch.bool:
@@ -146,7 +152,7 @@ def kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool
 
 
 def _batch(packed: Tensor, size: int, length: int, start: int = 0, stride: int | None = None) -> Tensor:
-    """A [size, heads, length, head_dim] view of sequences that begin every `stride` rows."""
+    """Returns a [size, heads, length, head_dim] view of sequences that begin every `stride` rows."""
     stride = stride or length
     if torch.compiler.is_compiling():
         rows = packed[start : start + (size - 1) * stride + length]
@@ -157,7 +163,7 @@ def _batch(packed: Tensor, size: int, length: int, start: int = 0, stride: int |
 
 
 def _packed(batch: Tensor) -> Tensor:
-    """From [size, heads, length, head_dim] to [tokens, heads, head_dim]."""
+    """Turns [size, heads, length, head_dim] into [tokens, heads, head_dim]."""
     (size, heads, length, head_dim), (sequence, head, token, dim) = batch.shape, batch.stride()
     if torch.compiler.is_compiling() or (size > 1 and sequence != length * token):
         return batch.transpose(1, 2).flatten(0, 1)

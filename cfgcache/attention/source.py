@@ -11,14 +11,17 @@ from .quantised import Rows, dense, like, raw
 
 
 class Store(Protocol):
-    """Per-layer K/V in any storage."""
+    """Holds each layer's K/V, in any storage."""
 
     def stored(self, layer: int) -> tuple[Rows, Rows] | None:
-        """The layer's keys and values as [rows, kv_heads, head_dim], where the layout places them; None if empty."""
+        """Returns the layer's keys and values as [rows, kv_heads, head_dim], or None if it is empty.
+
+        The layout says which rows belong to which sequence.
+        """
 
 
 class KVSource(NamedTuple):
-    """Fresh keys and values, a cached prefix, or both."""
+    """Gives a kernel fresh keys and values, a cached prefix, or both."""
 
     fresh: tuple[Tensor, Tensor] | None
     cache: Store | None = None
@@ -28,11 +31,11 @@ class KVSource(NamedTuple):
         return None if self.cache is None else self.cache.stored(self.layer)
 
     def sample(self) -> Rows:
-        """Values of the shape and dtype that a kernel would be given, but of any length."""
+        """Returns values of the shape and dtype that a kernel would be given, but of any length."""
         return (self.fresh or self.prefix() or self._neither())[1]
 
     def packed(self, layout: Layout, in_place: bool = False) -> tuple[Tensor, Tensor]:
-        """Keys and values for a kernel that wants each sequence in one piece: `prefix 0, fresh 0, prefix 1, ...`.
+        """Returns keys and values with each sequence in one piece: `prefix 0, fresh 0, prefix 1, ...`.
 
         `in_place` leaves the gaps between them, for a kernel that goes by `layout.groups_in_place`.
         """

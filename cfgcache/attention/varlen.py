@@ -26,7 +26,7 @@ def varlen_attention(
     masks: Sequence[Tensor | None] | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """Attention within each of several sequences that lie end to end in [tokens, heads, head_dim] tensors.
+    """Attends within each of several sequences that lie end to end in [tokens, heads, head_dim] tensors.
 
     Any length may be 0, and a query that sees no key gives zeros. `k` and `v` may have fewer heads than `q`.
     `causal` is aligned bottom-right. `window=n` is causal too, and keeps the last n keys, the query's own included.
@@ -51,7 +51,7 @@ def varlen_attention(
 
 
 def as_masks(masks: Sequence[Tensor | None], layout: Layout) -> list[Tensor | None] | None:
-    """Each as [q_len or 1, k_len]; None if there is none."""
+    """Checks the masks and returns each as [q_len or 1, k_len], or None if no sequence has one."""
     if isinstance(masks, Tensor) or not isinstance(masks, Collection):
         raise TypeError(f"masks must be a list with an entry for each sequence, got {type(masks).__name__}")
     if len(masks) != len(layout.q_lens):
@@ -96,7 +96,7 @@ def check_tensors(**tensors: Tensor) -> None:
 
 
 def check_inputs(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> None:
-    """That tensors which have passed `check_tensors` fit the layout and each other."""
+    """Raises unless tensors that have passed `check_tensors` fit the layout and each other."""
     for name, tensor, lengths in (("q", q, layout.q_lens), ("k", k, layout.k_lens), ("v", v, layout.k_lens)):
         if len(tensor) != sum(lengths):
             raise ValueError(f"{name} has {len(tensor)} tokens in dim 0, but its lengths sum to {sum(lengths)}")

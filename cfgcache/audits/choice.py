@@ -20,13 +20,16 @@ MAX_STRETCH = 1.5  # the ratio of computed steps over which an audit speaks for 
 class Choice:
     computed: int | None = None  # the fewest steps that reach the target; None if none are known to
     audit_at: int | None = None  # the steps to try, if an audit is due
-    images: int = 0  # that were measured, and lie behind this
+    images: int = 0  # how many measured images this choice rests on
     best: float | None = None  # the highest target that is known to be reached, with the most steps
     estimates: dict[str, float] = field(default_factory=dict)  # by output: the mean PSNR at `computed`, or at the most
 
 
 def choose(record: Record, call: Call, target: float, most: int, is_due: bool = False) -> Choice:
-    """Only counts of steps up to `most` are considered. With `is_due`, an audit does not wait for its turn."""
+    """Returns the steps that reach the target, and those to audit if an audit is due.
+
+    Only counts of steps up to `most` are considered. With `is_due`, an audit does not wait for its turn.
+    """
     most = min(most, math.ceil(MOST_USEFUL * call.steps), call.steps - 1)
     if most < MIN_COMPUTED_STEPS:
         return Choice()

@@ -43,12 +43,12 @@ class Forecast(NamedTuple):
 
     @property
     def reached(self) -> np.ndarray:
-        """The highest target that nine images in ten will reach."""
+        """Returns the highest target that nine images in ten will reach."""
         return self.mean - MARGIN * np.hypot(self.doubt, self.scatter) + SLACK
 
     @property
     def conceivable(self) -> np.ndarray:
-        """What `reached` could rise to, if further audits turn out well."""
+        """Returns what `reached` could rise to, if further audits turn out well."""
         return self.mean + self.doubt - MARGIN * self.scatter + SLACK
 
 

@@ -9,7 +9,7 @@ POSTPONEMENT = 20  # calls by which a failed audit puts off the next
 
 @dataclass(frozen=True)
 class Call:
-    """What may differ among the calls that share a record. It holds no prompt."""
+    """Describes what may differ among the calls that share a record. It holds no prompt."""
 
     steps: int
     size: int  # values in one sample's latents
@@ -41,7 +41,7 @@ class Audit:
 
     @property
     def worst(self) -> list[float]:
-        """Each image's PSNR, in its worst output."""
+        """Returns each image's PSNR, in its worst output."""
         return list(map(min, zip(*self.psnr.values(), strict=True)))
 
     def check(self) -> None:
@@ -57,7 +57,7 @@ class Audit:
 class Record:
     audits: tuple[Audit, ...] = ()  # oldest first
     calls_since_audit: int = 0  # below 0 while audits are put off
-    repeats: int = 0  # audits that were not added
+    repeats: int = 0  # audits that were not added, since they repeated an earlier one
 
     @property
     def images(self) -> int:
@@ -73,7 +73,10 @@ class Record:
         return replace(self, calls_since_audit=-POSTPONEMENT)
 
     def after_audit(self, audit: Audit) -> "Record":
-        """An audit that repeats another, as a script with a fixed seed does, tells nothing new and is not added."""
+        """Returns the record with this audit in it.
+
+        One that repeats another, as a script with a fixed seed does, tells nothing new and counts only once.
+        """
         kept = {name: tuple(round(psnr, 2) for psnr in each[:MAX_IMAGES]) for name, each in audit.psnr.items()}
         audit = replace(audit, psnr=kept)
         others = [each for each in self.audits if each != audit]

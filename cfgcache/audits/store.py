@@ -39,7 +39,7 @@ def folder() -> Path:
 
 
 class AuditStore:
-    """Threads may share it. A record that cannot be written to the disk stays in memory."""
+    """Reads and updates records, from any thread. A record that cannot be written to the disk stays in memory."""
 
     def __init__(self) -> None:
         self._unsaved: dict[Key, Record] = {}  # least recently changed first
@@ -48,7 +48,7 @@ class AuditStore:
     def has_any(self, setup: str, on_disk: bool) -> bool:
         if any(key.setup == setup for key in list(self._unsaved)):
             return True
-        with suppress(OSError, RuntimeError):  # the latter if there is no home folder
+        with suppress(OSError, RuntimeError):  # RuntimeError if there is no home folder
             return on_disk and any(folder().glob(f"{setup}-*.json"))
         return False
 
@@ -81,7 +81,7 @@ def _path(key: Key) -> Path:
 
 
 def _read(key: Key) -> Record:
-    """A file that is missing or damaged counts as empty."""
+    """Returns the record on the disk. A file that is missing or damaged counts as empty."""
     import msgspec
 
     try:

@@ -12,7 +12,7 @@ Entries = Mapping[int, Rows | None] | Iterable[Rows | None]
 
 
 def as_range(num_layers: int | range) -> range:
-    """The layers' numbers. A stage of a pipeline-parallel model gives its own range."""
+    """Returns the layers' numbers. A stage of a pipeline-parallel model gives its own range."""
     if not isinstance(num_layers, range):
         if num_layers < 0:
             raise ValueError(f"num_layers must be greater than or equal to zero, got {num_layers}")
@@ -28,7 +28,7 @@ def no_such_layer(layer: int, layers: range) -> IndexError:
 
 
 class Layers(dict[int, Any]):
-    """Tensors by layer number. A slice of a bigger tensor is copied on entry, so that the rest can be freed."""
+    """Holds tensors by layer number. A slice of a bigger tensor is copied on entry, so that the rest can be freed."""
 
     bits: int | None = None  # entries are quantised to this
 
@@ -47,7 +47,7 @@ class Layers(dict[int, Any]):
         super().__setitem__(layer, tensor)
 
     def __reduce__(self) -> Any:
-        """A dict's own would set the entries before `bits`."""
+        """Pickles through the constructor, since a dict's own way would set the entries before `bits`."""
         return type(self), (dict(self), self.bits)
 
     def encode(self, rows: Rows) -> Rows:
@@ -61,7 +61,7 @@ class Layers(dict[int, Any]):
 
 
 def read_foreign(obj: Any) -> tuple[Layers, Layers]:
-    """The keys and values of a Bagel-style or transformers cache."""
+    """Returns the keys and values of a Bagel-style or transformers cache."""
     if hasattr(obj, "key_cache") and hasattr(obj, "value_cache"):
         keys, values = (
             dict(entries) if isinstance(entries, Mapping) else dict(enumerate(entries))
@@ -91,7 +91,7 @@ def _read_transformers_layer(layer: Any, index: int) -> tuple[Tensor | None, Ten
 
 
 def _packed(tensor: Any) -> Any:
-    """[1, heads, tokens, head_dim] becomes a [tokens, heads, head_dim] copy, since its owner may write to it."""
+    """Turns [1, heads, tokens, head_dim] into [tokens, heads, head_dim]. It copies, since the owner may write to it."""
     if not isinstance(tensor, Tensor) or tensor.ndim != 4:
         return tensor
     if len(tensor) != 1:

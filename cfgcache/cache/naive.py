@@ -15,7 +15,7 @@ from .layers import Entries, Layers, as_range, no_such_layer, read_foreign
 
 
 class NaiveCache:
-    """Keys and values by layer, as [tokens, kv_heads, head_dim], compatible with Bagel's and vLLM-Omni's class.
+    """Holds keys and values by layer, as [tokens, kv_heads, head_dim], like Bagel's and vLLM-Omni's class.
 
     A merged cache lays its branches end to end, with no padding:
 
@@ -63,7 +63,7 @@ class NaiveCache:
 
     @property
     def seq_lens(self) -> int:
-        """The number of tokens in all branches together."""
+        """Returns the number of tokens in all branches together."""
         return next((len(keys) for keys in self._keys.values() if keys is not None), 0)
 
     @property
@@ -102,7 +102,7 @@ class NaiveCache:
         return cls._of(keys, values, lengths, next(iter(filled.values()), branches[leader]).kv_bits)
 
     def split(self) -> list["NaiveCache"]:
-        """One cache per branch."""
+        """Return one cache for each branch."""
         lengths, empty = self._checked_lengths("the cache"), dict.fromkeys(self._keys)
         branches = [self._of(empty, empty, None, self.kv_bits) for _ in lengths]
         for layer in self._keys if self.seq_lens else ():
@@ -116,14 +116,14 @@ class NaiveCache:
 
     @staticmethod
     def split_with_zeros(tensor: Tensor, lengths: Sequence[int]) -> list[Tensor | None]:
-        """Views of `tensor` along dim 0, with None for each length of 0."""
+        """Return views of `tensor` along dim 0, with None for each length of 0."""
         sizes = as_lengths(lengths, "lengths")
         if sum(sizes) != len(tensor):
             raise ValueError(f"the lengths sum to {sum(sizes)}, but dim 0 of the tensor is {len(tensor)}")
         return [part if len(part) else None for part in tensor.split_with_sizes(sizes)]
 
     def to(self, *args: Any, **kwargs: Any) -> "NaiveCache":
-        """A new cache with `Tensor.to` applied to every entry. `kv_bits=` changes how they are stored.
+        """Return a new cache with `Tensor.to` applied to every entry. `kv_bits=` changes how they are stored.
 
         A device hook, which moves all of a module's arguments, gets this cache itself. The module then fills the
         caller's cache, and each layer stays on the device that made it.
@@ -138,7 +138,7 @@ class NaiveCache:
         return self._of(keys, values, self.key_values_lens, bits)
 
     def read(self, layer: int) -> tuple[Tensor, Tensor] | None:
-        """A layer's keys and values, or None while it is empty."""
+        """Return a layer's keys and values, or None while it is empty."""
         held = self.stored(layer)
         return held and (dense(held[0]), dense(held[1]))
 
@@ -227,7 +227,10 @@ class NaiveCache:
 
 
 def _is_called_by_a_device_hook() -> bool:
-    """accelerate's `send_to_device` calls `to` on whatever has one, and offers an argument no other way out."""
+    """Returns whether an offloading hook called `to`.
+
+    accelerate's `send_to_device` calls it on whatever has one, and an argument has no other way to opt out.
+    """
     frame: Any = sys._getframe(2)
     while frame.f_back and frame.f_globals.get("__name__") == "accelerate.utils.operations":
         frame = frame.f_back

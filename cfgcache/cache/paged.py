@@ -12,7 +12,7 @@ from .slots import CacheFullError, SlotCache
 
 
 class PagedCache(SlotCache):
-    """Any number of sequences in `num_pages` pages. A copy shares its source's pages until one of them writes.
+    """Holds any number of sequences in `num_pages` pages. A copy shares its source's pages until it writes.
 
         block_tables = {0: [0, 1], 1: [0, 2]}        s s s s | a a . . | b . . .
 
@@ -49,13 +49,13 @@ class PagedCache(SlotCache):
         dtype: torch.dtype,
         kv_bits: int | None = None,
     ) -> int:
-        """The `nbytes` of a cache made with these arguments."""
+        """Return the `nbytes` of a cache made with these arguments."""
         slots = as_count(num_pages, "num_pages") * as_count(page_size, "page_size", 1)
         return slots * cls.bytes_per_token(num_layers, kv_heads, head_dim, dtype, kv_bits)
 
     @property
     def block_tables(self) -> dict[int, list[int]]:
-        """Each allocated sequence's pages, in order."""
+        """Return each allocated sequence's pages, in order."""
         return {sequence: list(self._tables[sequence]) for sequence in self._lengths}
 
     @property
@@ -80,7 +80,7 @@ class PagedCache(SlotCache):
         self._tables[sequence] = []
 
     def _reserve(self, lengths: Mapping[int, int]) -> None:
-        # A writer leaves a half-filled page that others hold. The last one to hold it stays.
+        # A sequence that writes to a shared, half-filled page gets a copy of it. The page's last holder keeps it.
         leavers, left = [], Counter[int]()
         for sequence, length in lengths.items():
             if length > self._lengths[sequence] and self._lengths[sequence] % self.page_size:

@@ -13,7 +13,7 @@ from .layers import as_range, no_such_layer
 
 
 class Pool:
-    """Per layer, [slots, kv_heads, head_dim] keys and values, or their words. Unwritten slots hold zeros."""
+    """Holds each layer's [slots, kv_heads, head_dim] keys and values, or their words. Unwritten slots hold zeros."""
 
     def __init__(
         self,
@@ -59,12 +59,12 @@ class Pool:
         if fresh:
             self.layers[index] = held
             if self.bits and self.dtype is None:
-                self.dtype = k.dtype  # which the words do not tell
+                self.dtype = k.dtype  # quantised words do not record it
         for tensor, new in zip(held, (k, v), strict=True):
             tensor[rows] = quantise(new, self.bits).words if self.bits else new.detach().to(tensor.dtype)
 
     def copy(self, sources: Tensor, targets: Tensor) -> None:
-        """In every layer. All the sources are read before any target is written."""
+        """Copies slots in every layer. All the sources are read before any target is written."""
         rows_on = functools.cache(lambda device: (upload(sources, device), upload(targets, device)))
         for tensor in self._tensors() if len(sources) else ():
             here, there = rows_on(tensor.device)
@@ -75,7 +75,7 @@ class Pool:
             tensor[start:stop].zero_()
 
     def resize(self, slots: int, sources: Tensor, targets: Tensor) -> None:
-        """Move to new tensors. If memory runs out, nothing has changed."""
+        """Moves the rows at `sources` to `targets` in new tensors. If memory runs out, nothing has changed."""
         layers = [old and self._allocate(old[0].dtype, old[0].device, slots) for old in self.layers]
         for target, source in zip(chain(*filter(None, layers)), self._tensors(), strict=True):
             target[targets.to(target.device)] = source[sources.to(source.device)]

@@ -11,7 +11,7 @@ Salt = str | None  # a call shares entries only with those that have the same on
 
 
 class PromptCache:
-    """Least recently used first out. Threads share it, and nobody writes to an entry.
+    """Drops the least recently used entry first. Threads share it, and nobody writes to an entry.
 
     One that `is_for_fixed_models` serves a tool, which knows that no weight changes. It keeps only encodings.
     """
@@ -25,7 +25,7 @@ class PromptCache:
 
     @classmethod
     def of_size(cls, size: Any) -> "PromptCache | None":
-        """From `enable`'s keyword."""
+        """Returns the cache that `enable`'s keyword asks for, or None."""
         if size is None or isinstance(size, cls):
             return size
         if isinstance(size, str):
@@ -38,7 +38,7 @@ class PromptCache:
         return cls(capacity) if (capacity := as_count(size, "prompt_cache")) else None
 
     def nbytes(self, salt: Salt) -> int:
-        """The total would tell one user how long the others' prompts are."""
+        """Returns the bytes held under one salt. The total would tell one user how long the others' prompts are."""
         from cachetools import Cache
 
         with self._lock:  # `Cache` reads an entry without counting that as a use
@@ -58,6 +58,6 @@ class PromptCache:
             self._entries.clear()
 
     def close(self) -> None:
-        """Empty it for good, even if calls are still under way."""
+        """Empties it for good, even if calls are still under way."""
         self.capacity = 0
         self.clear()

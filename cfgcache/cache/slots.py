@@ -21,7 +21,7 @@ class CacheFullError(RuntimeError):
 
 
 class SlotCache(ABC):
-    """Keys and values of sequences that grow, in memory that is set aside once.
+    """Holds the keys and values of sequences that grow, in memory that is set aside once.
 
     prompt, negative = cache.allocate(), cache.allocate()
     step = cache.extend({prompt: 30, negative: 5})    # once for each forward
@@ -44,7 +44,7 @@ class SlotCache(ABC):
 
     @property
     def lengths(self) -> dict[int, int]:
-        """The tokens in each allocated sequence."""
+        """Return the number of tokens in each allocated sequence."""
         return dict(self._lengths)
 
     @property
@@ -61,7 +61,7 @@ class SlotCache(ABC):
     @property
     @abstractmethod
     def usage(self) -> float:
-        """The share of the memory that is taken."""
+        """Return the share of the memory that is taken."""
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(lengths={self._lengths}, usage={self.usage:.2f})"
@@ -110,7 +110,7 @@ class SlotCache(ABC):
         self._update({target: self._lengths[source] for target, source in moves.items()})
 
     def read(self, layer: int, sequence: int) -> tuple[Tensor, Tensor] | None:
-        """A copy of one sequence's keys and values, as [tokens, kv_heads, head_dim]; None if it has none."""
+        """Return a copy of one sequence's keys and values, as [tokens, kv_heads, head_dim], or None if it has none."""
         length, held = self._length(sequence), self.pool.stored(layer)
         if held is None or not length:
             return None

@@ -46,7 +46,7 @@ class StaticCache(SlotCache):
         dtype: torch.dtype,
         kv_bits: int | None = None,
     ) -> int:
-        """The `nbytes` of a cache made with these arguments."""
+        """Return the `nbytes` of a cache made with these arguments."""
         slots = sum(as_lengths(capacities, "capacities"))
         return slots * cls.bytes_per_token(num_layers, kv_heads, head_dim, dtype, kv_bits)
 
@@ -55,7 +55,7 @@ class StaticCache(SlotCache):
         return sum(self._lengths.values()) / max(1, self.pool.slots)
 
     def decode(self) -> FixedStep:
-        """`extend` every sequence by one token, for a compiled forward: no shape in the step depends on a length."""
+        """Extend every sequence by one token, for a compiled forward: no shape in the step depends on a length."""
         if len(self._lengths) != len(self.capacities):
             raise ValueError(f"decode needs all {len(self.capacities)} sequences allocated, got {len(self._lengths)}")
         held = self.pool.layers

@@ -16,7 +16,10 @@ from .pool import Pool
 
 
 class BaseStep(ABC):
-    """The tokens lie end to end, in the order of the sequences given to `extend`. Good until the cache next changes."""
+    """Writes and attends one forward's new tokens.
+
+    They lie end to end, in the order of the sequences given to `extend`. A step is valid until the cache next changes.
+    """
 
     tally: dict[str, int] | None = None
 
@@ -25,7 +28,7 @@ class BaseStep(ABC):
 
     @abstractmethod
     def rows(self, device: torch.device) -> Tensor:
-        """The new tokens' slots."""
+        """Return the new tokens' slots."""
 
     @abstractmethod
     def layout(self, device: torch.device, window: int | None) -> Layout | FixedLayout: ...
@@ -49,7 +52,7 @@ class BaseStep(ABC):
         scale: float | None = None,
         backend: str = "auto",
     ) -> Tensor:
-        """`write`, then causal attention over each sequence so far. The keywords are `varlen_attention`'s."""
+        """Write `k` and `v`, then attend causally over each sequence so far. The keywords are `varlen_attention`'s."""
         check_keywords(True, window, scale, backend)
         check_tensors(q=q, k=k)
         kv_heads, head_dim = self.pool.shape
@@ -71,7 +74,7 @@ class Step(BaseStep):
 
     @property
     def positions(self) -> Tensor:
-        """Each new token's place in its sequence, on the host."""
+        """Return each new token's place in its sequence, on the host."""
         return Placement(self._before).rows(self.counts)
 
     def rows(self, device: torch.device) -> Tensor:
@@ -92,7 +95,7 @@ class Step(BaseStep):
 
 
 class FixedStep(BaseStep):
-    """One token for each sequence of a static cache, with every length in a tensor, so that it compiles once."""
+    """Adds one token to each sequence of a static cache. Every length is in a tensor, so that it compiles once."""
 
     def __init__(self, pool: Pool, capacities: Sequence[int], slots: Tensor, spans: Tensor) -> None:
         super().__init__(pool)

@@ -12,7 +12,7 @@ from .cases import Inputs
 
 
 def in_float64(inputs: Inputs) -> Tensor:
-    """On the host, one sequence at a time."""
+    """Returns the attention computed in float64 on the host, one sequence at a time."""
     case, outputs, start = inputs.case, [], 0
     sequences = zip(inputs.q.split_with_sizes(case.q_lens), inputs.keys, inputs.values, strict=True)
     for index, tensors in enumerate(sequences):
@@ -32,7 +32,10 @@ def in_float64(inputs: Inputs) -> Tensor:
 
 
 def padded_sdpa(inputs: Inputs) -> tuple[Callable[[], Tensor], Callable[[Tensor], Tensor]]:
-    """A call on an already padded batch, in which each query sees all its keys; and what packs the output again."""
+    """Returns an SDPA call on an already padded batch, and a function that packs its output again.
+
+    Each query sees all its sequence's keys.
+    """
     case, device = inputs.case, inputs.q.device
     sequences = list(inputs.q.split_with_sizes(case.q_lens)), inputs.keys, inputs.values
     q, k, v = (pad_sequence(tensors, batch_first=True).transpose(1, 2) for tensors in sequences)

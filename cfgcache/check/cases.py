@@ -60,7 +60,7 @@ WORKLOADS = {
 
 
 class Inputs:
-    """The arguments of `attend`, and beside them each sequence's keys and values as plain tensors."""
+    """Holds the arguments of `attend`, and beside them each sequence's keys and values as plain tensors."""
 
     def __init__(self, case: Case, device: torch.device, dtype: torch.dtype) -> None:
         generator = torch.Generator(device).manual_seed(0)
@@ -100,7 +100,7 @@ class Inputs:
 
 
 def _cache(case: Case, lengths: tuple[int, ...], k: Tensor, v: Tensor) -> tuple[Any, Any, Any]:
-    """A store that holds these keys and values, where it has them, and what it gives back for them."""
+    """Returns a store that holds these keys and values, their placement in it, and what it gives back for them."""
     if case.page_size is None:
         naive = NaiveCache(1, kv_bits=case.kv_bits)
         naive.append(0, k, v)

@@ -38,7 +38,9 @@ def run(options: argparse.Namespace) -> None:
             print(f"{backend} is not available: {reason}")
     backends = [backend for backend in ("sdpa", "fused", "triton", "auto") if not absent.get(backend)]
     has_bfloat16 = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
-    dtypes = [torch.bfloat16] * has_bfloat16 + [torch.float16, torch.float32]
+    dtypes = [torch.float16, torch.float32]
+    if has_bfloat16:
+        dtypes.insert(0, torch.bfloat16)
 
     faults: list[str] = []
     try:
@@ -68,7 +70,8 @@ def _check(backends: list[str], device: torch.device, dtypes: list[torch.dtype],
 
 def _time(backends: list[str], device: torch.device, dtype: torch.dtype, faults: list[str]) -> None:
     shrink = CPU_SHRINK if device.type == "cpu" else 1
-    print(f"\nOne layer's attention in {dtype}" + f", with 1/{shrink} of the tokens" * (shrink > 1))
+    share = f", with 1/{shrink} of the tokens" if shrink > 1 else ""
+    print(f"\nOne layer's attention in {dtype}{share}")
     for name, case in WORKLOADS.items():
         try:
             _time_workload(name, Inputs(case.shrunk(shrink), device, dtype), backends, faults)
@@ -79,7 +82,7 @@ def _time(backends: list[str], device: torch.device, dtype: torch.dtype, faults:
 def _time_workload(name: str, inputs: Inputs, backends: list[str], faults: list[str]) -> None:
     baseline, unpad = padded_sdpa(inputs)
     calls = _calls(backends, inputs)
-    # Both sides round here. This is the warm-up too.
+    # The baseline has rounding errors too, so the tolerance doubles. These calls also warm up.
     errors = _errors(name, calls, unpad(baseline()).float(), 2 * TOLERANCE[inputs.q.dtype], faults)
     right = {backend: call for backend, call in calls.items() if errors[backend] not in ("WRONG", "FAILED")}
     seconds = _seconds({BASELINE: baseline} | right, inputs.q.device)
@@ -94,7 +97,7 @@ def _time_workload(name: str, inputs: Inputs, backends: list[str], faults: list[
 
 def _calls(backends: list[str], inputs: Inputs) -> dict[str, Callable[[], Tensor]]:
     call = partial(attend, inputs.q, inputs.source, inputs.layout, key_bias=inputs.key_bias, masks=inputs.masks)
-    # Past its own comparison with sdpa, which would raise before the error could be measured.
+    # Triton is called directly, since `attend` would raise on a wrong result before its error could be measured.
     bare = partial(triton.attend, inputs.q, inputs.source, inputs.layout, None, inputs.key_bias)
     return {
         backend: bare if backend == "triton" else partial(call, backend=backend)
@@ -106,7 +109,7 @@ def _calls(backends: list[str], inputs: Inputs) -> dict[str, Callable[[], Tensor
 def _errors(
     label: str, calls: dict[str, Callable[[], Tensor]], expected: Tensor, tolerance: float, faults: list[str]
 ) -> dict[str, str]:
-    """A cell for each call. What is wrong goes into `faults`."""
+    """Returns a table cell with each call's error, and adds what is wrong to `faults`."""
     cells, sizes = {}, expected.abs().amax(-1, keepdim=True).clamp(min=1e-4)
     for backend, call in calls.items():
         try:
@@ -128,7 +131,7 @@ def _root(error: BaseException) -> BaseException:
 
 
 def _seconds(calls: dict[str, Callable[[], Tensor]], device: torch.device) -> dict[str, float]:
-    """The median over rounds in which the calls take turns."""
+    """Returns each call's median time, over rounds in which the calls take turns."""
 
     def timed(call: Callable[[], Tensor], repeats: int) -> float:
         _wait(device)
@@ -149,7 +152,7 @@ def _wait(device: torch.device) -> None:
 
 
 def _work(case: Case, itemsize: int) -> tuple[int, int]:
-    """The FLOPs and the bytes of keys and values, without padding."""
+    """Returns the FLOPs and the bytes of keys and values, without padding."""
     pairs = sum(q_len * k_len for q_len, k_len in zip(case.q_lens, case.key_counts, strict=True))
     return 4 * pairs * case.heads * case.head_dim, 2 * sum(case.key_counts) * case.kv_heads * case.head_dim * itemsize
 

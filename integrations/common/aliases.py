@@ -20,7 +20,7 @@ POINTER_PACKAGES = {"ctypes", "_ctypes", "cffi", "cupy"}
 
 
 def memory_of(tensor: Tensor) -> list[int]:
-    """The addresses of the storages behind a tensor."""
+    """Returns the addresses of the storages behind a tensor."""
     if inner := modules.inner_tensors(tensor):
         return [address for part in inner for address in memory_of(part)]
     has_storage = tensor.layout == torch.strided and not tensor.is_meta
@@ -28,10 +28,11 @@ def memory_of(tensor: Tensor) -> list[int]:
 
 
 def may_bypass_torch(callers: Iterable[Any], weights: list[Tensor], tables: Iterable[dict[Any, Any]]) -> bool:
-    """Whether a weight has been handed to numpy, or the callers hold an array of one, a pointer, or such a table."""
+    """Returns whether a weight was handed to numpy, or the callers hold an array of one, a pointer or a table."""
     parts = {id(part): part for weight in weights for part in modules.inner_tensors(weight) or [weight]}
     on_host = [part.untyped_storage() for part in parts.values() if part.is_cpu and part.layout == torch.strided]
-    shared = [storage for storage in on_host if not storage.resizable()]  # as is all memory that numpy has seen
+    # Handing memory to numpy makes its storage unresizable.
+    shared = [storage for storage in on_host if not storage.resizable()]
     own_users = Counter(storage.data_ptr() for storage in shared)
     if any(modules.tensors_on(storage) > own_users[storage.data_ptr()] for storage in shared):
         return True
@@ -47,7 +48,10 @@ def may_bypass_torch(callers: Iterable[Any], weights: list[Tensor], tables: Iter
 
 
 def _reachable(roots: Iterable[Any]) -> Iterator[Any]:
-    """Breadth first, through closures, the globals that a function names, containers and the user's own objects."""
+    """Yields what the roots hold, breadth first.
+
+    It follows closures, the globals that a function names, containers and the user's own objects.
+    """
     found = {id(root): root for root in roots}
     pending = list(found.values())
     for held in pending:

@@ -36,7 +36,7 @@ class State(NamedTuple):
 def read_state(
     parts: Iterable[nn.Module], model: nn.Module, glance: bool = False, hooked: Parts | None = None
 ) -> State:
-    """Of the code, settings and weights of some parts of a model, and of autocast.
+    """Returns a digest of the code, settings and weights of some parts of a model, and of autocast.
 
     A `glance` reads a few values of each weight, and the adapters' switches. It sees a LoRA or a scaled weight at a
     cost that does not grow with the model's width, and may miss a write through `.data` to a few values.
@@ -64,7 +64,10 @@ def autocasts() -> list[torch.dtype | bool]:
 
 
 class States:
-    """One call's readings. Each holds until `forget`, which is for when the user's code has run."""
+    """Remembers the states that one call has read.
+
+    Each holds until `forget`, which is for when the user's code has run.
+    """
 
     def __init__(self) -> None:
         self._known: dict[tuple[Parts, bool], State] = {}
@@ -105,7 +108,12 @@ class _Reader:
         for key, value in (*modules.settings(module), *offload.weights(module)):
             if _is_scratch(kind.__name__, key):
                 continue
-            if type(value) in (int, bool, str, type(None)):  # most are, and this runs in each step beside a callback
+            if type(value) in (
+                int,
+                bool,
+                str,
+                type(None),
+            ):  # most settings are this simple, and this loop runs in each step beside a callback
                 described.append((key, value))
             elif callable(value) and callable(getattr(kind, key, None)):  # offloading's methods, and our own patches
                 self._describe(None if key in ("forward", "extra_repr") else value, 0)
@@ -159,7 +167,7 @@ class _Reader:
             weight = weight.detach().as_subclass(Tensor)
         if not weight.is_meta and (size := weight.numel()):
             count = min(size, SAMPLES)
-            stride = (size - 1) // max(count - 1, 1)  # from corner to corner
+            stride = (size - 1) // max(count - 1, 1)  # the samples reach from the first value to the last
             self.weights.append(weight.as_strided((count,), (stride,)) if self._is_sampling else weight)
         return described
 

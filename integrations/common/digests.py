@@ -22,7 +22,7 @@ THREADED_BYTES = 2**28
 
 
 def digest(*values: Any) -> bytes:
-    """Of every bit, so that one user of a shared cache cannot make an input pass for another's."""
+    """Returns a SHA-256 of every bit, so that one user of a shared cache cannot make an input pass for another's."""
     hasher, pending = hashlib.sha256(), list(values)
     for value in pending:
         if isinstance(value, Tensor) and not value.is_meta:
@@ -39,7 +39,7 @@ def digest(*values: Any) -> bytes:
 
 
 def checksum(weights: Sequence[Tensor]) -> bytes:
-    """Of every bit and its place. Each weight is read where it lies."""
+    """Returns a checksum of every bit of the weights and its place. Each weight is read on its own device."""
     on_host = [weight for weight in weights if weight.is_cpu]
     if sum(weight.nbytes for weight in on_host) < THREADED_BYTES:
         hashes = list(map(_hash, on_host))
@@ -50,7 +50,10 @@ def checksum(weights: Sequence[Tensor]) -> bytes:
 
 
 def keyed_sums(weight: Tensor) -> list[Tensor]:
-    """Each row's 32-bit words times random 64-bit keys. Two rows that differ have one sum with a chance of 2**-32."""
+    """Returns, for each row, the sum of its 32-bit words times random 64-bit keys.
+
+    Two rows that differ have the same sum with a chance of 2**-32.
+    """
     flat = _bytes(weight)
     words = flat if len(flat) % 4 else (flat.clone() if flat.storage_offset() % 4 else flat).view(torch.int32)
     keys, rest = _keys(words.device), len(words) % ROW
@@ -59,7 +62,7 @@ def keyed_sums(weight: Tensor) -> list[Tensor]:
 
 
 def gathered(vectors: Sequence[Tensor]) -> list[Tensor]:
-    """On the host, after one wait for each device and dtype."""
+    """Returns the vectors joined and on the host, after one wait for each device and dtype."""
     groups = defaultdict(list)
     for vector in vectors:
         groups[vector.device, vector.dtype].append(vector)

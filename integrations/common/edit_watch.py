@@ -39,7 +39,10 @@ BLOCKING_TYPES = type(threading.Lock()), queue.SimpleQueue
 
 class EditWatch:
     def __init__(self, watched: list[nn.Module], callers: Iterable[Any], also: Callable[[], Any]) -> None:
-        """`callers` are the callbacks, and whatever they are given. `also` reads further state that must not change."""
+        """Prepares to watch these modules.
+
+        `callers` are the callbacks, and whatever they are given. `also` reads further state that must not change.
+        """
         self._modules, self._also = watched, also
         self._tables = list(map(dict.values, modules.tables(watched)))
         self._settings: list[Collection[Any]] = [vars(kind).values() for kind in set(map(type, watched))]
@@ -72,7 +75,7 @@ class EditWatch:
         return [*_flat(self._tables), *map(type, self._modules)]
 
     def _weights(self) -> list[Tensor]:
-        """As they are now, since offloading replaces them in every pass."""
+        """Returns the weights as they are now, since offloading replaces them in every pass."""
         held = _flat([*self._tables, *self._settings])
         return [value for value in held if isinstance(value, Tensor)]
 
@@ -86,7 +89,7 @@ class _Witness(TorchFunctionMode):
         self.tables: list[Any] | None = None  # as they were before any code that could write to them
         self._read_tables = read_tables
         self._weight_memory = functools.cache(lambda: set(chain.from_iterable(map(aliases.memory_of, weights()))))
-        self._harmless = set(map(id, tensors(given)))  # and the tensors that are made from those
+        self._harmless = set(map(id, tensors(given)))  # tensors that are made from these join them
         self._hook = self._on_event
 
     def start(self) -> None:
@@ -135,7 +138,7 @@ class _Witness(TorchFunctionMode):
 
 @functools.lru_cache(maxsize=8192)
 def _judge(code: CodeType, module_name: str) -> tuple[bool, bool]:
-    """Whether this code waits for another thread or runs a graph, and whether it may write to a module's tables."""
+    """Returns whether this code waits for another thread or runs a graph, and whether it may edit a module."""
     package = module_name.partition(".")[0]
     waits = package in THREADING_PACKAGES and code.co_name in WAITS
     if waits or modules.enters_compiled_code(module_name, code.co_name):
@@ -146,7 +149,7 @@ def _judge(code: CodeType, module_name: str) -> tuple[bool, bool]:
 
 
 def _other_threads() -> list[tuple[FrameType, int]]:
-    """Returns where each of them stands. One that has moved may have made an edit."""
+    """Returns where each other thread stands. One that has moved may have made an edit."""
     own = threading.get_ident()
     return [(frame, frame.f_lasti) for thread, frame in sys._current_frames().items() if thread != own]
 
@@ -162,7 +165,7 @@ def _reads_metadata(function: Any) -> bool:
 
 
 def _setting_objects(watched: list[nn.Module]) -> Iterator[Any]:
-    """Processors, a LoRA's scales, offloaded weights' stores, and all that those hold."""
+    """Yields processors, a LoRA's scales, offloaded weights' stores, and all that those hold."""
     values = [value for module in watched for _, value in modules.settings(module)]
     values += offload.stores_in_memory(watched)
     seen = set()
@@ -175,7 +178,7 @@ def _setting_objects(watched: list[nn.Module]) -> Iterator[Any]:
 
 
 def _contents(value: Any) -> Collection[Any] | None:
-    """A live view of what an object holds."""
+    """Returns a live view of what an object holds, or None if it holds nothing that can be listed."""
     if isinstance(value, (list, tuple, set)):
         return value
     table = value if isinstance(value, dict) else getattr(value, "__dict__", None)

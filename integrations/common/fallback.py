@@ -10,11 +10,11 @@ from cfgcache.report import FallbackError, first_line
 
 
 class Unsupported(Exception):
-    """Something that cfgcache does not understand. The text is the reason given to the user."""
+    """Says that cfgcache does not understand something. The text is the reason given to the user."""
 
 
 def attempt(fast_path: Callable[[], Any], out_of_memory: str | None) -> tuple[Any, str | None]:
-    """Its result, or the reason to fall back. Without a reason for `out_of_memory`, that error is raised.
+    """Returns the fast path's result, or the reason to fall back. With no reason for `out_of_memory`, that raises.
 
     The error does not leave this frame, so the failed pass's activations are gone when the caller runs stock.
     """
@@ -29,7 +29,7 @@ def attempt(fast_path: Callable[[], Any], out_of_memory: str | None) -> tuple[An
 
 
 def retrying(compute: Callable[[], Any], free: Callable[[], bool]) -> Any:
-    """If memory runs out and `free` finds some, `compute` runs once more."""
+    """Returns `compute()`, which runs once more if memory runs out and `free` finds some."""
     try:
         return compute()
     except (RuntimeError, MemoryError) as error:
@@ -40,7 +40,10 @@ def retrying(compute: Callable[[], Any], free: Callable[[], bool]) -> Any:
 
 @contextmanager
 def as_unsupported(reason: str) -> Iterator[None]:
-    """For code that rests on a library's names and shapes, which any release may change."""
+    """Turns errors into `Unsupported`, for code that rests on a library's names and shapes.
+
+    Any release may change those.
+    """
     try:
         yield
     except (AttributeError, AssertionError, ImportError, LookupError, RuntimeError, TypeError, ValueError) as error:

@@ -35,7 +35,8 @@ _ADAPTER_SWITCHES = "_active_adapter", "_disable_adapters"
 _SETTINGS = {*_ADAPTER_SWITCHES, "_internal_dict", "_chunk_size"}
 _BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
 _TABLES = "_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"
-TABLE_NAMES = {*_TABLES, "__dict__", "vars", "__setattr__", "__delattr__"}  # code that writes to one names one of these
+# Code that writes to one of those tables has one of these names in it.
+TABLE_NAMES = {*_TABLES, "__dict__", "vars", "__setattr__", "__delattr__"}
 CALL_METHODS = {"forward", "__call__", "_call_impl", "_conv_forward"}
 _children = attrgetter("_modules")
 LEFT_BY_CACHE_DIT = (
@@ -49,13 +50,13 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def unwrapped(module: nn.Module) -> Any:
-    """The model inside what `torch.compile` or peft made of it."""
+    """Returns the model inside what `torch.compile` or peft made of it."""
     inner: Any = module._modules.get("_orig_mod", module)
     return inner.get_base_model() if hasattr(type(inner), "get_base_model") else inner
 
 
 def _own_forward(module: nn.Module) -> tuple[Any, bool]:
-    """An instance's `forward` without what hooks and `torch.compile` put around it, and whether it is compiled."""
+    """Returns an instance's `forward` without the wrappers of hooks and `torch.compile`, and whether it is compiled."""
     forward, compiled = unpatched(vars(module).get("forward")), False
     while True:
         if isinstance(forward, functools.partial) and forward.func.__module__ in _HOOK_MODULES:
@@ -71,22 +72,22 @@ def _is_dynamos(function: Any) -> bool:
 
 
 def holds(module: nn.Module, name: str) -> bool:
-    """`hasattr`, which is slow on a module that lacks the name."""
+    """Returns whether the module has this attribute or child. `hasattr` is slow on a module that lacks it."""
     return name in module.__dict__ or name in module._modules
 
 
 def child(module: nn.Module, name: str) -> nn.Module | None:
-    """`getattr` would run the module's own code, which may not be ready for that."""
+    """Returns the named child, or None. `getattr` would run the module's own code, which may not be ready for that."""
     return module._modules.get(name)
 
 
 def entry_point(module: nn.Module) -> str:
-    """The attribute to wrap, so that the wrapper runs outside any compiled code."""
+    """Returns the attribute to wrap, so that the wrapper runs outside any compiled code."""
     return "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
 
 
 def call_point(module: nn.Module) -> str:
-    """The same, and outside its hooks too."""
+    """Returns the attribute to wrap, so that the wrapper runs outside any compiled code and the module's hooks."""
     return "_call_impl" if module._compiled_call_impl is None else "_compiled_call_impl"
 
 
@@ -95,7 +96,7 @@ def diffusers_hooks(module: nn.Module) -> dict[str, Any]:
 
 
 def walk(roots: Iterable[nn.Module], without: Callable[[str, Any], bool] | None = None) -> list[nn.Module]:
-    """Each module once, breadth first. torch's own iterators are too slow to run in every call."""
+    """Returns each module once, breadth first. torch's own iterators are too slow to run in every call."""
     found = level = dict.fromkeys(roots)
     while level:
         children: Iterable[Any] = chain.from_iterable(map(dict.values, map(_children, level)))
@@ -114,13 +115,16 @@ def child_names(module: nn.Module) -> tuple[str, ...]:
 
 
 def tree_of(found: list[nn.Module]) -> Hashable:
-    """Equal for two walks over the same names and classes."""
+    """Returns a key that is equal for two walks over the same names and classes."""
     children = list(map(_children, found))
     return *map(type, found), *map(len, children), *chain.from_iterable(children)
 
 
 def customised(modules: Iterable[nn.Module]) -> list[nn.Module]:
-    """The modules whose call is more than their class's `forward`. It can run at every pass, so it is kept tight."""
+    """Returns the modules whose call is more than their class's `forward`.
+
+    This can run at every pass, so it must be fast.
+    """
     return [
         module
         for module in modules
@@ -132,7 +136,7 @@ def customised(modules: Iterable[nn.Module]) -> list[nn.Module]:
 
 
 def has_users_hook(module: nn.Module | None) -> bool:
-    """For None, among those that torch runs on every module."""
+    """Returns whether the module has a user's forward hook. For None, it looks at torch's global hooks."""
     if module is None:
         hooks = tuple(hook for table in global_hooks() for hook in table.values())
     else:
@@ -141,7 +145,7 @@ def has_users_hook(module: nn.Module | None) -> bool:
 
 
 def switches(module: nn.Module) -> list[tuple[str, Any]]:
-    """What a callback sets to change a LoRA's or an IP-Adapter's strength."""
+    """Returns what a callback sets to change a LoRA's or an IP-Adapter's strength."""
     state = vars(module)
     if "_active_adapter" in state:
         return [(name, state.get(name)) for name in ("scaling", "merged_adapters", *_ADAPTER_SWITCHES)]
@@ -149,7 +153,7 @@ def switches(module: nn.Module) -> list[tuple[str, Any]]:
 
 
 def settings(module: nn.Module) -> list[tuple[str, Any]]:
-    """A module's own attributes, other than its weights, its children and the libraries' bookkeeping."""
+    """Returns a module's own attributes, other than its weights, its children and the libraries' bookkeeping."""
     return [
         (name, value)
         for name, value in vars(module).copy().items()  # another thread may be patching it
@@ -165,7 +169,7 @@ def own_weights(module: nn.Module, buffers: bool = True) -> list[tuple[str, Tens
 
 
 def inner_tensors(weight: Tensor) -> list[Tensor]:
-    """What a quantised or sharded tensor wraps."""
+    """Returns the tensors that a quantised or sharded tensor wraps."""
     flatten = getattr(weight, "__tensor_flatten__", None)
     parts = [getattr(weight, name) for name in flatten()[0]] if flatten else []
     return [part for part in parts if isinstance(part, Tensor)]  # a DTensor lists its mesh too
@@ -177,7 +181,10 @@ def accelerate_hooks(module: nn.Module) -> list[Any]:
 
 
 def foreign_forward(module: nn.Module, tolerated: Collection[str] = ()) -> str | None:
-    """What has taken over this instance's `forward`, other than offloading, casting, compiling and those hooks."""
+    """Returns what has taken over this instance's `forward`, or None.
+
+    Offloading, casting, compiling and the `tolerated` hooks do not count.
+    """
     if "_orig_mod" in module._modules:
         return "is wrapped by torch.compile"
     for name, hook in diffusers_hooks(module).items():
@@ -196,12 +203,12 @@ def foreign_forward(module: nn.Module, tolerated: Collection[str] = ()) -> str |
 
 
 def edit_count(tensor: Tensor) -> int:
-    """How often the tensor was written in place. Tensors made in inference mode keep no count."""
+    """Returns how often the tensor was written in place. Tensors made in inference mode keep no count."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def tables(found: list[nn.Module]) -> list[dict[Any, Any]]:
-    """The dicts that hold these modules' attributes, children, weights and hooks."""
+    """Returns the dicts that hold these modules' attributes, children, weights and hooks."""
     states = list(map(vars, found))
     return [*states, *(state[name] for state in states for name in _TABLES)]
 
@@ -211,7 +218,7 @@ def global_hooks() -> list[dict[Any, Any]]:
 
 
 def tensors_on(storage: torch.UntypedStorage) -> int:
-    """How many tensors, views included, use this memory."""
+    """Returns how many tensors, views included, use this memory."""
     return torch._C._storage_Use_Count(storage._cdata) - 1  # the argument is a user too
 
 
@@ -232,7 +239,7 @@ def is_library_name(module_name: str, *libraries: str) -> bool:
 
 
 def is_patched(kind: type, name: str, *libraries: str) -> bool:
-    """Whether other code has replaced or wrapped this method on the library's class."""
+    """Returns whether other code has replaced or wrapped this method on the library's class."""
     method = getattr(kind, name, None)
     while method is not None and is_library_code(method := unpatched(method), *libraries):
         method = getattr(method, "__wrapped__", None)
@@ -240,8 +247,13 @@ def is_patched(kind: type, name: str, *libraries: str) -> bool:
 
 
 def has_patched_method(kind: type, library: str) -> bool:
-    """Whether other code has replaced any method on the library's classes that this one is made of."""
-    homes = library, "torch", "contextlib", "huggingface_hub"  # the others lend decorators
+    """Returns whether other code has replaced any method on the library's classes that this one is made of."""
+    homes = (
+        library,
+        "torch",
+        "contextlib",
+        "huggingface_hub",
+    )  # diffusers' own methods are wrapped by the others' decorators
     tables = (vars(base) for base in kind.__mro__ if base.__module__.startswith(f"{library}."))
     methods = [each for table in tables for each in map(unpatched, list(table.values())) if type(each) is FunctionType]
     for method in methods:
@@ -250,7 +262,10 @@ def has_patched_method(kind: type, library: str) -> bool:
 
 
 def library_class(kind: type, library: str) -> type | None:
-    """The library's own class that `kind` acts as: itself, or a base of which it changes only the setup."""
+    """Returns the library's class that `kind` acts as: itself, or a base of which it changes only the setup.
+
+    It returns None if there is no such class.
+    """
     for place, base in enumerate(kind.__mro__):
         if base.__module__.startswith(f"{library}."):
             names = {name for own in kind.__mro__[:place] for name in vars(own)} - {"__init__", "set_timesteps"}
@@ -261,5 +276,5 @@ def library_class(kind: type, library: str) -> type | None:
 
 
 def _home(function: Any) -> str:
-    """The module that defined it, which `functools.wraps` does not disguise."""
+    """Returns the name of the module that defined the function, which `functools.wraps` does not disguise."""
     return getattr(function, "__globals__", {}).get("__name__", "")

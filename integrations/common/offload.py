@@ -16,13 +16,13 @@ from .modules import accelerate_hooks, customised, diffusers_hooks, own_weights
 
 
 def offload_groups(modules: Iterable[nn.Module]) -> list[Any]:
-    """The sets of weights that diffusers' group offload moves together."""
+    """Returns the sets of weights that diffusers' group offload moves together."""
     hooks = (diffusers_hooks(module).get("group_offloading") for module in modules)
     return list({hook.group: None for hook in hooks if hook})
 
 
 def groups_on_disk(modules: Iterable[nn.Module]) -> list[Any]:
-    """Between their passes, their weights are unwritten memory."""
+    """Returns the groups that are offloaded to disk. Between their passes, their weights are unwritten memory."""
     return [group for group in offload_groups(modules) if group.offload_to_disk_path is not None]
 
 
@@ -35,7 +35,10 @@ def is_offloaded(model: nn.Module) -> bool:
 
 
 def weights(module: nn.Module, buffers: bool = True) -> Iterator[tuple[str, Any]]:
-    """Its own parameters and buffers. Those that accelerate has offloaded are found, or named if they are on disk."""
+    """Yields the module's own parameters and buffers.
+
+    One that accelerate has offloaded is found in its store, or named by its file if it is on disk.
+    """
     for name, weight in own_weights(module, buffers):
         store, prefix = _store(module) if weight.is_meta else (None, "")
         key = prefix + name
@@ -49,7 +52,7 @@ def weights(module: nn.Module, buffers: bool = True) -> Iterator[tuple[str, Any]
 
 
 def stores_in_memory(modules: Iterable[nn.Module]) -> list[Any]:
-    """The tables in which accelerate keeps these modules' offloaded weights."""
+    """Returns the tables in which accelerate keeps these modules' offloaded weights."""
     return [_in_memory(store) for store, _ in map(_store, customised(modules)) if store is not None]
 
 
@@ -59,7 +62,7 @@ def has_weights_on_disk(modules: Iterable[nn.Module]) -> bool:
 
 
 def _store(module: nn.Module) -> tuple[Any, str]:
-    """Where accelerate keeps this module's weights, if it does, and the start of their keys there."""
+    """Returns where accelerate keeps this module's weights, if it does, and the start of their keys there."""
     stores = (getattr(hook, "weights_map", None) for hook in accelerate_hooks(module))
     store: Any = next((each for each in stores if each is not None), None)
     prefix = ""
@@ -74,7 +77,10 @@ def _in_memory(store: Any) -> Any:
 
 
 def weights_on_disk(modules: Iterable[nn.Module]) -> dict[int, Any]:
-    """By identity, what names the contents of the weights for which group offload leaves unwritten memory."""
+    """Returns the key, file and time of writing of each weight that group offload keeps on disk, by its `id`.
+
+    The tensor itself is unwritten memory.
+    """
     files = [(group, Path(group.safetensors_file_path)) for group in groups_on_disk(customised(modules))]
     return {
         id(x): (key, file, file.stat().st_mtime_ns) for group, file in files for key, x in group.key_to_tensor.items()
@@ -82,24 +88,27 @@ def weights_on_disk(modules: Iterable[nn.Module]) -> dict[int, Any]:
 
 
 def model_offload_hook(module: nn.Module) -> Any:
-    """accelerate's, or that of a modular pipeline's `ComponentsManager`."""
+    """Returns the module's offload hook from accelerate or from a modular pipeline's `ComponentsManager`, or None."""
     hooks = accelerate_hooks(module)
     return next((hook for hook in hooks if hasattr(hook, "prev_module_hook") or hasattr(hook, "other_hooks")), None)
 
 
 def onload(module: nn.Module) -> None:
-    """What model offload does as the module is called."""
+    """Brings the module to its device, as model offload does when the module is called."""
     model_offload_hook(module).pre_forward(module)
 
 
 def offload_previous(module: nn.Module) -> None:
-    """The first half of that. A `ComponentsManager` offloads only to make room, so it has no such half."""
+    """Offloads the model that ran before this one.
+
+    A `ComponentsManager` offloads only to make room, so under it this does nothing.
+    """
     if previous := getattr(model_offload_hook(module), "prev_module_hook", None):
         previous.offload()
 
 
 def arrival_device(model: nn.Module) -> Any:
-    """Where the model's own hooks send its arguments, if anywhere."""
+    """Returns the device to which the model's own hooks send its arguments, or None."""
     if hook := diffusers_hooks(model).get("group_offloading"):
         return hook.group.onload_device
     return next(
@@ -108,7 +117,7 @@ def arrival_device(model: nn.Module) -> Any:
 
 
 class Offloading:
-    """The hooks that bring a model's weights to the device in each pass."""
+    """Steers the hooks that bring a model's weights to the device in each pass."""
 
     def __init__(self, hooked: list[nn.Module]) -> None:
         self._groups, self._hooks = offload_groups(hooked), sequential_offload_hooks(hooked)
@@ -119,7 +128,7 @@ class Offloading:
 
     @contextmanager
     def without(self, unused: Collection[nn.Module]) -> Iterator[None]:
-        """Leave these modules behind when their block is moved. A hook of their own runs only if they are called."""
+        """Leaves these modules behind when their block is moved. A hook of their own runs only if they are called."""
         if (key := frozenset(unused)) not in self._thinned:
             self._thinned[key] = [_thin(group, key) for group in self._groups]
         with ExitStack() as stack:
@@ -129,7 +138,7 @@ class Offloading:
 
     @contextmanager
     def lingering(self) -> Iterator[Callable[[], None]]:
-        """Weights that have come to the device stay there until the function that this yields is called."""
+        """Keeps weights that have come to the device there, until the function that this yields is called."""
         loaded: set[Any] = set()
         due: dict[Any, Callable[[], Any]] = {}
 
@@ -170,7 +179,7 @@ class Offloading:
 
 
 class _Eager:
-    """A compiled block calls its hooks. It neither traces this nor is compiled anew for each instance."""
+    """Wraps a hook's function, so that a compiled block neither traces it nor is compiled anew for each instance."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
@@ -196,7 +205,7 @@ def _replaced(owner: Any, **fields: Any) -> Iterator[None]:
 
 
 def _thin(group: Any, unused: frozenset[nn.Module]) -> dict[str, Any]:
-    """The fields of a `ModuleGroup` that has all but those modules."""
+    """Returns the fields to replace in a `ModuleGroup`, so that it moves all but the `unused` modules."""
     kept, parameters, buffers, pending = [], list(group.parameters), list(group.buffers), list(group.modules)
     for module in pending:
         if unused.isdisjoint(module.modules()):

@@ -50,7 +50,10 @@ WEIGHTS: dict[tuple[str, str], Callable[[Any], bool]] = {
 
 
 def is_token_wise(layer: nn.Module, trusted_package: str = "") -> bool:
-    """Judges the layer without its children. The code of `trusted_package` is plain, but for its linear layers."""
+    """Returns whether the layer, leaving its children aside, is known to treat each token by itself.
+
+    The code of `trusted_package` counts as plain, but for its linear layers.
+    """
     kind: type = type(layer)
     author = _author(kind)
     is_trusted = _package(author) == trusted_package and not isinstance(layer, (nn.Linear, nn.modules.conv._ConvNd))

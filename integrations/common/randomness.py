@@ -6,7 +6,7 @@ import torch
 
 
 class RandomState:
-    """Of torch's global generators, on the host and on every device, and of some others."""
+    """Saves the state of torch's global generators, on the host and on every device, and of the given ones."""
 
     def __init__(self, generators: Iterable[torch.Generator] = (), start_devices: bool = True) -> None:
         accelerator = torch.accelerator.current_accelerator(check_available=True)

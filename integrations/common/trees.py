@@ -11,7 +11,7 @@ BARE = dict, list, tuple  # walked here, since pytree takes longer over them tha
 
 
 def flatten(tree: Any) -> tuple[list[Any], Any]:
-    """The leaves and the structure."""
+    """Returns the leaves and the structure."""
     return tree_flatten(tree) if isinstance(tree, BARE) else ([tree], None)
 
 
@@ -33,7 +33,10 @@ def tensors(tree: Any) -> list[Tensor]:
 
 
 def first_object(tree: Any) -> Any:
-    """A leaf that is neither a tensor nor a plain value, or None. Such an object can change with nothing to show it."""
+    """Returns a leaf that is neither a tensor nor a plain value, or None.
+
+    Such an object can change with nothing to show it.
+    """
     return next((x for x in leaves(tree) if not isinstance(x, (Tensor, int, float, str, Size, type(None)))), None)
 
 
@@ -60,11 +63,11 @@ def copied(tree: Any) -> Any:
 
 
 def blank(tree: Any) -> Any:
-    """Zeros of the same shapes, dtypes and devices, which take no memory."""
+    """Returns zeros of the same shapes, dtypes and devices, which take no memory."""
     return map_tensors(lambda tensor: tensor.new_zeros(()).expand(tensor.shape), tree)
 
 
 def fill(tree: Any, values: Iterable[Tensor], cast: bool = False) -> Any:
-    """The tree with these tensors in place of its own; with `cast`, as copies in its own dtypes."""
+    """Returns the tree with these tensors in place of its own. With `cast`, they are copies in its own dtypes."""
     given = iter(values)
     return map_tensors(lambda tensor: next(given).to(tensor.dtype, copy=True) if cast else next(given), tree)

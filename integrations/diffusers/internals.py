@@ -20,12 +20,12 @@ BLOCK_CACHE_HOOKS = {
 
 
 def constant(kind: type, name: str, *default: Any) -> Any:
-    """From the module that defines this class."""
+    """Returns a constant from the module that defines this class."""
     return getattr(sys.modules.get(kind.__module__), name, *default)
 
 
 def modular_blocks(pipe: Any) -> list[Any]:
-    """Every block of a modular pipeline, and none of any other."""
+    """Returns every block of a modular pipeline, or an empty list for any other."""
     blocks = [vars(pipe)["_blocks"]] if "_blocks" in vars(pipe) else []
     for block in blocks:
         blocks += getattr(block, "sub_blocks", {}).values()
@@ -33,24 +33,24 @@ def modular_blocks(pipe: Any) -> list[Any]:
 
 
 def blocks_in_loops(blocks: list[Any]) -> list[Any]:
-    """The loops, and the blocks that they run in every step."""
+    """Returns the loops, and the blocks that they run in every step."""
     loops = [block for block in blocks if hasattr(block, "loop_step")]
     return loops + [inner for loop in loops for inner in loop.sub_blocks.values()]
 
 
 def own_blocks(pipe: Any) -> None:
-    """Give a shallow copy of a modular pipeline blocks of its own."""
+    """Gives a shallow copy of a modular pipeline blocks of its own."""
     if "_blocks" in vars(pipe):
         vars(pipe)["_blocks"] = pipe.blocks  # a deep copy
 
 
 def execution_device(pipe: Any) -> torch.device:
-    """Where its models run, offloaded or not."""
+    """Returns the device on which the pipeline's models run, offloaded or not."""
     return pipe._execution_device
 
 
 def is_interrupted(pipe: Any) -> bool:
-    """Whether someone has asked it to skip the rest of its loop."""
+    """Returns whether someone has asked the pipeline to skip the rest of its loop."""
     return bool(vars(pipe).get("_interrupt"))
 
 
@@ -59,7 +59,7 @@ def hides_progress(pipe: Any) -> bool:
 
 
 def call_counting_cache(model: nn.Module, hooked: Iterable[nn.Module]) -> str | None:
-    """The name of a block cache on the model. They keep state by call count and by batch shape."""
+    """Returns the name of a block cache on the model, or None. Such caches keep state by call count and batch shape."""
     for mark, name in (("_is_cached", "cache-dit"), ("enable_teacache", "TeaCache")):
         if getattr(model, mark, False):
             return name
@@ -69,7 +69,7 @@ def call_counting_cache(model: nn.Module, hooked: Iterable[nn.Module]) -> str | 
 
 
 def has_slow_weights(found: list[nn.Module]) -> bool:
-    """Whether each pass uploads, casts or dequantises these modules' weights."""
+    """Returns whether each pass uploads, casts or dequantises these modules' weights."""
     hooked, weights = customised(found), (weight for module in found for _, weight in own_weights(module, False))
     return bool(
         any({"group_offloading", "layerwise_casting"} & diffusers_hooks(module).keys() for module in hooked)
@@ -85,19 +85,19 @@ def without_lora_scale(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def mark_dynamic(tensor: Tensor, dim: int) -> None:
-    """So that one graph serves every length, even under `dynamic=False`."""
+    """Marks a dimension as dynamic, so that one graph serves every length, even under `dynamic=False`."""
     torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
 def check_unsharded(model: nn.Module) -> None:
-    """Its layers wait for other ranks, and cut tokens or heads by stock's shapes."""
+    """Raises `Unsupported` for a sharded model, whose layers wait for other ranks and rely on stock's shapes."""
     if config := getattr(model, "_parallel_config", None):
         kind = "tensor" if getattr(config, "tensor_parallel_config", None) else "context"
         raise Unsupported(f"the denoiser uses diffusers' {kind} parallelism")
 
 
 def chosen_backend(processor: Any) -> str | None:
-    """The attention backend that the user set, if the processor heeds one."""
+    """Returns the attention backend that the user set, or None if the processor uses torch's own."""
     if not hasattr(processor, "_attention_backend"):
         return None
     registry = sys.modules["diffusers.models.attention_dispatch"]._AttentionBackendRegistry
@@ -116,5 +116,5 @@ def is_sharded(cosmos3: Any) -> bool:
 
 
 def chunks_tokens(model: nn.Module) -> bool:
-    """Whether a feed-forward layer cuts its tokens into pieces of a fixed size."""
+    """Returns whether a feed-forward layer cuts its tokens into pieces of a fixed size."""
     return any((vars(module).get("_chunk_size") or 1) > 1 and module._chunk_dim == 1 for module in model.modules())

@@ -64,7 +64,7 @@ def detach(pipe: Any) -> None:
 
 
 def call(stock: Any, pipe: Any, context: Context, args: tuple[Any, ...], kwargs: Arguments, **tools: Any) -> Any:
-    """The `stock` class's call of the pipeline, inside a run. `tools` are a run's `policy` and `observer`."""
+    """Makes the `stock` class's call of the pipeline inside a run. `tools` are a run's `policy` and `observer`."""
     user_code = UserCode(pipe, stock, args, kwargs)
     comparisons = Comparisons(trusting=not (user_code.between_steps or tools or pipe in _distrusted))
     # With no code of the user's in it, a call can be repeated.
@@ -113,10 +113,13 @@ def _stock_class(pipe: Any) -> Any:
 
 @functools.cache
 def _scoped_class(stock: Any) -> type:
-    """For a user's subclass, a second class lies between it and diffusers', where `super().__call__` arrives."""
+    """Returns the subclass whose `__call__` opens a run.
+
+    For a user's subclass, a second class lies between it and diffusers', where `super().__call__` arrives.
+    """
 
     def reduce(self: Any, protocol: int) -> Any:
-        """Copies and pickles are stock pipelines."""
+        """Makes copies and pickles stock pipelines."""
         return object.__new__, (stock,), *stock.__reduce_ex__(self, 2)[2:]
 
     own = (kind for kind in stock.__mro__ if kind.__module__.startswith("diffusers.") and "__call__" in vars(kind))

@@ -17,7 +17,7 @@ _enabled: weakref.WeakKeyDictionary[Any, tuple[Begin, Carried]] = weakref.WeakKe
 
 
 def served(target: Any) -> Any:
-    """A pipeline, a peft model and a compiled one all end in the `generate` of the model that they hold."""
+    """Returns the model whose `generate` a pipeline, a peft model or a compiled one ends in, or None."""
     if any(kind.__module__ == "transformers.pipelines.base" for kind in type(target).__mro__):
         target = getattr(target, "model", None)
     model = unwrapped(target) if isinstance(target, nn.Module) else None

@@ -25,7 +25,7 @@ NO_MASK = (1, 1, 1, 1)  # the shape of a packed forward's mask: a 4D one is pass
 
 @dataclass
 class Packing:
-    """Goes down to each layer as the keyword `cfgcache_packing`."""
+    """Carries a packed forward's step down to each layer, as the keyword `cfgcache_packing`."""
 
     step: BaseStep
     backend: str
@@ -64,7 +64,7 @@ def _attend(stock: Callable[..., Any], /, *args: Any, cfgcache_packing: Packing 
 
 
 def _unknown(module: Any, given: dict[str, Any]) -> str | None:
-    """What asks for more than plain causal attention."""
+    """Returns which argument asks for more than plain causal attention, or None."""
     mask, causal = given.pop("attention_mask", None), given.pop("is_causal", None)
     if not isinstance(mask, Tensor) or mask.shape != NO_MASK or mask.dtype != torch.bool:
         return "an attention_mask of its own"

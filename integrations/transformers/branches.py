@@ -20,7 +20,10 @@ from .request import Request, stock_cache
 
 
 class Branches(Cache):
-    """Runs packed. If that fails, it moves what it holds to stock's caches and goes on with a forward for each."""
+    """Runs both branches packed.
+
+    If that fails, it moves what it holds to stock's caches and runs a forward for each.
+    """
 
     _recording = False
 
@@ -47,13 +50,16 @@ class Branches(Cache):
         return CausalLMOutputWithPast(logits=conditional, **{CACHE: self})
 
     def mix(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        """The logits processor. A loop calls it once for each place in the window, in order."""
+        """Mixes in the negative's logits, as a logits processor.
+
+        A loop calls it once for each place in the window, in order.
+        """
         return sampling.guide(scores, self._negatives.pop(0).to(scores.device), self._request.scale)
 
     def close(self, keep: bool) -> None:
-        """With `keep`, stock's cache ends as stock would have left it."""
+        """Ends the loop. With `keep`, stock's cache ends as stock would have left it."""
         self._negatives = []
-        self._unpack(self._stock[:keep])
+        self._unpack(self._stock[:1] if keep else [])
         if not self._request.drafts:  # as stock's loop does, which sees none of our layers
             internals.stop_recording(self._stock[0])
         self._stock = []

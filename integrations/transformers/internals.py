@@ -28,7 +28,7 @@ class Driver(Protocol):
 
 
 def patched_view(model: Any, driver: Driver) -> Any:
-    """The model, with all of its attributes shared, whose decoding loops and calls go to one thread's driver."""
+    """Returns a view that shares the model's attributes, and sends its loops and calls to one thread's driver."""
     view = object.__new__(_view_class(model.__class__))
     object.__setattr__(view, "__dict__", vars(model))
     object.__setattr__(view, "_driver", driver)
@@ -62,7 +62,7 @@ def _view_class(stock: Any) -> Any:
 
 
 def replaced_method(model: Any) -> str | None:
-    """A part of `generate` that is not transformers' own."""
+    """Returns the name of a part of `generate` that is not transformers' own, or None."""
     for name in ("generate", "prepare_inputs_for_generation", *_LOOPS):
         method = unpatched(getattr(model, name))
         if getattr(method, "__self__", None) is not model or method.__func__ is not getattr(type(model), name):
@@ -71,12 +71,12 @@ def replaced_method(model: Any) -> str | None:
 
 
 def attention_slot(around: Callable[..., Any]) -> Slot:
-    """Where every layer looks up its attention function."""
+    """Returns the slot in which every layer looks up its attention function."""
     return attribute(ALL_ATTENTION_FUNCTIONS, "get_interface", around)
 
 
 def attention_choice(model: Any, config: Any) -> tuple[str, Any]:
-    """The name of the attention implementation, and its function."""
+    """Returns the name of the attention implementation, and its function."""
     name = config._attn_implementation or "eager"
     return name, ALL_ATTENTION_FUNCTIONS.get(name, sys.modules[type(model).__module__].eager_attention_forward)
 
@@ -86,7 +86,7 @@ def negative_prompt(processor: Any) -> tuple[Tensor | None, Tensor | None]:
 
 
 def unknown_argument(arguments: dict[str, Any], known: Collection[str]) -> str | None:
-    """The first that is neither known nor switched off."""
+    """Returns the first argument that is neither known nor switched off, or None."""
     for name, value in arguments.items():
         if not (name in known or value is None or (value is False and name.startswith(("output_", "synced_gpus")))):
             return name
@@ -98,7 +98,7 @@ def is_users(cache: Any) -> bool:
 
 
 def stop_recording(cache: Any) -> None:
-    """Undo `activate_past_recording`, under which a sliding window keeps every token."""
+    """Undoes `activate_past_recording`, under which a sliding window keeps every token."""
     for layer in cache.layers:
         if hasattr(layer, "record_past"):
             layer.record_past = False
@@ -113,7 +113,7 @@ def is_tensor_parallel(model: Any) -> bool:
 
 
 def is_sharded_by_feature(module: Any) -> bool:
-    """Whether its forward is its own, inside a tensor-parallel wrapper that does not cut the tokens."""
+    """Returns whether the module's forward is its own, inside a tensor-parallel wrapper that cuts no tokens."""
     forward = vars(module).get("forward")
     if not inspect.isfunction(forward) or forward.__module__ != "transformers.distributed.tensor_parallel":
         return False
@@ -123,6 +123,6 @@ def is_sharded_by_feature(module: Any) -> bool:
 
 
 def pin(tensors: Iterable[Tensor]) -> None:
-    """CUDA graphs may write only to tensors that are known to stay where they are."""
+    """Marks the tensors as staying where they are, since CUDA graphs may write only to such tensors."""
     for tensor in tensors:
         torch._dynamo.mark_static_address(tensor)

@@ -53,7 +53,10 @@ def _flipped(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _measure(x: Tensor, alike: list[nn.Linear]) -> bool:
-    """On one layer after another, as in a forward, where no weight is in the processor's cache."""
+    """Returns whether the flipped form is faster.
+
+    It times one layer after another, as in a forward, where no weight is in the processor's cache.
+    """
     layers, times = itertools.cycle(alike), {form: list[float]() for form in (F.linear, _flipped)}
     for _ in range(5):
         for (form, taken), layer in zip(times.items(), layers, strict=False):

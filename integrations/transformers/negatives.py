@@ -23,7 +23,7 @@ class Negatives:
     def __init__(
         self, model: Any, context: Context, request: Request, store: MutableMapping[Any, Any], owner: Any
     ) -> None:
-        """`owner` is the call's stock cache, or None if that ends with the call."""
+        """Takes up what the last turn kept. `owner` is the call's stock cache, or None if that ends with the call."""
         self._request, self._store, self._owner = request, store, owner
         self._state: bytes | None = None
         self._kept: Kept = {}
@@ -42,7 +42,7 @@ class Negatives:
         self._kept = kept if state == self._state else {}
 
     def find(self, tokens: Tensor) -> tuple[int, Any]:
-        """How many of these tokens begin a kept negative, and how to read a layer of it."""
+        """Returns how many of these tokens begin a kept negative, and how to read a layer of it."""
         wanted = tokens.tolist() if self._kept else []
         best: tuple[int, Any] = 0, None
         for known, cache in self._kept.items():
@@ -52,7 +52,7 @@ class Negatives:
         return best
 
     def keep(self, cache: SlotCache, replies: Tensor | None) -> None:
-        """With the `replies`, which a user may append to the next turn's negative."""
+        """Keeps the negatives' K/V, and those of the `replies`, which a user may append to the next turn's negative."""
         self._kept = {}
         if self._state is not None:
             kept, reason = attempt(lambda: self._read(cache, replies), "memory ran out")

@@ -27,7 +27,10 @@ Prompt = tuple[Tensor, Tensor]  # its tokens or embeddings, and their positions
 
 
 class Packed:
-    """Each forward gives [2 * rows, window, vocabulary] logits: the window is the drafts and one row more."""
+    """Runs both branches in each forward, for [2 * rows, window, vocabulary] logits.
+
+    The window is the drafts and one row more.
+    """
 
     def __init__(
         self,
@@ -50,7 +53,7 @@ class Packed:
         self._room = 0
 
     def forward(self, inputs: Inputs, window: int) -> Tensor:
-        """If it raises, the cache is as it was."""
+        """Returns both branches' logits for the loop's inputs. If it raises, the cache is as it was."""
         if self._hooked:  # it may count its calls, or edit only in some
             raise Unsupported(f"a hook on {self._hooked} must see each branch's own forward")
         if unknown := internals.unknown_argument(inputs, self._request.known_inputs):
@@ -80,7 +83,7 @@ class Packed:
             self._negatives.keep(self._cache, replies)
 
     def hand_over(self, targets: Sequence[Any]) -> bool:
-        """Empty the cache into stock's. Returns whether it held anything."""
+        """Empties the cache into stock's. Returns whether it held anything."""
         cache, self._cache = self._cache, None
         if cache is not None and targets:
             storage.hand_over(cache, self._request.pads, self._request.past, targets)
@@ -102,7 +105,9 @@ class Packed:
         ]
         distinct = sorted(set(originals))
         known = self._known(prompts, window)
-        lengths = [len(tokens) + (index < rows) * known[index][0] for index, (tokens, _) in enumerate(prompts)]
+        lengths = [len(tokens) for tokens, _ in prompts]
+        for index in range(rows):  # a negative's tokens include its known ones, and a prompt's do not
+            lengths[index] += known[index][0]
         for index in range(rows, 2 * rows):
             prompts[index] = prompts[index][0][known[index][0] :], prompts[index][1][known[index][0] :]
         options = self._context.options
@@ -142,7 +147,7 @@ class Packed:
         return sampling.select_rows(logits, indices=[distinct.index(original) for original in originals])
 
     def _known(self, prompts: list[Prompt], window: int) -> list[tuple[int, Any]]:
-        """For each sequence, the tokens that earlier turns computed, and how to read a layer of their K/V."""
+        """Returns for each sequence how many tokens earlier turns computed, and how to read a layer of their K/V."""
         rows, past = self._request.rows, self._request.past
         earlier = [
             (max(0, past - pad), functools.partial(storage.read_row, self._stock_cache, row, pad, past))

@@ -47,7 +47,10 @@ def stock_cache(model: Any) -> Any:
 
 
 def read_request(model: Any, input_ids: Tensor, arguments: dict[str, Any], drafts: bool) -> Request:
-    """Raises `Unsupported` for a loop that should be stock's, and `ValueError` for a bad negative prompt."""
+    """Returns what the loop asks for.
+
+    Raises `Unsupported` for a loop that should be stock's, and `ValueError` for a bad negative prompt.
+    """
     config, cache = arguments["generation_config"], arguments.get(internals.CACHE)
     guidance: Any = next(iter(arguments["logits_processor"]), None)
     if type(guidance) is not UnbatchedClassifierFreeGuidanceLogitsProcessor or guidance.model is not model:

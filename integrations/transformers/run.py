@@ -26,7 +26,7 @@ _OWN_LOOP = "the call has a decoding loop of its own"
 
 @dataclass
 class Carried:
-    """From one call of an enabled model to the next."""
+    """Holds what passes from one call of an enabled model to the next."""
 
     largest: list[int] = field(default_factory=lambda: [0, 0])  # static capacities at which a step has been compiled
     negatives: weakref.WeakKeyDictionary[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)  # by stock cache
@@ -133,7 +133,7 @@ class Run:
         return output
 
     def _compiled_step(self, static: bool, arguments: dict[str, Any]) -> Callable[..., Any] | None:
-        """The model, compiled where stock's decode step would be."""
+        """Returns the compiled model if stock's decode step would be compiled, or else None."""
         model, config = self._model, arguments["generation_config"]
         by_user = is_compiled(model)
         if by_user and not static:

@@ -19,14 +19,17 @@ STATIC_STEP = 64  # a static capacity is a multiple of this, so that prompts of 
 
 
 def layers(model: Any) -> list[Layer]:
-    """The attention layers, with the windows that stock's cache would keep."""
+    """Returns the attention layers, with the windows that stock's cache would keep."""
     return [(index, getattr(layer, "sliding_window", None)) for index, layer in enumerate(stock_cache(model).layers)]
 
 
 def make(
     request: Request, model: Any, lengths: Sequence[int], distinct: Sequence[int], options: Options, largest: list[int]
 ) -> tuple[SlotCache, int]:
-    """A cache for prompts of these lengths, of which some repeat others, and its room for new tokens in each."""
+    """Returns a cache for prompts of these lengths, and its room for new tokens in each.
+
+    The prompts that are not `distinct` repeat others.
+    """
     config = model.config.get_text_config(decoder=True)
     depth, heads = config.num_hidden_layers, config.num_attention_heads
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
@@ -48,14 +51,17 @@ def make(
 
 
 def read_row(cache: Any, row: int, pad: int, past: int, layer: int) -> tuple[Tensor, Tensor]:
-    """One sequence of a stock cache. Zeros stand for what has left a sliding window, which nothing reads again."""
+    """Returns one sequence of a stock cache.
+
+    Zeros stand for what has left a sliding window, which nothing reads again.
+    """
     held = cache.layers[layer]
     keys, values = (x[row, :, :past].transpose(0, 1) for x in (held.keys, held.values))
     return F.pad(keys, (0, 0, 0, 0, past - len(keys), 0))[pad:], F.pad(values, (0, 0, 0, 0, past - len(keys), 0))[pad:]
 
 
 def load(cache: SlotCache, sequence: int, length: int, read: Callable[[int], Any]) -> None:
-    """Begin a sequence with the first `length` of the keys and values that `read` gives for each layer."""
+    """Begins a sequence with the first `length` of the keys and values that `read` gives for each layer."""
     step = cache.extend({sequence: length})
     for layer in cache.layers:
         k, v = read(layer)
@@ -65,7 +71,7 @@ def load(cache: SlotCache, sequence: int, length: int, read: Callable[[int], Any
 
 
 def hand_over(cache: SlotCache, pads: Sequence[int], past: int, targets: Sequence[Any]) -> None:
-    """Move the prompts' rows, from column `past`, into `targets[0]`, and the negatives' into `targets[1]` if any."""
+    """Moves the prompts' rows, from column `past`, into `targets[0]`, and the negatives' into `targets[1]` if any."""
     rows = len(pads) // 2
     for layer in range(len(cache.pool.layers)):
         for branch, target in enumerate(targets):

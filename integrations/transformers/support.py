@@ -39,7 +39,7 @@ _RECURRENT_LAYERS = {"linear_attention", "mamba", "conv", "hybrid"}
 
 
 def family(model: Any) -> str:
-    """Raises `Unsupported` for a model of none."""
+    """Returns the name of the model's family. Raises `Unsupported` if it has none, or cannot be packed."""
     name, config = type(model).__name__, model.config.get_text_config(decoder=True)
     if method := internals.replaced_method(model):
         raise Unsupported(f"{name} has a {method} of its own, which may apply CFG in its own way")
@@ -56,7 +56,10 @@ def family(model: Any) -> str:
 
 
 def hooked_module(model: Any) -> str | None:
-    """One that has a user's hook. Raises `Unsupported` if any module could treat a token by its place in the batch."""
+    """Returns the name of a module that has a user's hook, or None.
+
+    Raises `Unsupported` if any module could treat a token by its place in the batch.
+    """
     named = [(name or "the model", module) for name, module in model.named_modules()]
     for name, module in named:
         # peft adds its layers in training mode, with their dropout.
@@ -77,7 +80,7 @@ def hooked_module(model: Any) -> str | None:
 
 
 def _unwrapped(module: nn.Module) -> Any:
-    """The class's forward, without the decorators that transformers puts on it."""
+    """Returns the class's forward, without the decorators that transformers puts on it."""
     forward: Any = type(module).forward
     while hasattr(forward, "__wrapped__") and modules.is_library_code(forward, *_DECORATORS):
         forward = forward.__wrapped__
@@ -85,7 +88,7 @@ def _unwrapped(module: nn.Module) -> Any:
 
 
 def _feature(model: Any, config: Any) -> str | None:
-    """What packed causal attention would get wrong."""
+    """Returns a feature of the model that packed causal attention would get wrong, or None."""
     if feature := next((text for key, text in _FEATURES.items() if getattr(config, key, None)), None):
         return feature
     if getattr(config, "is_causal", True) is False:

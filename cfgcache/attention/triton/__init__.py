@@ -29,7 +29,7 @@ def is_interpreted() -> bool:
 
 
 def why_unsupported(q: Tensor, source: KVSource, key_bias: Tensor | None) -> str | None:
-    """Why the kernel cannot take these inputs here, or None."""
+    """Returns why the kernel cannot take these inputs here, or None."""
     tensors = [q, *(source.fresh or ()), *(source.prefix() or ())]
     if others := [tensor.dtype for tensor in tensors if tensor.dtype not in DTYPES]:
         return f"it needs float16, bfloat16 or float32, got {others[0]}"
@@ -41,7 +41,7 @@ def why_unsupported(q: Tensor, source: KVSource, key_bias: Tensor | None) -> str
 
 
 def absence(device: torch.device) -> str | None:
-    """Why the kernel cannot run on this device, or None."""
+    """Returns why the kernel cannot run on this device, or None."""
     if not is_installed():
         return MISSING
     if is_interpreted():
@@ -95,7 +95,7 @@ _SCHEMA = (  # the fields of `launch.Problem`
 
 @torch.library.custom_op("cfgcache::varlen_attention", mutates_args=(), schema=f"{_SCHEMA} -> Tensor")
 def _operator(q: Tensor, *rest: Any) -> Tensor:
-    if reason := absence(q.device):  # which compiled code could not ask
+    if reason := absence(q.device):  # compiled code cannot check this beforehand
         raise ValueError(f"backend 'triton' cannot serve this call: {reason}")
     from . import launch
 

@@ -30,7 +30,7 @@ def verify(
     try:
         expected = on_sdpa().float()
         if not expected.isfinite().all():
-            return  # no verdict
+            return  # there is nothing to compare with
         agrees = bool((out - expected).norm() <= 0.03 * expected.norm())
     except torch.OutOfMemoryError:
         agrees = True  # sdpa may need far more memory, and would need it again

@@ -153,7 +153,7 @@ def combine(
 
 @triton.jit
 def _values(rows, inside, DTYPE: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, BITS: tl.constexpr):
-    """[keys, BLOCK] keys or values. quantised.py describes the words."""
+    """Loads a [keys, BLOCK] tile of keys or values, and dequantises it. quantised.py describes the words."""
     if BITS:
         PER_WORD: tl.constexpr = 32 // BITS
         WORDS: tl.constexpr = (DIM + PER_WORD - 1) // PER_WORD
@@ -172,7 +172,7 @@ def _values(rows, inside, DTYPE: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.cons
 
 @triton.jit
 def _tile(rows, inside, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """Zeros outside, so that nothing in a spare slot is ever read."""
+    """Loads a tile with zeros outside its rows and width, so that nothing in a spare slot is ever read."""
     columns = tl.arange(0, BLOCK)[None, :]
     if WIDTH == BLOCK:
         mask = None if inside is None else inside[:, None]
@@ -188,7 +188,7 @@ def _gather(pointers, mask):
 
 @triton.jit
 def _dot(a, b, addend):
-    if INTERPRETED:  # whose bfloat16 product is wrong
+    if INTERPRETED:  # the interpreter's bfloat16 product is wrong
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, addend, input_precision="ieee")
 

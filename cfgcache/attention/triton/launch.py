@@ -29,7 +29,7 @@ class Tiles(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """The arguments of the operator."""
+    """Holds the arguments of the operator."""
 
     q: Tensor
     k: Tensor | None
@@ -76,7 +76,7 @@ def run(problem: Problem, out: Tensor) -> None:
 
 
 def fitting_tiles(problem: Problem, gpu: GPU) -> Iterator[Tiles]:
-    """The likely fastest first."""
+    """Yields the tile sizes that should fit the GPU's shared memory, the likely fastest first."""
     width = max(_block(problem.q.shape[2]), _block(problem.v_dim)) * problem.q.itemsize  # bytes
     rows, keys = (32, 16) if problem.q.dtype == torch.float32 else (128, 64) if width <= 256 else (64, 32)
     rows = min(rows, max(16, triton.next_power_of_2(problem.rows)))
@@ -95,7 +95,10 @@ def fitting_tiles(problem: Problem, gpu: GPU) -> Iterator[Tiles]:
 
 
 def split_count(problem: Problem, gpu: GPU) -> int:
-    """Enough programs to keep the GPU busy. The kernel cuts each sequence by its real length, whatever `max_k` is."""
+    """Returns how many ways to split the keys, so that there are enough programs to keep the GPU busy.
+
+    The kernel cuts each sequence by its real length, whatever `max_k` is.
+    """
     if problem.rows > DECODE_ROWS:
         return 1
     keys = min(problem.max_k, problem.window or problem.max_k)
@@ -104,7 +107,7 @@ def split_count(problem: Problem, gpu: GPU) -> int:
 
 
 def buffers(out: Tensor, splits: int) -> tuple[Tensor, Tensor | None]:
-    """What the kernel writes to: the output, or each split's weighted sum with its peak score and weight."""
+    """Returns what the kernel writes to: the output, or each split's weighted sum with its peak score and weight."""
     if splits == 1:
         return out, None
     parts, stats = (out.new_empty(splits, *out.shape[:2], width, dtype=torch.float32) for width in (out.shape[2], 2))
@@ -112,7 +115,7 @@ def buffers(out: Tensor, splits: int) -> tuple[Tensor, Tensor | None]:
 
 
 def arguments(problem: Problem, tiles: Tiles, splits: int, out: Tensor, stats: Tensor | None) -> tuple[int, Any]:
-    """The number of programs, and the kernel's arguments by name."""
+    """Returns the number of programs, and the kernel's arguments by name."""
     named: dict[str, Any] = {"bias": problem.bias, "spans": problem.spans, "table": problem.table}
     for unit, names in (("ALIGN", ("q", "k", "v")), ("CACHE_ALIGN", ("k_cache", "v_cache"))):
         tensors = {name: getattr(problem, name) for name in names}

@@ -20,7 +20,10 @@ class CallbackEdits:
         self.found: str | None = None
 
     def run(self, callback: Callable[..., Any], args: tuple[Any, ...], kwargs: Arguments, by_value: bool) -> Any:
-        """Only `by_value` are tensors and generators compared, since that waits for the device."""
+        """Calls the callback and notes in `found` what it edited.
+
+        Tensors and generators are compared only with `by_value`, since that waits for the device.
+        """
         given = args[-1] if args else None  # a dict of tensors, or for the older `callback` the latents
         given = dict(given) if isinstance(given, dict) else given  # the callback may pop from its own
         settings = self._settings()
@@ -35,7 +38,10 @@ class CallbackEdits:
         return result
 
     def _settings(self) -> dict[tuple[int, str], Any]:
-        """A pipeline keeps its call's settings, such as the guidance scale, under private names."""
+        """Returns the pipeline's and the scheduler's settings.
+
+        A pipeline keeps those of its call, such as the guidance scale, under private names.
+        """
         own = {(0, name): x for name, x in vars(self._pipe).items() if name[0] == "_" or name in self._pipe.config}
         scheduler = getattr(self._pipe, "scheduler", None)
         return own | {(1, name): x for name, x in getattr(scheduler, "__dict__", {}).items()}

@@ -27,7 +27,7 @@ SAME_START = 0.02  # of the first latents' norm
 
 
 class _Abandoned(Exception):
-    """The second run is of no use. The text says why."""
+    """Says that the second run is of no use. The text says why."""
 
 
 class _Escort(Observer):
@@ -45,7 +45,10 @@ class _Escort(Observer):
 
 
 def audit(pipe: Any, context: Context, target: Target, start: Beginning, result: Any, call: Callable[..., Any]) -> None:
-    """`result` is the first run's, which was stock's. `call` is `pipeline.call`. No error but Ctrl-C gets out."""
+    """Makes the call again under the audited budget, and records how close it comes to stock's `result`.
+
+    `call` is `pipeline.call`. No error but Ctrl-C gets out.
+    """
     options = replace(context.options, psnr=None, profile=None, budget=target.audited_share, strict=False)
     trial = Context.begin(context.report.target, options, None)
     keywords = {name: x for name, x in start.keywords.items() if name not in callbacks_in(start.keywords)}

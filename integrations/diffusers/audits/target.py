@@ -57,14 +57,17 @@ class Target:
         self._has_strayed = False  # from the setting that the audits are of
         self._quiet_twin: str | None = None
         self._has_edited_model = self._has_left_profile = False
-        self._has_alternative = False  # to running every pass, which an audit would forgo
+        self._has_alternative = False  # whether the call could save passes if it were not audited
         self.uses_profile = False
         self.first_latents: Tensor | None = None  # a sample of them, in an audit
 
     def begin_loop(
         self, loop: Loop, setting: Setting, entry: Entry | None, quiet_twin: str | None, latents: Tensor
     ) -> None:
-        """`entry` is a profile's, if it was measured on such a loop. A pipeline's later loops follow its first."""
+        """Chooses the loop's steps, and whether to audit it.
+
+        `entry` is a profile's, if it was measured on such a loop. A pipeline's later loops follow its first.
+        """
         if self._call and not self._user_code.is_by_hand:
             return
         self._call, self._device, self._quiet_twin = call_of(setting, loop, self.arguments), latents.device, quiet_twin
@@ -84,13 +87,13 @@ class Target:
         self._context.report.audits = self._choice.images
 
     def give_up(self) -> None:
-        """The budget cannot follow this call, and has said why."""
+        """Drops the target, since the budget cannot follow this call and has said why."""
         self._call, self._is_auditing, self._choice = None, False, Choice()
         self._context.report.audits = 0
 
     @property
     def share(self) -> float:
-        """Of the steps, that the run which the user sees is to compute."""
+        """Returns the share of the steps that the run which the user sees is to compute."""
         if self._is_auditing:
             return 1
         if self._call is None or self._choice.computed is None or self._has_strayed:
@@ -140,7 +143,7 @@ class Target:
         return False
 
     def record(self, measured: dict[str, list[float | None]], trial: Report) -> None:
-        """Keep what the second run showed. `trial` is its report."""
+        """Keeps what the second run showed. `trial` is its report."""
         report = self._context.report
         if trial.restarts != report.restarts or len(trial.steps) != len(report.steps):
             return self.lose_audit("its second run went another way than its first", was_paid_for=True)
@@ -164,7 +167,7 @@ class Target:
             self._context.state(Fact.SLOW_CALL, SLOWER.format(self._psnr))
 
     def lose_audit(self, reason: str, was_paid_for: bool = False) -> None:
-        """If that has cost anything, the next few calls do not try again."""
+        """Calls off this audit, and says why. If it has cost anything, the next few calls do not try again."""
         self._is_auditing = False
         if was_paid_for or self._has_alternative:
             self._update(Record.after_failed_audit)
@@ -199,7 +202,7 @@ class Target:
         return choice, choice.computed is None and not is_audited
 
     def _agreed(self, decide: Callable[[], Any]) -> Any:
-        """The first rank decides for all."""
+        """Returns the decision of the first rank, which decides for all."""
         if self._group is None:
             return decide()
         return self._group.agree(decide() if self._group.rank == 0 else None, self._device)

@@ -26,6 +26,6 @@ def family_of(kind: type) -> Family | None:
 
 
 def specs_of(pipe: Any) -> list[DenoiserSpec]:
-    """Of each of the pipeline's models, denoiser or not."""
+    """Returns a spec for each of the pipeline's models, denoiser or not."""
     parts = [(name, part) for name, part in vars(pipe).items() if isinstance(part, nn.Module)]
     return [DenoiserSpec(name, part, family_of(type(unwrapped(part)))) for name, part in parts]

@@ -77,7 +77,7 @@ class Cosmos3Plan(PrefixPlan):
 
 
 def pack(calls: list[Arguments], rows: int) -> Arguments:
-    """One sequence: every branch's prompt, then every branch's generated tokens."""
+    """Joins the calls into one sequence: every branch's prompt, then every branch's generated tokens."""
     lengths = [call["und_len"] for call in calls]
     generated = calls[0]["sequence_length"] - lengths[0]
     if any(call["sequence_length"] - call["und_len"] != generated for call in calls):

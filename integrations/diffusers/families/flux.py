@@ -11,7 +11,7 @@ MODULATION = r"((single_)?transformer_blocks\.\d+\.norm(1|1_context)?|norm_out)\
 
 
 def pack(calls: list[Arguments], rows: int) -> Arguments:
-    # A mask among these would be ignored, and a K/V cache has one row.
+    # Stacking would ignore a mask among the attention's arguments, and stock's K/V cache has only one row.
     if any(set(call.get("joint_attention_kwargs") or ()) - {"scale"} or call.get("kv_cache_mode") for call in calls):
         raise Unsupported("their attention takes further arguments")
     return stack(calls, rows, (TEXT, "pooled_projections", "guidance"))

@@ -6,7 +6,10 @@ from .flux import MODULATION
 
 
 def blockwise(arguments: Arguments) -> bool:
-    """With input images, the pipeline switches their cache on and off between the branches."""
+    """Returns whether the call can go block by block.
+
+    With input images it cannot, since the pipeline switches their cache on and off between the branches.
+    """
     caches = getattr(arguments.get("kv_caches"), "caches", ())
     return all(cache.mode is None for cache in caches) and is_plain(arguments | {"kv_caches": None})
 

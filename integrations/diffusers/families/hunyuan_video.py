@@ -10,7 +10,10 @@ from .flux import MODULATION
 
 
 def schedule(pipe: Any, dtype: torch.dtype) -> Tensor:
-    """The timestep has the latents' dtype, which is the model's only from the second step on."""
+    """Returns the timesteps in both roundings.
+
+    A timestep has the latents' dtype, which is the model's only from the second step on.
+    """
     return torch.cat([as_given(pipe, dtype), as_given(pipe, pipe.transformer.dtype).to(dtype)])
 
 

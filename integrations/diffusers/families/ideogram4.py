@@ -36,7 +36,7 @@ class Ideogram4Plan(JointPlan):
         return self.changes | {"hidden_states": arguments["hidden_states"][:, self.start :], TEXT: text}
 
     def finish(self, output: Any) -> Any:
-        """The pipeline cuts the text slots off, so they come back as zeros."""
+        """Pads the output back to stock's length. Zeros will do, since the pipeline cuts the text slots off."""
         return map_tensors(lambda tensor: F.pad(tensor, (0, 0, self.start, 0)), super().finish(output))
 
     def comparable(self, output: Any) -> Any:

@@ -43,7 +43,8 @@ class OmniGenPlan(PrefixPlan):
             self.advice = SAMPLED_IMAGES
         for row, ids in enumerate(arguments["input_ids"]):
             own, mask = _take_images(arguments, slice(row, row + 1)), arguments["attention_mask"][row]
-            prefix = mask[: len(ids), : len(ids)]  # too large to hash, and these sums pin a causal mask's spans down
+            # The mask is too large to hash. Its row and column sums identify a causal mask's spans.
+            prefix = mask[: len(ids), : len(ids)]
             sums = [prefix.sum(dim, dtype=torch.float32) for dim in (0, 1)]
             positions = own.pop("position_ids").view(-1, len(mask))
             keys.append((ids, own, sums, mask[-1, : len(ids)], positions[0, : len(ids)], positions.max()))
@@ -88,7 +89,7 @@ class OmniGenPlan(PrefixPlan):
         return attn.to_out[0](out.reshape(batch, tokens, -1))
 
     def _after_prefix(self, tokens: int, q: Tensor) -> tuple[Layout, Tensor]:
-        """For keys that lie as `prefix 0, time 0, image 0, prefix 1, ...`; and which of them each time token sees."""
+        """Returns the layout of keys `prefix 0, time 0, image 0, prefix 1, ...`, and the time tokens' mask."""
         if (tokens, device := q.device) not in self._joined:
             sizes = [length + tokens for length in self.lengths]
             seen = (torch.arange(size, device=device)[None] <= size - tokens for size in sizes)
@@ -98,7 +99,10 @@ class OmniGenPlan(PrefixPlan):
 
 
 def _visible_prefix(mask: Tensor, slots: int) -> Tensor:
-    """Which prefix slots one row's image sees, once its mask is shown to have the shape that the plan relies on."""
+    """Returns which prefix slots one row's image sees.
+
+    Raises `Unsupported` unless the mask has the shape that the plan relies on.
+    """
     keep = mask[-1, :slots] == 1
     time, image = mask[slots], mask[slots + 1 :]
     if not (
@@ -116,7 +120,10 @@ def _visible_prefix(mask: Tensor, slots: int) -> Tensor:
 
 
 def _take_images(arguments: Arguments, rows: slice) -> Arguments:
-    """The input images of all rows lie in one list, in the order of the spans that they fill."""
+    """Returns the image arguments of some rows.
+
+    The input images of all rows lie in one list, in the order of the spans that they fill.
+    """
     spans = arguments["input_image_sizes"]
     owners = [row for row in spans for _ in spans[row]]
     chosen = range(rows.start, rows.stop)

@@ -38,7 +38,7 @@ def plan(call: DenoiserCall) -> Plan:
 
 
 def image_stages(model: Any, arguments: Arguments) -> tuple[Stage, ...] | None:
-    """The layers before the first cross-attention, unless the time embedding holds the prompt, as SDXL's does."""
+    """Returns the layers before the first cross-attention, or None if the time embedding holds the prompt (SDXL)."""
     if model.config.addition_embed_type or model.class_embedding is not None:
         return None
     return (r"down_blocks\.0\.(resnets\.0|attentions\.0\.transformer_blocks\.0\.attn1)",)

@@ -23,7 +23,7 @@ class WanPlan(CrossPlan):
 
 
 class WanImagePlan(WanPlan):
-    """Image-to-video: the context is `image, text`, and each part is attended on its own."""
+    """Serves image-to-video, where the context is `image, text`, and each part is attended on its own."""
 
     answers_by_constant = False
 

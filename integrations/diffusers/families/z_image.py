@@ -10,7 +10,10 @@ from ..passes.batching import Arguments
 
 
 def image_stages(model: Any, arguments: Arguments) -> tuple[Stage, ...] | None:
-    """The prompt's length shifts the image's positions, but not those of its padding, which would see the shift."""
+    """Returns the image's refiner, or None if an image is padded.
+
+    The prompt's length shifts the image's positions but not its padding's, so with padding the refiner depends on it.
+    """
     if isinstance(arguments["x"][0], list):
         raise Unsupported("Z-Image was given input images")
     patch = arguments.get("patch_size", 2) ** 2 * arguments.get("f_patch_size", 1)

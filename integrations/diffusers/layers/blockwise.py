@@ -37,7 +37,7 @@ def block_by_block(calls: list[DenoiserCall], forward: Forward) -> list[Any]:
 
     def lead(block: nn.Module, run: Callable[[], Any]) -> Any:
         for other in others:
-            if not other.has_started:  # here, inside the first branch's forward
+            if not other.has_started:  # a later branch starts here, inside the first branch's forward
                 other.advance()
             if other.waits_for is not block:
                 raise Unsupported(OUT_OF_STEP)
@@ -61,7 +61,10 @@ def block_by_block(calls: list[DenoiserCall], forward: Forward) -> list[Any]:
 
 
 def later_branch(model: nn.Module, arguments: Arguments) -> Any:
-    """Its forward, inside the first branch's, which has run the model's own hooks and scaled its LoRA layers."""
+    """Runs a later branch's forward.
+
+    The first branch's encloses it, and has run the model's own hooks and scaled its LoRA layers.
+    """
     if (device := arrival_device(model)) is not None:
         arguments = map_tensors(lambda x: x.to(device), arguments)
     return type(model).forward(model, **internals.without_lora_scale(arguments))
@@ -88,7 +91,7 @@ class _Branch:
         return self._greenlet.dead
 
     def advance(self) -> None:
-        """Run the block that it waits for, and on to the next."""
+        """Runs the block that the branch waits for, and on until it reaches the next."""
         self.has_started, self.waits_for, modes = True, None, _modes()
         self._enter(self._greenlet.switch)
         if _modes() != modes:  # torch keeps them for the thread, which the branches share

@@ -36,12 +36,15 @@ class _Block(NamedTuple):
 
 
 class CfgParallel(Layer):
-    """For one denoiser. The ranks fall back together, so a reason to do so is first shared with all."""
+    """Spreads one denoiser's branches over the ranks.
+
+    They fall back together, so a reason to do so is first shared with all.
+    """
 
     def __init__(self, context: Context, group: Group) -> None:
         super().__init__(context)
         self._group = group
-        self._checked: WeakSet[Branch] = WeakSet()  # whose rows have run alone
+        self._checked: WeakSet[Branch] = WeakSet()  # branches whose rows gave the same result alone as in their batch
         self._loads = [0.0] * group.size  # in this step so far
         self._facts: WeakKeyDictionary[Branch, tuple[Marks, list[int]]] = WeakKeyDictionary()
         self.release()
@@ -91,7 +94,7 @@ class CfgParallel(Layer):
         self._lookahead = Lookahead()
 
     def _assign(self, calls: list[DenoiserCall]) -> dict[_Block, int]:
-        """The fewest blocks that give the most even load."""
+        """Returns a rank for each block of rows, with the fewest blocks that give the most even load."""
         rows, most, options = calls[0].rows, max(MAX_BRANCHES, self._group.size), []
         for name in filter(None, map(_ambiguous_argument, calls if rows > 1 else ())):
             self.context.state(
@@ -127,7 +130,7 @@ class CfgParallel(Layer):
         return output
 
     def _about(self, call: DenoiserCall) -> tuple[Marks, list[int]]:
-        """Its branch's marks, and the prompt tokens in each of its rows."""
+        """Returns the marks of the call's branch, and the prompt tokens in each of its rows."""
         if call.branch not in self._facts:
             condition = call.branch.arguments
             self._facts[call.branch] = _marks_of(condition), _prompt_tokens(condition, call.rows)
@@ -142,7 +145,10 @@ class CfgParallel(Layer):
 
 
 def settings_of(args: tuple[Any, ...], kwargs: Arguments) -> Marks:
-    """The numbers and texts in a pipeline's call, which ranks must share. What each does with the result is its own."""
+    """Returns the numbers and texts in a pipeline's call, on which ranks must agree.
+
+    Each rank may have its own output type and callbacks.
+    """
     given = {f"argument {place + 1}": value for place, value in enumerate(args)} | kwargs
     return {
         f"the call's {name}": values
@@ -167,7 +173,10 @@ def _check_plain(tree: Any, verb: str) -> None:
 
 
 def _ambiguous_argument(call: DenoiserCall) -> str | None:
-    """One with a list as long as the batch, which may hold an entry for each row, or layer numbers."""
+    """Returns the name of an argument with a list as long as the batch, or None.
+
+    Such a list may hold an entry for each row, or layer numbers.
+    """
 
     def is_ambiguous(value: Any) -> bool:
         return isinstance(value, list) and len(value) == call.rows and not isinstance(value[0], Tensor)
@@ -178,13 +187,13 @@ def _ambiguous_argument(call: DenoiserCall) -> str | None:
 
 
 def _prompt_tokens(arguments: Arguments, rows: int) -> list[int]:
-    """For each row, by its mask if it has one. This only balances work, so a guess will do."""
+    """Returns each row's prompt length, by its mask if it has one. This only balances work, so a guess will do."""
     for name, value in sorted(arguments.items(), key=lambda item: "mask" not in item[0]):
         if not PROMPT.fullmatch(name) or not isinstance(value, (Tensor, list)) or not len(value):
             continue
         if len(value) != rows or isinstance(value, list):
             return [len(row) for row in value] if len(value) == rows else [len(value) // rows] * rows
-        if "mask" in name and value.ndim > 1:  # a square one's last query sees the most
+        if "mask" in name and value.ndim > 1:  # in a square mask, the last query sees the most keys
             return value.reshape(rows, -1, value.shape[-1])[:, -1].count_nonzero(1).tolist()
         if value.ndim == 3:
             return value.any(2).sum(1).tolist()

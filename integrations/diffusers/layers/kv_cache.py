@@ -30,12 +30,12 @@ KV = "the K/V"
 class _Kept:
     plan: Plan
     sources: Callable[[], Parts]
-    state: bytes | None  # of those, when it was filled
+    state: bytes | None  # the digest of `sources` when the plan was filled
     step: int  # of its last pass
 
 
 class KVCache(Layer):
-    """For all of a pipeline's denoisers, so that the second one's caches take the place of the first one's."""
+    """Keeps the plans of all of a pipeline's denoisers, so that the second one's caches replace the first one's."""
 
     out_of_memory = "the cache does not fit in memory"
 
@@ -90,7 +90,7 @@ class KVCache(Layer):
         return self._stages.nbytes + sum(kept.plan.nbytes for kept in self._plans.values())
 
     def _find(self, call: DenoiserCall) -> _Kept | None:
-        """The call's plan, unless the weights that filled it have changed."""
+        """Returns the call's plan, or None if it has none or the weights that filled it have changed."""
         kept = self._plans.get((call.key, obstacles.to_sharing(call.survey)))
         return kept if kept and kept.state == call.state_of(kept.sources) else None
 
@@ -113,11 +113,12 @@ class KVCache(Layer):
         return plan, True
 
     def _checked_pass(self, plan: Plan, call: DenoiserCall, forward: Forward) -> Any:
-        """If the plan is due for a self-check, this pass is the one that is compared. Otherwise it returns None."""
+        """Runs this pass as the plan's self-check and returns its output, or returns None if the caller must run it."""
         is_quantised = self.context.options.kv_bits is not None
 
         def compute(extra: Forward) -> list[Any]:
-            if is_quantised:  # its own error would fail the check, so a plan without it stands in
+            # Quantising would fail the check, so a plan without it stands in.
+            if is_quantised:
                 trial = replace(call, context=Context(replace(call.context.options, kv_bits=None), Report(""), None))
                 return [_fill_and_run(_new_plan(trial), trial, Stages(trial.context), extra, extra)]
             return [_fill_and_run(plan, call, self._stages, extra, forward)]
@@ -165,7 +166,10 @@ def _new_plan(call: DenoiserCall) -> Plan:
 
 
 def _fill_and_run(plan: Plan, call: DenoiserCall, stages: Stages, fill: Forward, forward: Forward) -> Any:
-    """What is kept is first filled at other latents and another time, which shows if it has come to depend on them."""
+    """Runs the pass after filling the plan at other latents and another time.
+
+    The output is then wrong if what is kept depends on either.
+    """
     if plan.keeps_outputs and not plan.filled:
         names = call.spec.latents, call.spec.time
         halved = {name: map_tensors(lambda x: (x / 2).to(x.dtype), call.arguments[name]) for name in names}

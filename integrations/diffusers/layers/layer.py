@@ -12,8 +12,8 @@ from ..passes.branches import DenoiserCall, Forward
 class Layer:
     """Answers a call, with `forward` for the layers below. If it raises `Unsupported`, the run drops it."""
 
-    out_of_memory: str | None = None  # the reason to give if it is dropped for that too
-    needs: tuple[type["Layer"], ...] = ()  # it is dropped along with these
+    out_of_memory: str | None = None  # if set, running out of memory drops the layer too, with this reason
+    needs: tuple[type["Layer"], ...] = ()  # dropping one of these drops this layer too
 
     def __init__(self, context: Context) -> None:
         self.context, self.report = context, context.report
@@ -22,22 +22,23 @@ class Layer:
         raise NotImplementedError
 
     def fall_back(self, call: DenoiserCall, reason: str) -> None:
-        """Tell the user that it was dropped."""
+        """States that the layer was dropped, and why."""
         self.context.state(Fact.FALLBACK, reason)
 
     def end_step(self, scheduler: Any, arguments: Arguments) -> None:
-        """`arguments` are those of the scheduler's `step`, which has yet to run. A loop may have no scheduler."""
+        """Ends a step, before the scheduler's `step` runs on these `arguments`. A loop may have no scheduler."""
 
     def release(self) -> None:
-        """Free what can be computed again."""
+        """Frees what can be computed again."""
 
     @property
     def nbytes(self) -> int:
-        """Of what `release` frees."""
+        """Returns the bytes that `release` would free."""
         return 0
 
 
 class CountPasses(Layer):
     def __call__(self, call: DenoiserCall, forward: Forward) -> Any:
-        self.report.passes += not call.spec.is_controlnet
+        if not call.spec.is_controlnet:
+            self.report.passes += 1
         return forward(call)

@@ -39,7 +39,7 @@ WHAT = "the modulation table"
 
 
 class _StandIn(NamedTuple):
-    """For the modulation layers, during a pass."""
+    """Answers for the modulation layers during a pass."""
 
     answer: Callable[..., Any]  # (layer, stock, *args)
     rows: Tensor | None = None  # in a first pass, those that are this pass's own
@@ -59,7 +59,7 @@ class Table:
 
 
 class PrecomputedModulation(Layer):
-    """For one denoiser. It lies beneath the others, so they see stock's arguments."""
+    """Serves one denoiser's modulation from tables. It lies beneath the other layers, so they see stock's arguments."""
 
     out_of_memory = "it does not fit in memory"
 
@@ -68,7 +68,7 @@ class PrecomputedModulation(Layer):
         self._pipe, self._modulation, self._prompts = pipe, modulation, prompts
         self._pays: bool | None = True if context.options.tables is True else None
         self._misses = 0
-        self._is_serving = False  # so that the modulation's weights are not on the device
+        self._is_serving = False  # while it is, the modulation's weights are not on the device
         self._tables: dict[tuple[Any, ...], Table] = {}
 
     def __call__(self, call: DenoiserCall, forward: Forward) -> Any:
@@ -109,7 +109,7 @@ class PrecomputedModulation(Layer):
         return nbytes([table.outputs for table in self._tables.values()])
 
     def _with_a_time_for_each_row(self, call: DenoiserCall) -> DenoiserCall:
-        """Some pipelines leave the model to broadcast one."""
+        """Returns the call with a timestep for each row, since some pipelines leave the model to broadcast one."""
         time = call.arguments.get(call.spec.time)
         if not isinstance(time, Tensor) or time.ndim != 1:
             raise Unsupported("the timestep is not one number for each sample")
@@ -121,7 +121,7 @@ class PrecomputedModulation(Layer):
         return replace(call, arguments=call.arguments | {call.spec.time: time})
 
     def _inputs(self, call: DenoiserCall) -> list[str]:
-        """A LoRA's scale is among the `...kwargs`."""
+        """Returns the names of the arguments that a table depends on. A LoRA's scale is among the `...kwargs`."""
         return [name for name in call.branch.condition if name in self._modulation.inputs or name.endswith("kwargs")]
 
     def _key(self, call: DenoiserCall) -> tuple[Any, ...]:
@@ -136,7 +136,7 @@ class PrecomputedModulation(Layer):
         return table
 
     def _plan(self, call: DenoiserCall, times: list[float]) -> Table | None:
-        """An empty table for the rest of the schedule, if this pass is on it."""
+        """Returns an empty table for the rest of the schedule, or None if this pass is not on it."""
         time = call.arguments[call.spec.time]
         with as_unsupported("cfgcache cannot read the scheduler's timesteps"):
             schedule = self._modulation.schedule(self._pipe, time.dtype).to(time.dtype).tolist()
@@ -203,7 +203,8 @@ class PrecomputedModulation(Layer):
             return _select([(outputs[layer], rows) for outputs, rows in indexed])
 
         with ExitStack() as stack:
-            if not self._is_serving:  # block by block, the first branch's pass holds the others'
+            # Block by block, the other branches' passes run inside the first one's.
+            if not self._is_serving:
                 stack.enter_context(survey.offloading.without([layers[layer] for layer in due]))
                 stack.callback(setattr, self, "_is_serving", False)
                 self._is_serving = True
@@ -216,7 +217,7 @@ class PrecomputedModulation(Layer):
 
 
 def _select(found: list[tuple[Any, Tensor]]) -> Any:
-    """Some rows of each of several tables' outputs for one layer, as one batch."""
+    """Returns some rows of each of several tables' outputs for one layer, as one batch."""
 
     def gather(*outputs: Any) -> Tensor | None:
         if outputs[0] is None:

@@ -26,7 +26,7 @@ UNWATCHED = (
 
 
 class Packing(Layer):
-    """For one denoiser."""
+    """Computes a step's later calls of one denoiser along with its first."""
 
     out_of_memory = "together they do not fit in memory"
     needs = (KVCache,)  # its plan hides the padding
@@ -64,7 +64,8 @@ class Packing(Layer):
 
     def release(self) -> None:
         self._lookahead = Lookahead()
-        self._merged: dict[tuple[Branch, ...], tuple[Arguments, str | None]] = {}  # the last, or why there is none
+        # The last branches' merged arguments, or why they cannot be merged.
+        self._merged: dict[tuple[Branch, ...], tuple[Arguments, str | None]] = {}
 
     @property
     def nbytes(self) -> int:
@@ -100,7 +101,10 @@ class Packing(Layer):
         return tokens <= limit
 
     def _run(self, calls: list[DenoiserCall], forward: Forward, by_block: bool) -> list[Any]:
-        """A batch doubles the activations, so offloaded weights serve all but small calls block by block."""
+        """Returns each call's output, computed as one batch or block by block.
+
+        A batch doubles the activations, so offloaded weights serve all but small calls block by block.
+        """
         first, family = calls[0], calls[0].spec.family
         assert family
         is_large = by_block and first.image_tokens > UNDERFILLED_TOKENS and bool(first.survey.offloading)

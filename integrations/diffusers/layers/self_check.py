@@ -36,7 +36,7 @@ def self_check(
     comparable: Callable[[Any], Any] = lambda output: output,
     layer: nn.Module | None = None,
 ) -> Sequence[Any]:
-    """Under source that we have not tested, each output of `compute` must be stock's, once for each kind of call.
+    """Checks that each output of `compute` is stock's, once for each kind of call, if the model's source is untested.
 
     A deep model dilutes an error, so a `layer` that the saving replaces is compared too. `compute` is given the
     forward for passes that only the check needs, which counts them. Returns its outputs, or none if it did not run.
@@ -85,7 +85,10 @@ def self_check(
 
 
 def check_rows(alone: DenoiserCall, forward: Forward, expected: Any) -> None:
-    """Batched arguments are known only by their length, so rows that are to run alone must first match their batch."""
+    """Raises `Unsupported` unless these rows give alone what they gave in their batch.
+
+    Batched arguments are known only by their length, so taking rows out of them may go wrong.
+    """
     check_same(alone.spec.model, partial(forward, alone), expected, ROWS)
 
 

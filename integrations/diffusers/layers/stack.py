@@ -59,7 +59,7 @@ class LayerStack:
         return self._descend(self._layers[call.spec], stock, call)
 
     def _descend(self, layers: list[Layer], stock: Forward, call: DenoiserCall) -> Any:
-        """A layer that fails is dropped, and the call goes on without it."""
+        """Passes the call down these layers. One that fails is dropped, and the call goes on without it."""
         active = self._layers[call.spec]
         layers = [layer for layer in layers if layer in active]
         if not layers:
@@ -74,7 +74,8 @@ class LayerStack:
         output, reason = attempt(partial(answer, call), None if call.survey.block_cache else layer.out_of_memory)
         if reason is None:
             return output
-        if layer in (active := self._layers[call.spec]):  # or else a layer below has taken it along, and said why
+        # If it is gone, a layer below was dropped along with it, and has said why.
+        if layer in (active := self._layers[call.spec]):
             dropped = [each for each in active if each is layer or isinstance(layer, each.needs)]
             self._layers[call.spec] = [each for each in active if each not in dropped]
             for each in dropped:
@@ -84,7 +85,7 @@ class LayerStack:
         return forward(call)
 
     def _with_room(self, forward: Forward, call: DenoiserCall) -> Any:
-        """The prompt cache is the first thing to go when memory runs out."""
+        """Runs the pass, and if memory runs out, empties the prompt cache and runs it again."""
         if not self._prompts.cache or call.survey.block_cache or call.lane is not None:
             return forward(call)
         return retrying(lambda: forward(call.with_own_lists()), self._prompts.give_way)

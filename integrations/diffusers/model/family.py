@@ -28,19 +28,22 @@ def is_plain(arguments: Arguments) -> bool:
 
 @dataclass(frozen=True)
 class Modulation:
-    """The layers that read only the timestep and `inputs`. Little else may read those, or their embedding."""
+    """Names the layers that read only the timestep and `inputs`. Little else may read those, or their embedding."""
 
     layers: str  # a pattern for modules that are called once a pass, on one tensor of rows
-    embedders: str  # and for those that make that tensor
+    embedders: str  # a pattern for the modules that make that tensor
     inputs: tuple[str, ...] = ()
     # The timesteps that the pipeline will give the denoiser, rounded as it rounds them. A wrong one is only a miss.
     schedule: Callable[[Any, torch.dtype], Tensor] = thousandths
-    also_read_by: str = ""  # and for any others that take the timestep, or that tensor, second
+    also_read_by: str = ""  # a pattern for other modules whose second argument is the timestep or that tensor
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    """diffusers' classes are named, not imported, so that a release that lacks one costs only that family."""
+    """Describes one denoiser class.
+
+    diffusers' classes are named and not imported, so that a release that lacks one loses only that family.
+    """
 
     name: str
     model: str  # the class, matched exactly: a subclass may do anything

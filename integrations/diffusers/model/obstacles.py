@@ -23,7 +23,7 @@ def require(reason: str | None) -> None:
 
 
 def _once(find: Obstacle) -> Obstacle:
-    """For each survey."""
+    """Wraps an obstacle so that it is looked for once in each survey."""
 
     def inspect(survey: Survey) -> str | None:
         with as_unsupported(f"cfgcache cannot inspect this {type(survey.model).__name__}"):
@@ -41,7 +41,7 @@ def _once(find: Obstacle) -> Obstacle:
 
 @_once
 def to_skipping(survey: Survey) -> str | None:
-    """A pass, or running it on another rank."""
+    """Returns why a pass cannot be skipped, or run on another rank."""
     cache = survey.block_cache and f"the denoiser has a cache of its own ({survey.block_cache})"
     for processor in filter(lambda each: {"attnstore", "attention_store"} & vars(each).keys(), survey.processors):
         cache = f"the pipeline reads the attention that {type(processor).__name__} stores"
@@ -50,7 +50,10 @@ def to_skipping(survey: Survey) -> str | None:
 
 @_once
 def to_splitting(survey: Survey) -> str | None:
-    """A batch. A processor that finds its branches by their rows errs too little at high noise to be caught."""
+    """Returns why a batch cannot be split.
+
+    This goes by class: a processor that finds its branches by their rows errs too little at high noise to be caught.
+    """
     for kind in map(type, survey.processors):
         if kind.__name__.startswith("PAG") or not kind.__module__.startswith("diffusers.models."):
             return f"{kind.__name__} may count on having every branch in its batch"
@@ -59,7 +62,7 @@ def to_splitting(survey: Survey) -> str | None:
 
 @_once
 def to_parallel(survey: Survey) -> str | None:
-    """A call must depend on nothing but its arguments and the weights."""
+    """Returns why a call may depend on more than its arguments and the weights, and so must stay on its rank."""
     if not survey.spec.latents:
         return f"{type(survey.model).__name__}'s latents have no known name"
     return to_skipping(survey) or to_splitting(survey) or _other_code(survey, lambda name: True)
@@ -67,7 +70,7 @@ def to_parallel(survey: Survey) -> str | None:
 
 @_once
 def to_planning(survey: Survey) -> str | None:
-    """The family's plan must compute what the model would."""
+    """Returns why the family's plan may not compute what the model would."""
     family = survey.spec.family
     assert family
     if reason := _training(survey):
@@ -89,7 +92,7 @@ def to_planning(survey: Survey) -> str | None:
 
 @_once
 def to_sharing(survey: Survey) -> str | None:
-    """What in the whole model could treat a row or a call by its place, against what packing and stages assume."""
+    """Returns what in the model could treat a row or a call by its place, which rules out packing and stages."""
     if survey.block_cache:
         return f"the denoiser has a cache of its own ({survey.block_cache})"
     if survey.quantising:
@@ -139,7 +142,7 @@ def _unknown_processor(survey: Survey, processors: list[Any]) -> type | None:
 
 
 def _returns_image_tokens(survey: Survey, name: str) -> bool:
-    """Whether it is among the blocks, and is no part of a layer that a plan replaces."""
+    """Returns whether the named module is among the blocks, and is no part of a layer that a plan replaces."""
     stack, layers = name.partition(".")[0], survey.layer_names
     is_among_blocks = not layers or stack == "proj_out" or any(layer.startswith(f"{stack}.") for layer in layers)
     return is_among_blocks and not any(name.startswith(f"{layer}.") for layer in layers)

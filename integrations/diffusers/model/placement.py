@@ -15,7 +15,7 @@ Place = tuple[nn.Module, str, Tensor]
 
 
 def offload_modulation(pipe: Any, device: torch.device | str) -> None:
-    """In place of `pipe.to(device)`: moves all but the denoiser's modulation layers, which stay on the host.
+    """Move all but the denoiser's modulation layers, which stay on the host. Call it in place of `pipe.to(device)`.
 
     They then come to the device whenever they are called, which under `cfgcache.enable` is once or twice a call.
     Do it before compiling.
@@ -68,7 +68,7 @@ class FromHost(ModelHook):
 
 
 class _LoraWatch:
-    """A LoRA puts a wrapper in a layer's place, and its weights beside the layer's.
+    """Hooks the wrapper that a LoRA puts in a layer's place, so that its weights move with the layer's.
 
     torch tells of that only through a global hook, which lasts as long as some layer holds this object.
     """

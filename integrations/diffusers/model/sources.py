@@ -12,18 +12,21 @@ TESTED = Path(__file__).with_name("tested_sources.txt")
 
 
 def is_tested(kind: type) -> bool:
-    """Other libraries' classes are for `obstacles` to judge."""
+    """Returns whether the class runs source that was tested. Other libraries' classes pass: `obstacles` judges them."""
     return not kind.__module__.startswith("diffusers.") or source_key(kind, entry_of(kind)) in tested_keys()
 
 
 def entry_of(kind: Any) -> Any:
-    """What a module or a processor runs."""
+    """Returns the method that a module or a processor runs."""
     return kind.forward if hasattr(kind, "forward") else kind.__call__
 
 
 @functools.lru_cache(maxsize=1024)
 def source_key(kind: type, entry: Any) -> str | None:
-    """Of a `forward` or a `__call__`, and of the methods and functions of its file that it reaches."""
+    """Returns a hash of a `forward` or a `__call__`, and of the methods and functions of its file that it reaches.
+
+    It returns None if any of them was patched.
+    """
     functions, hasher = [entry], hashlib.sha256(kind.__name__.encode())
     for function in functions:
         inner = inspect.unwrap(function, stop=lambda wrapper: not _is_installed(wrapper))
@@ -40,7 +43,7 @@ def source_key(kind: type, entry: Any) -> str | None:
 
 
 def _is_installed(function: Any) -> bool:
-    """Whether it comes from a source file of diffusers or torch, and so was not made or patched at run time."""
+    """Returns whether the function comes from a source file of diffusers or torch, and was not made at run time."""
     file = getattr(getattr(function, "__code__", None), "co_filename", "")
     return is_library_code(function, "diffusers") and Path(file).is_file()
 

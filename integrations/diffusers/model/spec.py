@@ -20,7 +20,7 @@ RESIDUALS = re.compile(r"\w+_additional_residuals?|\w*controlnet_(\w*block_sampl
 
 @functools.lru_cache
 def parameter_names(function: Callable[..., Any]) -> list[str]:
-    """Of a method, without `self`."""
+    """Returns the names of a method's parameters, without `self`."""
     return list(inspect.signature(function).parameters)[1:]
 
 
@@ -30,7 +30,10 @@ def _is_usually_moving(name: str) -> bool:
 
 
 class DenoiserSpec:
-    """`module` is the pipeline's component `name`, and `model` is what `torch.compile` or peft has wrapped in it."""
+    """Describes one model of a pipeline.
+
+    `module` is the pipeline's component `name`, and `model` is what `torch.compile` or peft has wrapped in it.
+    """
 
     def __init__(self, name: str, module: nn.Module, family: Family | None) -> None:
         self.name, self.module, self.model, self.family = name, module, modules.unwrapped(module), family
@@ -42,7 +45,7 @@ class DenoiserSpec:
         self.is_controlnet = "controlnet" in name
 
     def moves(self, name: str) -> bool:
-        """Whether this argument changes from step to step."""
+        """Returns whether this argument changes from step to step."""
         return name in (self.latents, self.time) or _is_usually_moving(name)
 
     def odd_rows(self, arguments: Arguments, rows: slice) -> Arguments:

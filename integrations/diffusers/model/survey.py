@@ -29,7 +29,7 @@ Chain = tuple[nn.Module, ...]
 
 
 class _Outline:
-    """What models with the same tree of classes share, by place in `modules.walk`. It holds no module."""
+    """Holds what models with the same tree of classes share, by place in `modules.walk`. It holds no module."""
 
     def __init__(self, found: list[nn.Module]) -> None:
         places = {module: place for place, module in enumerate(found)}
@@ -49,7 +49,10 @@ _outline = cached(LRUCache(16), modules.tree_of, threading.Lock())(_Outline)
 
 
 class Survey:
-    """It is taken at a call's first pass, and again wherever other code may have run since."""
+    """Describes a denoiser as it stands.
+
+    It is taken at a call's first pass, and again wherever other code may have run.
+    """
 
     def __init__(self, spec: DenoiserSpec, earlier: "Survey | None" = None) -> None:
         self.spec, self.model, family = spec, spec.model, spec.family
@@ -61,7 +64,7 @@ class Survey:
         self.processors = [unpatched(attn.processor) for attn in self.attentions]
         self.backends = [internals.chosen_backend(unpatched(attn.processor)) for attn in self.layers]
         self.is_stale = False  # once the user's code has run
-        self.verdicts: dict[Any, str | None] = {}  # of `obstacles`
+        self.verdicts: dict[Any, str | None] = {}  # what each function of `obstacles` has found
         self._shares: dict[tuple[Chain, ...], float] = {}
         self._chains: dict[tuple[Stage, ...], list[Chain]] = {}
 
@@ -100,23 +103,23 @@ class Survey:
         return self._chains[stages]
 
     def share_of(self, chains: tuple[Chain, ...]) -> float:
-        """Of the model, by the count of modules."""
+        """Returns the share of the model's modules that lie in these chains."""
         if chains not in self._shares:
             self._shares[chains] = len(modules.walk(each for chain in chains for each in chain)) / len(self.modules)
         return self._shares[chains]
 
     def shapes_cache(self, name: str) -> bool:
-        """Whether a plan may read this argument. In code that we have not tested, any may matter."""
+        """Returns whether a plan may read this argument. In code that we have not tested, any may matter."""
         family = self.spec.family
         return not family or name in family.condition or name.endswith("kwargs") or not self.is_tested
 
     def patch(self, module: nn.Module, around: Callable[..., Any], *bound: Any) -> Slot:
-        """Around a module's forward: outside its own compiled code, and seen by any graph that holds it."""
+        """Returns a slot around a module's forward: outside its own compiled code, and seen by any outer graph."""
         is_traced = self.compiled and not modules.is_compiled(module)
         return attribute(module, modules.entry_point(module), around, *bound, is_traced=is_traced)
 
     def parts(self, names: Iterable[str]) -> list[nn.Module]:
-        """Those of these modules that the model has."""
+        """Returns those of these modules that the model has."""
         return [self[name] for name in names if name in self._outline.places]
 
     @property
@@ -129,7 +132,7 @@ class Survey:
 
     @functools.cached_property
     def quantising(self) -> list[nn.Module]:
-        """The layers that are not known to treat each token by itself."""
+        """Returns the layers that are not known to treat each token by itself."""
         trusted_package = type(self.model).__module__.partition(".")[0] if self.spec.is_users else ""
         return [module for module in self.modules if not is_token_wise(module, trusted_package)]
 
@@ -143,7 +146,7 @@ class Survey:
 
     @functools.cached_property
     def blocks(self) -> list[nn.Module]:
-        """The modules that the model's own `forward` calls."""
+        """Returns the modules that the model's own `forward` calls."""
         found = list(self.model.children())
         for module in found:
             found += module.children() if isinstance(module, STACKS) else ()
@@ -156,13 +159,13 @@ class Survey:
 
     @functools.cached_property
     def time_path(self) -> Chain:
-        """The modulation, and then the modules that make its input."""
+        """Returns the modulation layers, and then the modules that make their input."""
         assert self.spec.family and self.spec.family.modulation
         return *self.modulation, *self.matching(self.spec.family.modulation.embedders)
 
     @property
     def has_modulation_on_host(self) -> bool:
-        """By `offload_modulation`, whose hooks would break a graph that called those layers."""
+        """Returns whether `offload_modulation` is in use, whose hooks would break a graph that called those layers."""
         return any(map(modules.accelerate_hooks, self.modulation[:1])) and not modules.accelerate_hooks(self.model)
 
     @functools.cached_property

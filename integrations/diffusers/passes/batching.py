@@ -16,7 +16,10 @@ TEXT, MASK = "encoder_hidden_states", "encoder_attention_mask"
 
 
 def take_rows(tree: Any, rows: int, chosen: slice, listed: bool = False) -> Any:
-    """Views of some rows of everything that has `rows` of them. `listed`: a list of tensors has one for each row."""
+    """Returns views of the `chosen` rows of everything that has `rows` of them.
+
+    With `listed`, a list of tensors has one for each row.
+    """
 
     def is_batch(value: Any) -> bool:
         if isinstance(value, Tensor):
@@ -27,7 +30,7 @@ def take_rows(tree: Any, rows: int, chosen: slice, listed: bool = False) -> Any:
 
 
 def join_rows(outputs: Sequence[Any], listed: bool) -> Any:
-    """The inverse of `take_rows`, for outputs."""
+    """Joins outputs by row, which undoes `take_rows`."""
 
     def join(*parts: Any) -> Any:
         if isinstance(parts[0], list):
@@ -46,7 +49,7 @@ def repeat_rows(value: Any, rows: int, count: int, listed: bool = False) -> Any:
 
 
 def crop(tensor: Tensor, shape: Iterable[int], trailing: bool = False) -> Tensor:
-    """A view of one corner, without what a model adds to its image: variances, text or reference tokens."""
+    """Returns a view of one corner, without what a model adds to its image: variances, text or reference tokens."""
     return tensor[tuple(slice(-size, None) if trailing else slice(size) for size in shape)]
 
 
@@ -68,7 +71,10 @@ def stack(calls: list[Arguments], rows: int | None, batched: Collection[str]) ->
 
 
 def stack_text(calls: list[Arguments], rows: int, batched: Collection[str] = (), mask: str | None = None) -> Arguments:
-    """The same, with the text padded to the longest. The model's `mask` hides that; with none, its plan must."""
+    """Stacks the calls with their text padded to the longest.
+
+    The model's `mask` hides that padding; with none, its plan must.
+    """
     slots = max(call[TEXT].shape[1] for call in calls)
     if mask is None or all(call[TEXT].shape[1] == slots and call.get(mask) is None for call in calls):
         return stack([call | {TEXT: _pad(call[TEXT], slots)} for call in calls], rows, (TEXT, *batched))
@@ -83,7 +89,7 @@ def stack_text(calls: list[Arguments], rows: int, batched: Collection[str] = (),
 
 
 def _expand(name: str, value: Any, rows: int | None) -> Any:
-    """Pipelines leave some arguments at one row, for the model to broadcast."""
+    """Returns the value with `rows` rows. Pipelines leave some arguments at one row, for the model to broadcast."""
     has_rows = isinstance(value, list) or (isinstance(value, Tensor) and value.ndim)
     if rows is None or not has_rows or len(value) == rows:
         return value

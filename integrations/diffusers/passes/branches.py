@@ -28,11 +28,11 @@ MAX_CALLS = 64  # in one step
 
 @dataclass(eq=False)
 class Branch:
-    """A denoiser call as it recurs from step to step: one CFG branch, or a batch of them."""
+    """Stands for a denoiser call as it recurs from step to step: one CFG branch, or a batch of them."""
 
     survey: Survey  # as of its first call
     condition: dict[str, Snapshot]  # branches share the snapshot of an equal argument
-    outline: dict[str, Any]  # of the arguments that move
+    outline: dict[str, Any]  # the shapes, dtypes and devices of the arguments that change in every step
     settled: bool  # false while it is new in a loop under way, when it may well change again
     needs_own_pass: bool = False  # for a layer to compute again what it keeps for this branch
     slices: dict[tuple[int, int], "Branch"] = field(default_factory=dict)  # some of its rows, as branches
@@ -47,7 +47,7 @@ class Branch:
 
     @cached_property
     def key(self) -> Hashable:
-        """Equal for branches that can share a K/V cache."""
+        """Returns a key that is equal for branches that can share a K/V cache."""
         read = (item for item in self.condition.items() if self.survey.shapes_cache(item[0]))
         return self.spec, self.survey.revision, frozenset(read)
 
@@ -68,7 +68,7 @@ class DenoiserCall:
     arguments: Arguments
     step: int
     place: int  # among this denoiser's calls in the step
-    is_last: bool  # of those, if the last step is a guide
+    is_last: bool  # among those calls, to judge by the last step
     change: str | None  # why the branch is new, in the report's words
     batch: int | None  # the rows that the scheduler steps, once it has
     recast_from: Branch | None = None  # the last step's branch, if this new one differs only in its inputs' dtypes
@@ -77,12 +77,12 @@ class DenoiserCall:
 
     @property
     def is_packed(self) -> bool:
-        """Then packing answers for its failure."""
+        """Returns whether the call runs together with others, so that packing answers for its failure."""
         return bool(self.parts) or self.lane is not None
 
     @property
     def latents(self) -> Any:
-        """A tensor of rows, or a list with a tensor for each row."""
+        """Returns a tensor of rows, or a list with a tensor for each row."""
         return self.arguments.get(self.spec.latents)
 
     @property
@@ -99,11 +99,14 @@ class DenoiserCall:
 
     @property
     def image_tokens(self) -> int:
-        """Of [batch, tokens, width], or of [batch, channels, ...] in patches of 2 x 2."""
+        """Returns how many tokens the latents have.
+
+        They are [batch, tokens, width], or [batch, channels, ...] in patches of 2 x 2.
+        """
         return sum(x.numel() // (x.shape[2] if x.ndim == 3 else 4 * x.shape[1]) for x in tensors(self.latents))
 
     def state_of(self, parts: Callable[[], Parts], glance: bool = False) -> bytes | None:
-        """Keep this with whatever those modules made, which holds for as long as it stays the same.
+        """Returns a digest of these modules. Whatever they made holds for as long as it stays the same.
 
         Nothing is read until the user's code may have edited the model, and then all that was kept counts as changed.
         A glance is cheap, so it is taken from the start.
@@ -111,19 +114,23 @@ class DenoiserCall:
         is_needed = self.user_code.between_steps if glance else self.user_code.may_edit_model
         found = parts() if is_needed else ()
         if found and not glance and offload.model_offload_hook(self.spec.module):
-            offload.onload(self.spec.module)  # as the pass is about to: a checksum is of one kind of device
+            # The pass would do so next, and a weight's checksum depends on its kind of device.
+            offload.onload(self.spec.module)
         return self.states.get(found, self.spec.model, glance, tuple(self.survey.customised)).digest if found else None
 
     def state_within_step(self) -> bytes | None:
-        """The same, for a whole output that is used before the step ends."""
+        """Returns a digest of the whole model, to keep with an output that is used before the step ends."""
         return self.state_of(lambda: self.survey.everything) if self.user_code.between_passes else None
 
     def with_own_lists(self) -> "DenoiserCall":
-        """The UNet pops from a list that it is given, and a failed pass is run again."""
+        """Returns the call with copies of its lists.
+
+        The UNet pops from a list that it is given, and a failed pass is run again.
+        """
         return replace(self, arguments={name: list(x) if type(x) is list else x for name, x in self.arguments.items()})
 
     def for_branch(self, branch: Branch) -> "DenoiserCall":
-        """The call that another branch would make on the same latents."""
+        """Returns the call that another branch would make on the same latents."""
         return replace(self, branch=branch, key=branch.key, arguments=branch.arguments | self.moving)
 
     def for_rows(self, rows: slice) -> "DenoiserCall":
@@ -145,7 +152,10 @@ Forward = Callable[[DenoiserCall], Any]
 
 
 class Tracker:
-    """A step ends when a scheduler steps or, in a loop that has none, when the timestep changes."""
+    """Recognises each call's branch and step.
+
+    A step ends when a scheduler steps or, in a loop that has none, when the timestep changes.
+    """
 
     def __init__(self, context: Context, comparisons: Comparisons, user_code: UserCode, states: States) -> None:
         self._context, self._comparisons, self._user_code, self._states = context, comparisons, user_code, states
@@ -167,7 +177,7 @@ class Tracker:
 
     @property
     def in_loop(self) -> bool:
-        """Whether more steps are to be expected. With no scheduler, they always are."""
+        """Returns whether more steps are to be expected. With no scheduler, they always are."""
         return self.in_step or self._position is not None or (self._scheduler is None and bool(self._last))
 
     @property
@@ -180,7 +190,7 @@ class Tracker:
         self._comparisons.forget()
 
     def opens_step(self, spec: DenoiserSpec, arguments: Arguments) -> bool:
-        """Whether a step has ended that no scheduler marked."""
+        """Returns whether a step has ended that no scheduler marked."""
         return len(self._made) >= MAX_CALLS or (spec in self._times and self._times[spec] != _time(spec, arguments))
 
     def recognise(self, survey: Survey, arguments: Arguments) -> DenoiserCall:
@@ -210,7 +220,7 @@ class Tracker:
         return DenoiserCall(*shared, branch, branch.key, arguments, *where, recast_from)
 
     def end_step(self, scheduler: Any, arguments: Arguments) -> None:
-        """`arguments` are those of the scheduler's `step`."""
+        """Ends the step, and notices when a loop is over. `arguments` are those of the scheduler's `step`."""
         if self._due:
             self._comparisons.forget()
         self._last, self._due, self._made, self._times = self._made, list(self._made), [], {}
@@ -287,7 +297,7 @@ class Lookahead:
         return nbytes(list(self.results.values())) + (self._inputs.nbytes if self._inputs else 0)
 
     def expect(self, call: DenoiserCall) -> list[DenoiserCall]:
-        """The call, and the later ones that can be computed with it."""
+        """Returns the call, and the later ones that can be computed with it."""
         if self._inputs and self._step == call.step and self._group[0].spec is call.spec:
             pairs = self._inputs.to_compare(call.moving, call.comparisons.trusting)
             if call.comparisons.equal(("latents", call.branch, self._group[0]), pairs):
@@ -307,7 +317,10 @@ class Lookahead:
 
 
 def position_in(timesteps: Any, timestep: Any) -> int | None:
-    """Where a loop is, if its timestep is a view of the scheduler's. Reading the value would wait for the device."""
+    """Returns the timestep's index if it is a view of the scheduler's, or else None.
+
+    Reading its value would wait for the device.
+    """
     if not (isinstance(timesteps, Tensor) and isinstance(timestep, Tensor) and timesteps.ndim == 1):
         return None
     index, rest = divmod(timestep.data_ptr() - timesteps.data_ptr(), timesteps.stride(0) * timesteps.itemsize or 1)
@@ -315,18 +328,27 @@ def position_in(timesteps: Any, timestep: Any) -> int | None:
 
 
 def _time(spec: DenoiserSpec, arguments: Arguments) -> Any:
-    """As one number, since the calls of a step may have different batches. This waits for the device."""
+    """Returns the call's time as one number, since the calls of a step may have different batches.
+
+    This waits for the device.
+    """
     time = next(iter(leaves(arguments.get(spec.time))), None)
     return time.max().item() if isinstance(time, Tensor) and time.numel() else repr(time)
 
 
 def _outline(value: Any, is_time: bool) -> list[tuple[Any, torch.dtype, torch.device]] | bool:
-    """MiniMax-H3 lists its streams' distinct timesteps, which are fewer in the first step."""
+    """Returns the shape, dtype and device of each tensor, or with no tensors whether the value is None.
+
+    A timestep's length is left out: MiniMax-H3 lists its streams' distinct timesteps, which are fewer at first.
+    """
     return [(1 if is_time and x.ndim == 1 else x.shape, x.dtype, x.device) for x in tensors(value)] or value is None
 
 
 def _is_recast(old: Branch, new: Branch) -> bool:
-    """Some schedulers return the model's dtype, so that fp32 latents or timesteps last only for the first step."""
+    """Returns whether two branches differ at most in the dtypes of their moving arguments.
+
+    Some schedulers return the model's dtype, so that fp32 latents or timesteps last only for the first step.
+    """
 
     def without_dtypes(branch: Branch) -> dict[str, Any]:
         outlines = branch.outline.items()

@@ -22,7 +22,7 @@ Pairs = list[tuple[Tensor, Tensor]]
 
 
 class Snapshot:
-    """One argument as it was. With `by_reference` it is not copied, and an edit shows only by its count."""
+    """Holds one argument as it was. With `by_reference` it is not copied, and an edit shows only by its count."""
 
     def __init__(self, value: Any, by_reference: bool = False) -> None:
         value = _plain(value)
@@ -33,13 +33,16 @@ class Snapshot:
         self.add_original(value)
 
     def add_original(self, value: Any) -> None:
-        """For a value that is known to be equal. Tensors made in inference mode keep no count of edits."""
+        """Remembers a value known to be equal, so that it need not be compared again while it is unedited.
+
+        Tensors made in inference mode keep no count of edits, and are left out.
+        """
         for place, tensor in enumerate(tensors(_plain(value))):
             if not tensor.is_inference():
                 self._originals[place, id(tensor)] = weakref.ref(tensor), edit_count(tensor)
 
     def to_compare(self, value: Any, trusting: bool) -> Pairs | None:
-        """The tensors that only their values can tell from this snapshot's. None if the host sees a difference."""
+        """Returns the pairs of tensors that must be compared by value, or None if the host already sees a difference."""
         pairs = _pairs(self.value, _plain(value))
         if not pairs:
             return pairs
@@ -54,7 +57,10 @@ class Snapshot:
 
 
 class Comparisons:
-    """What one pipeline call has shown so far. A claim is any key that names the same comparison in each step."""
+    """Remembers what one call's comparisons have shown.
+
+    A claim is any key that names the same comparison in each step.
+    """
 
     def __init__(self, trusting: bool) -> None:
         self.trusting = trusting
@@ -66,7 +72,10 @@ class Comparisons:
         return self.equal(claim, _pairs(a, b))
 
     def equal(self, claim: Hashable, pairs: Pairs | None) -> bool:
-        """A claim of None is never trusted."""
+        """Returns whether each pair is equal, on trust once the claim is confirmed.
+
+        A claim of None is never trusted.
+        """
         if not pairs:
             return pairs is not None
         before, streak = self._verdicts.get(claim, (False, 0))
@@ -79,7 +88,7 @@ class Comparisons:
         return verdict
 
     def settle(self) -> None:
-        """Read the device's checks, and so free them. This waits for it."""
+        """Reads the device's checks, and so frees them. This waits for the device."""
         gaps, self._gaps = self._gaps, []
         self._held &= not gaps or not torch.stack([gap.to(gaps[0].device) for gap in gaps]).any()
 
@@ -87,13 +96,13 @@ class Comparisons:
         self._verdicts.clear()
 
     def held(self) -> bool:
-        """Whether all that was trusted was so."""
+        """Returns whether every claim that was trusted turned out true."""
         self.settle()
         return self._held
 
 
 def same(a: Any, b: Any) -> bool:
-    """By value."""
+    """Returns whether two trees are equal by value."""
     return Comparisons(trusting=False).same(None, a, b)
 
 
@@ -102,7 +111,7 @@ def _plain(value: Any) -> Any:
 
 
 def _pairs(a: Any, b: Any) -> Pairs | None:
-    """The tensors of two trees, or None if anything but their values differs."""
+    """Returns the tensors of two trees in pairs, or None if anything but their values differs."""
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return [(a, b)] if (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device) else None
     if type(a) is not type(b) or not isinstance(a, BARE):
@@ -114,6 +123,6 @@ def _pairs(a: Any, b: Any) -> Pairs | None:
 
 
 def _differs(a: Tensor, b: Tensor) -> Tensor:
-    """By their bits, so that a NaN equals only itself."""
+    """Returns whether two tensors differ in any bit, as a tensor. By bits, a NaN equals itself."""
     bits = _INTEGERS.get(a.itemsize, a.dtype)
     return (a.view(bits) != b.view(bits)).any()

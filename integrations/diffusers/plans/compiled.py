@@ -25,12 +25,12 @@ from ..passes import current
 
 GRAPHS_PER_STOCKS = 4
 
-_stance = threading.RLock()  # it belongs to the process
+_stance = threading.RLock()  # the compiler's stance is shared by all threads
 
 
 @contextmanager
 def eagerly(is_compiled: bool) -> Iterator[None]:
-    """For a pass that happens once, and is not worth a graph."""
+    """Runs the block without compiling, for a pass that happens once and is not worth a graph."""
     if not is_compiled:
         yield
         return
@@ -42,7 +42,10 @@ def eagerly(is_compiled: bool) -> Iterator[None]:
 
 @contextmanager
 def with_room_for_graphs() -> Iterator[None]:
-    """Each of stock's graphs may come packed or not, and with or without modulation. Past the limit, torch raises."""
+    """Raises torch's limit on graphs for the block.
+
+    Each of stock's graphs may come packed or not, and with or without modulation. Past the limit, torch raises.
+    """
     config: Any = torch._dynamo.config  # its `patch` leaks a context variable each time
     limit = config.recompile_limit
     with Undoing(functools.partial(setattr, config, "recompile_limit", limit)):
@@ -52,13 +55,19 @@ def with_room_for_graphs() -> Iterator[None]:
 
 @functools.cache
 def token(layer: int) -> Tensor:
-    """A layer's number as an input of the graph. As an int it would be a constant, and compile each block anew."""
+    """Returns a layer's number as a tensor.
+
+    As an int it would be a constant of the graph, and compile each block anew.
+    """
     with torch.inference_mode(False):
         return torch.tensor([layer], device="cpu")
 
 
 def call(layer: Tensor, count: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """This is traced. Each of `count` outputs has the shape and dtype of the tensor argument at its place."""
+    """Calls the plan's attention from traced code.
+
+    Each of `count` outputs has the shape and dtype of the tensor argument at its place.
+    """
     tensors: list[Tensor] = []
     nest, kind = _describe((args, kwargs), tensors), tensors[0].device.type
     autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
@@ -67,7 +76,7 @@ def call(layer: Tensor, count: int, args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 def _describe(value: Any, tensors: list[Tensor]) -> str:
-    """As a Python literal, with `...` for each tensor."""
+    """Returns the value as a Python literal with `...` for each tensor, and appends those to `tensors`."""
     if isinstance(value, Tensor):
         tensors.append(value)
         return "..."
@@ -101,7 +110,7 @@ def _(layer: Tensor, tensors: list[Tensor], nest: str, outputs: int, autocast: t
 
 
 class Kernel(TorchFunctionMode):
-    """This is traced. Stock's processor keeps its fusions, and only its call of SDPA is served."""
+    """Serves only the SDPA call of stock's processor, in traced code, so that the processor keeps its fusions."""
 
     def __init__(self, layer: Tensor) -> None:
         super().__init__()
@@ -124,7 +133,7 @@ class Kernel(TorchFunctionMode):
 
 
 def modulation(layer: Tensor, x: Tensor, like: Any) -> Any:
-    """This is traced. `like` is the layer's output for one row."""
+    """Looks up a modulation layer's output from traced code. `like` is its output for one row."""
     outputs = _modulation(layer, x, [like] if isinstance(like, Tensor) else list(like))
     return outputs[0] if isinstance(like, Tensor) else tuple(outputs)
 

@@ -24,7 +24,7 @@ Kernel = Callable[[Tensor], Tensor]  # attention over one layer's cache, of [row
 
 
 class CrossPlan(AttentionPlan):
-    """The model is handed only the tokens that matter, and each layer projects them once.
+    """Hands the model only the tokens that matter, and has each layer project them once.
 
     A row with one key gives the same output for every query. It has length 0 in the cache, and is answered by
     `constants[layer]`, which skips its query and output projections as well as attention.
@@ -44,7 +44,7 @@ class CrossPlan(AttentionPlan):
         if call.survey.compiled:  # it builds a graph for each shape, so keep stock's
             self.text = F.pad(self.text, (0, 0, 0, text.shape[1] - self.text.shape[1]))
         self.attends = [length > 1 or not (self.answers_by_constant and own_kernel) for length in keys.lengths]
-        self.cache.key_values_lens = [n * attends for n, attends in zip(keys.lengths, self.attends, strict=True)]
+        self.cache.key_values_lens = [n if asks else 0 for n, asks in zip(keys.lengths, self.attends, strict=True)]
         self._places: dict[tuple[Any, ...], Tensor] = {}
         self.bias = None if keys.bias is None else self._rows(keys.bias)
         self._spans = [(attends, len(list(rows))) for attends, rows in groupby(self.attends)]
@@ -87,7 +87,10 @@ class CrossPlan(AttentionPlan):
         return branches if len(self.served) == len(self.survey.layers) else []  # a block cache may skip some
 
     def work(self, first: bool) -> float:
-        """In multiplications, for the usual block: self-attention, cross-attention and an MLP four times as wide."""
+        """Estimates a pass's multiplications over stock's.
+
+        It assumes the usual block: self-attention, cross-attention and an MLP four times as wide.
+        """
         if first not in self._works:
             rows, asking, keys = len(self.lengths), sum(self.attends), sum(self.cache.key_values_lens or ())
             ours = stock = 1
@@ -99,7 +102,10 @@ class CrossPlan(AttentionPlan):
         return self._works[first]
 
     def slots(self) -> list[Slot]:
-        """Each attention layer reads its processor's signature in every pass, and a patch has that ready."""
+        """Returns the plan's slots, and idle ones on the other processors, which save the host time.
+
+        Each attention layer reads its processor's signature in every pass, and a patch has that ready.
+        """
         others = (
             () if self.survey.compiled else (attn for attn in self.survey.attentions if attn not in self.survey.layers)
         )
@@ -139,7 +145,7 @@ class CrossPlan(AttentionPlan):
         if any(self.attends):
             self.cache.key_cache[layer], self.cache.value_cache[layer] = self._rows(keys), self._rows(values)
         if not all(self.attends):
-            sizes = [size * (not attends) for attends, size in self._spans]
+            sizes = [0 if attends else size for attends, size in self._spans]
             # A lone key has a weight of 1, unless it is not finite.
             answers = self._rows(values + 0 * keys, False)
             outputs = _project_out(attn, answers.flatten(1)[:, None]).split_with_sizes(sizes)
@@ -148,7 +154,7 @@ class CrossPlan(AttentionPlan):
     def project(
         self, part: int, layer: int, heads: int, context: Tensor, lengths: list[int], to_kv: Any
     ) -> list[Tensor]:
-        """The rows' keys and their values, end to end. Only those that the prompt cache lacked are computed."""
+        """Returns the rows' keys and their values, end to end. Only those that the prompt cache lacked are computed."""
         caches = [branch[part] for branch in self._branches]
         pairs: list[Any] = [cache.read(layer) for cache in caches]
         wanted = [0 if pair else length for pair, length in zip_longest(pairs, lengths)]
@@ -166,7 +172,7 @@ class CrossPlan(AttentionPlan):
         return type(stock).__name__ == "FusedAttnProcessor2_0"
 
     def mix(self, layer: int, attn: Any, hidden_states: Tensor) -> Tensor:
-        """Attention up to the output projection, for the rows that attend."""
+        """Returns attention's result before the output projection, for the rows that attend."""
         q = attn.to_q(hidden_states)
         return self.look_up(layer, attn, q if attn.norm_q is None else attn.norm_q(q))
 
@@ -192,7 +198,10 @@ class CrossPlan(AttentionPlan):
         return self.attend(layer, q, source, self._layouts[key], key_bias=bias).reshape(batch, tokens, -1)
 
     def _as_dense(self, cache: NaiveCache, layer: int, q: Tensor, bias: Tensor | None) -> Kernel | None:
-        """Rows of one length are the usual case, where the host's time in `attend` would outweigh the saving."""
+        """Returns a direct SDPA call if all rows have one length, or else None.
+
+        That is the usual case, where the host's time in `attend` would outweigh the saving.
+        """
         if not self.is_on_sdpa(layer) or cache.kv_bits or len(set(cache.key_values_lens or ()) - {0}) > 1:
             return None
         k, v = (x.view(q.shape[0], -1, *x.shape[1:]).transpose(1, 2) for x in cache.read(layer) or ())
@@ -202,12 +211,15 @@ class CrossPlan(AttentionPlan):
         return lambda queries: sdpa.kernel(queries, k, v, mask, False, None)
 
     def _rows(self, tokens: Tensor, attends: bool = True) -> Tensor:
-        """Of all rows' tokens, end to end, those of the rows that attend, or those of the others."""
-        wanted = [length * (flag == attends) for length, flag in zip(self.lengths, self.attends, strict=True)]
+        """Returns the tokens of the rows that attend, or of the others. `tokens` has all rows, end to end."""
+        wanted = [length if flag == attends else 0 for length, flag in zip(self.lengths, self.attends, strict=True)]
         return self._select(tokens, wanted, self.lengths)
 
     def _select(self, tokens: Tensor, wanted: list[int], sizes: list[int]) -> Tensor:
-        """So many tokens from the start of each row, in one operation. The rows lie end to end."""
+        """Returns the first `wanted[i]` tokens of each row, in one operation.
+
+        The rows have `sizes` and lie end to end.
+        """
         if wanted == sizes:
             return tokens
         if (key := (*wanted, *sizes, tokens.device)) not in self._places:
@@ -223,4 +235,5 @@ def _unchanged(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _project_out(attn: Any, mixed: Tensor) -> Tensor:
     linear, dropout = attn.to_out
-    return linear(mixed) if type(dropout) is nn.Dropout else dropout(linear(mixed))  # no plan runs beside a live one
+    # No plan runs while a dropout is in training mode, so a plain one can be skipped.
+    return linear(mixed) if type(dropout) is nn.Dropout else dropout(linear(mixed))

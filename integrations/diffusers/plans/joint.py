@@ -33,7 +33,7 @@ class _Packing(NamedTuple):
 
 
 class JointPlan(AttentionPlan):
-    """Stock's processor does its own norms and rotations, and only its call of the kernel is replaced.
+    """Replaces only the kernel call of stock's processor, which does its own norms and rotations.
 
     `counts` is [batch, text slots] after `changes`: how many of stock's tokens each slot stands for. Padding has 0.
     A folded run has its length, and its key is repeated that often, which needs no bias and so suits any kernel.
@@ -93,7 +93,7 @@ class JointPlan(AttentionPlan):
         return self._attend(layer, unpatched(attn.processor), *heads_first, *args[3:], **kwargs).transpose(1, 2)
 
     def _mark_lengths(self, arguments: Arguments) -> None:
-        """Stock's shapes are the same for every prompt, and ours are not."""
+        """Marks the dimensions that the plan has cut as dynamic. Unlike stock's, they differ from prompt to prompt."""
         for name, before in self._stock_shapes.items():
             now = arguments[name].shape if isinstance(arguments[name], Tensor) else ()
             for dim in (dim for dim, size in enumerate(now[:2]) if size != before[dim]):
@@ -152,7 +152,10 @@ class JointPlan(AttentionPlan):
 
 
 def _real_places(keep: Tensor, is_compiled: bool) -> tuple[Any, Tensor]:
-    """The tokens among the slots, and each slot's place among those. Padding repeats a neighbour."""
+    """Returns the real tokens' places among the slots, and each slot's place among those.
+
+    Padding repeats a neighbour.
+    """
     rows, slots = (index.clone() for index in keep.nonzero(as_tuple=True))
     back = (keep.flatten().cumsum(0) - 1).clamp(min=0).view(keep.shape).clone()
     for index in (rows, slots, back) if is_compiled else ():
@@ -168,7 +171,7 @@ def _without_padding(stock: Any, x: Tensor) -> Tensor:
 
 
 def _any_length(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Before a compiled block: marks each size that is a number of tokens, unless it is the image's alone."""
+    """Marks each size that is a number of tokens as dynamic, unless it is the image's alone, and calls the block."""
     if (plan := current.plan.value) and plan.image_tokens is not None:
         given = tensors((args, kwargs))
         lengths = {x.shape[1] for x in given if x.ndim == 3} - {1, *plan.image_tokens}
@@ -193,7 +196,7 @@ class _Kernel(TorchFunctionMode):
 
 
 def _hides_a_token(mask: Tensor, real: Tensor) -> Tensor:
-    """Whether SDPA's mask hides or weights a real key for a real query."""
+    """Returns whether SDPA's mask hides or weights a real key for a real query."""
     hidden = (~mask if mask.dtype == torch.bool else mask != 0) & real[:, None, None]
     return (hidden.any(-1) & real[:, None]).any()
 
@@ -204,7 +207,10 @@ def _rows(heads_first: Tensor, rows: Tensor | None) -> Tensor:
 
 
 def compact(keep: Tensor, *tensors: Tensor) -> list[Tensor]:
-    """Each [batch, slots, ...] tensor with every row's kept slots first, cut to the longest row, or to one slot."""
+    """Returns each [batch, slots, ...] tensor with every row's kept slots first.
+
+    It is cut to the longest row, and keeps at least one slot.
+    """
     for tensor in tensors:
         check_mask(keep, tensor)
     order = (~keep).byte().argsort(stable=True)[:, : max(1, int(keep.sum(1).max()))]
@@ -213,12 +219,12 @@ def compact(keep: Tensor, *tensors: Tensor) -> list[Tensor]:
 
 
 def used_slots(mask: Tensor) -> int:
-    """The slots up to the last that any row uses, for models that number their text by its place."""
+    """Counts the slots up to the last that any row uses, for models that number their text by its place."""
     return max([1, *(mask.any(0).nonzero()[-1:, 0] + 1).tolist()])
 
 
 def fold(text: Tensor) -> tuple[Tensor, Tensor]:
-    """One token for each run of identical ones, and the runs' lengths. Valid only for text with no positions."""
+    """Returns one token for each run of identical ones, and the runs' lengths. The text must have no positions."""
     starts = F.pad((text[:, 1:] != text[:, :-1]).any(2), (1, 0), value=True)
     counts = torch.zeros_like(starts, dtype=torch.long)
     counts.scatter_add_(1, starts.cumsum(1) - 1, torch.ones_like(counts))

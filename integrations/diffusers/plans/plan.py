@@ -28,7 +28,7 @@ BranchKV = list[NaiveCache]  # one branch's K/V: of its text, and of whatever el
 
 
 class Plan:
-    """The first pass fills the cache, and later passes read it. This base keeps only text stages."""
+    """Fills a cache in the first pass, which later passes read. This base keeps only text stages."""
 
     advice = ""  # for a user whose prompt cache misses
     # What compiled code reads of the pass that it is in:
@@ -43,7 +43,7 @@ class Plan:
         # A distilled Flux3's text blocks read the timestep that the step jumps to.
         is_timed = any(call.spec.moves(name) and call.arguments.get(name) is not None for name in self.family.condition)
         self.text_stages = () if is_timed else (*self.family.text_stages, *text_stages)
-        self.stages: dict[Any, Any] = {}  # the outputs of those
+        self.stages: dict[Any, Any] = {}  # the text stages' outputs
         self.applied: list[str] = []  # its savings, in the report's words
         self.filled = False
         self.patches: Patches = {}  # of the stages, during a pass
@@ -54,12 +54,15 @@ class Plan:
 
     @property
     def is_active(self) -> bool:
-        """With no padding to drop, a plan still drops the mask, under which SDPA cannot use its fastest kernel."""
+        """Returns whether the plan changes a pass.
+
+        With no padding to drop, it still drops the mask, under which SDPA cannot use its fastest kernel.
+        """
         return self.saves or isinstance(self, AttentionPlan)
 
     @property
     def keeps_outputs(self) -> bool:
-        """Whether later passes read something that the first one computed."""
+        """Returns whether later passes read something that the first one computed."""
         return bool(self.text_stages) or (isinstance(self, AttentionPlan) and self.replaces_processor)
 
     @property
@@ -71,7 +74,7 @@ class Plan:
         return sum(cache.nbytes for cache in self.caches) + nbytes(vars(self))
 
     def sources(self) -> Parts:
-        """The modules that make what is kept: the text stages, and whatever may come before a stack of blocks."""
+        """Returns the modules that make what is kept: the text stages, and all that may precede a stack of blocks."""
         if not self.text_stages:
             return ()
         stages = [module for chain in self.survey.chains(self.text_stages) for module in chain]
@@ -79,40 +82,40 @@ class Plan:
         return *before, *modules.walk(stages)
 
     def obstacle(self, call: DenoiserCall) -> str | None:
-        """What in the way that the model is run rules this plan out."""
+        """Returns what in the way that the model is run rules this plan out, or None."""
         if self.survey.block_cache:
             return f"the denoiser has a cache of its own ({self.survey.block_cache}), which needs the padded shapes"
         return None
 
     def adopt(self, parts: list["Plan"]) -> None:
-        """Take over the caches of the branches that this plan packs, if that spares its first pass much."""
+        """Takes over the caches of the branches that this plan packs, if that spares its first pass much."""
 
     def branch_keys(self, call: DenoiserCall) -> list[Any]:
-        """For each branch whose K/V can outlive the call, the values that they are made from."""
+        """Returns the values that each branch's K/V are made from, or nothing if they cannot outlive the call."""
         return []
 
     def restore(self, found: list[BranchKV | None]) -> list[BranchKV | None]:
-        """Start from what earlier calls kept. Returns the part that it uses."""
+        """Starts from what earlier calls kept, and returns the part that it uses."""
         raise NotImplementedError
 
     def branches(self) -> list[BranchKV]:
-        """After the first pass, to be kept. Empty if they are not whole."""
+        """Returns each branch's K/V after the first pass, for the prompt cache, or nothing if they are incomplete."""
         raise NotImplementedError
 
     def prepare(self, arguments: Arguments) -> Arguments:
-        """Those of the denoiser's arguments that change, with their new values."""
+        """Returns those of the denoiser's arguments that change, with their new values."""
         return {}
 
     def finish(self, output: Any) -> Any:
-        """What stock would have returned, given what the model did."""
+        """Returns what stock would have returned, given what the model did."""
         return output
 
     def comparable(self, output: Any) -> Any:
-        """The part of an output that the pipeline reads."""
+        """Returns the part of an output that the pipeline reads."""
         return output
 
     def slots(self) -> list[Slot]:
-        """What is patched on the model during a pass."""
+        """Returns what is patched on the model during a pass."""
         return []
 
     def run(self, call: DenoiserCall, forward: Forward, patches: Patches) -> Any:
@@ -130,14 +133,16 @@ class Plan:
         return forward(call)
 
     def work(self, first: bool) -> float:
-        """An estimate of a pass's arithmetic over stock's."""
+        """Estimates a pass's arithmetic as a share of stock's."""
         return 1.0
 
     def record(self, first: bool) -> None:
-        """Put a pass in the report."""
+        """Puts a pass in the report."""
         if self.stages or self.caches:
-            self.context.report.caches_built += first
-            self.context.report.passes_from_cache += not first
+            if first:
+                self.context.report.caches_built += 1
+            else:
+                self.context.report.passes_from_cache += 1
 
 
 class AttentionPlan(Plan):
@@ -147,13 +152,14 @@ class AttentionPlan(Plan):
     outputs = 1
 
     def __init__(self, call: DenoiserCall, stock_tokens: int, tokens: int) -> None:
-        """Of the condition: the tokens that stock computes in every pass, and those that the first computes here."""
+        """Takes two counts of the condition's tokens: stock's in every pass, and this plan's in its first."""
         super().__init__(call)
         self.stock_tokens, self.tokens, self._image = stock_tokens, tokens, call.image_tokens
-        self.cache, self.served = self.new_cache(), set[int]()  # the layers that this pass has reached
+        self.cache = self.new_cache()
+        self.served = set[int]()  # the layers that this pass has reached
 
     def attention(self, stock: Any, attn: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """In place of `attn`'s processor, `stock`."""
+        """Computes one layer's attention in place of `stock`, which is `attn`'s processor."""
         raise NotImplementedError
 
     def obstacle(self, call: DenoiserCall) -> str | None:
@@ -181,16 +187,16 @@ class AttentionPlan(Plan):
         return output
 
     def serve(self, layer: int, args: tuple[Any, ...], kwargs: Arguments) -> Any:
-        """What a compiled graph calls."""
+        """Computes one layer's attention for a compiled graph."""
         attn = list(self.survey.layers)[layer]
         return attn.processor(attn, *args, **kwargs)
 
     def work(self, first: bool) -> float:
-        """Where the condition passes the same layers as the image, by the count of tokens."""
+        """Estimates a pass's arithmetic by its tokens, for a condition that passes the same layers as the image."""
         return (self._image + self._computed(first)) / (self._image + self.stock_tokens)
 
     def _computed(self, first: bool) -> int:
-        return self.tokens * (first or not self.replaces_processor)
+        return self.tokens if first or not self.replaces_processor else 0
 
     def record(self, first: bool) -> None:
         super().record(first)
@@ -200,7 +206,7 @@ class AttentionPlan(Plan):
             self.context.state(Fact.SAVING, saving)
 
     def is_on_sdpa(self, layer: int) -> bool:
-        """Whether a batch of equal lengths goes to SDPA, so that a plan may call that itself."""
+        """Returns whether a batch of equal lengths goes to SDPA, so that a plan may call that itself."""
         return not self.survey.backends[layer] and self.context.options.backend in ("auto", "sdpa")
 
     def count(self, backend: str) -> None:
@@ -218,7 +224,7 @@ class AttentionPlan(Plan):
 
 
 def check_unused(processor: Any, args: tuple[Any, ...], kwargs: Arguments) -> None:
-    """For a processor's arguments beyond those that a plan reads."""
+    """Raises `Unsupported` if a processor is given any of these further arguments, which a plan does not read."""
     for value in (*args, *kwargs.values()):
         if value is not None:
             what = next((name for name in kwargs if kwargs[name] is value), "a further argument")
@@ -226,7 +232,10 @@ def check_unused(processor: Any, args: tuple[Any, ...], kwargs: Arguments) -> No
 
 
 def skip_if_empty(owner: nn.Module, name: str, width: int) -> Slot:
-    """Some quantised linear layers fail on an input with no tokens, which stock never gives them."""
+    """Returns a slot that skips a child on an input with no tokens.
+
+    Some quantised linear layers fail on one, which stock never gives them.
+    """
     return attribute(owner, name, _unless_empty, width)  # a patch of its `forward` would compile anew in each pass
 
 
@@ -235,7 +244,7 @@ def _unless_empty(width: int, stock: Any, x: Tensor) -> Tensor:
 
 
 def _dispatch(backend: str, q: Tensor, source: KVSource, layout: Layout, scale: float | None) -> Tensor:
-    """diffusers' kernel on each dense batch. No plan is causal, and none has a bias under such a backend."""
+    """Calls diffusers' kernel on each dense batch. No plan is causal, and none has a bias under such a backend."""
     from diffusers.models.attention_dispatch import dispatch_attention_fn
 
     k, v = source.packed(layout)

@@ -13,7 +13,7 @@ from .plan import AttentionPlan, BranchKV, Plan
 
 
 class PrefixPlan(AttentionPlan):
-    """The first pass is stock's own, and leaves the prefix's K/V behind. Later passes run the other tokens alone."""
+    """Runs the first pass as stock's and keeps the prefix's K/V. Later passes run the other tokens alone."""
 
     def __init__(self, call: DenoiserCall, lengths: list[int], slots: int) -> None:
         super().__init__(call, slots, slots)
@@ -38,7 +38,7 @@ class PrefixPlan(AttentionPlan):
         self.cache, self.filled = NaiveCache.merge([cache for part in parts for cache in part.caches]), True
 
     def restore(self, found: list[BranchKV | None]) -> list[BranchKV | None]:
-        """All or nothing, since a pass that computes one prefix is padded to it in every row."""
+        """Restores every branch or none, since a pass that computes one prefix is padded to it in every row."""
         if not all(found):
             return [None] * len(found)
         self.cache, self.filled = NaiveCache.merge([cache for branch in found for cache in branch or ()]), True
@@ -51,7 +51,7 @@ class PrefixPlan(AttentionPlan):
         self.cache.key_cache[layer], self.cache.value_cache[layer] = k, v
 
     def layout(self, q: Tensor) -> Layout:
-        """For [tokens, heads, head_dim], where every branch has as many tokens after its prefix."""
+        """Returns the layout of [tokens, heads, head_dim] queries, where every branch has as many after its prefix."""
         key = len(q), q.device
         if key not in self._layouts:
             lengths = [len(q) // len(self.lengths)] * len(self.lengths)
@@ -59,14 +59,17 @@ class PrefixPlan(AttentionPlan):
         return self._layouts[key]
 
     def rotary(self, cos: Tensor, sin: Tensor, device: torch.device) -> "Rotary":
-        """For the tokens after the prefix, whose positions are part of the condition."""
+        """Returns the rotation of the tokens after the prefix.
+
+        It is kept, since their positions are part of the condition.
+        """
         if (key := (len(cos), device)) not in self._rotaries:
             self._rotaries[key] = Rotary(cos.to(device, copy=True), sin.to(device))
         return self._rotaries[key]
 
 
 class Rotary:
-    """Rotary embedding, in the half-split convention, of [..., tokens, heads, d] by tables of [tokens, d]."""
+    """Rotates [..., tokens, heads, d] by tables of [tokens, d], in the half-split convention of rotary embedding."""
 
     def __init__(self, cos: Tensor, sin: Tensor) -> None:
         first, second = sin.chunk(2, dim=-1)

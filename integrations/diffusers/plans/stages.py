@@ -41,7 +41,7 @@ class _Inputs:
         return self.values if rows == self.rows else take_rows(self.values, self.rows, chosen, self.listed)
 
     def shifted(self, period: int) -> tuple[Any, Any]:
-        """Two parts that are equal if the rows repeat with this period."""
+        """Returns two parts that are equal if the rows repeat with this period."""
         return self.part(0, self.rows - period), self.part(period, self.rows - period)
 
 
@@ -109,7 +109,7 @@ class Stages:
 
 
 def _find(call: DenoiserCall, now: _Inputs, last: _Inputs) -> slice | None:
-    """The rows of the last pass that had this pass's inputs."""
+    """Returns the rows of the last pass that had this pass's inputs, or None."""
     for at in range(0, last.rows - now.rows + 1, now.rows):
         if call.comparisons.same((last.owner, now.owner, at), last.part(at, now.rows), now.values):
             return slice(at, at + now.rows)
@@ -117,7 +117,7 @@ def _find(call: DenoiserCall, now: _Inputs, last: _Inputs) -> slice | None:
 
 
 def _period(call: DenoiserCall, now: _Inputs) -> int | None:
-    """The rows of one branch, if the batch holds several with the same inputs.
+    """Returns the number of rows in one branch if the batch holds several with the same inputs, or else None.
 
     Two samples can start alike and part later, so only copies of the scheduler's whole batch are taken on trust.
     """

@@ -22,7 +22,7 @@ class TextKeys(NamedTuple):
 
 
 def padding_mask(call: DenoiserCall) -> Tensor | None:
-    """[batch, slots], false where packing has padded a shorter branch's text. None if it has not."""
+    """Returns a [batch, slots] mask that is false where packing has padded a branch's text, or None if it has not."""
     lengths = [part.arguments[TEXT].shape[1] for part in call.parts for _ in range(part.rows)]
     if len(set(lengths)) < 2:
         return None
@@ -30,7 +30,7 @@ def padding_mask(call: DenoiserCall) -> Tensor | None:
 
 
 def select_keys(text: Tensor, mask: Tensor | None, may_bias: bool) -> TextKeys:
-    """Drop masked tokens and fold runs of identical ones: n equal keys act as one with log(n) added to its score.
+    """Drops masked tokens and folds runs of identical ones: n equal keys act as one with log(n) added to its score.
 
     Without `may_bias`, only a row that is one token throughout is folded, since there the bias cancels.
     """

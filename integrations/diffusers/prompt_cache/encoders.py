@@ -20,12 +20,13 @@ from .scope import PromptCacheScope
 NAMES = re.compile(r"\w*(encoder|llm)\w*")
 # An encoder that is given no other tensors treats each of their rows by itself.
 TEXT_ROWS = {"input_ids", "attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids"}
-UNREAD = {"logits", "cache", "past_key_values"}  # by diffusers' pipelines, and larger than the rest
-DROPPED = torch.empty(0, device="meta")  # in their place: it keeps the other outputs' order, and fails if it is used
+UNREAD = {"logits", "cache", "past_key_values"}  # diffusers' pipelines never read these large outputs
+# Stands in for those. It keeps the other outputs' order, and fails if it is used.
+DROPPED = torch.empty(0, device="meta")
 
 
 class Entry(NamedTuple):
-    """A way into one of the pipeline's components."""
+    """Names one method through which the pipeline calls a component."""
 
     name: str
     component: nn.Module
@@ -54,7 +55,7 @@ class Encoders:
     def __init__(self, scope: PromptCacheScope, user_code: UserCode) -> None:
         self._scope, self._user_code = scope, user_code
         self._inside = False
-        self._left_on_host: set[nn.Module] = set()  # which stock's call would have moved
+        self._left_on_host: set[nn.Module] = set()  # components that stock would have moved to the device
 
     def __call__(self, entry: Entry, stock: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         if self._inside:
@@ -79,7 +80,7 @@ class Encoders:
             self._inside = False
 
     def _generate(self, entry: Entry, stock: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
-        """It samples, so the random state is one more input, and one more output."""
+        """Answers `generate` from the cache. It samples, so the random state is one more input and one more output."""
         scope, what, parts = self._scope, f"what {entry.name} generates", (entry.module,)
         keys = scope.keys(what, parts, entry.module, RandomState().values, [(args, kwargs)])
         if not (found := next(iter(scope.get(keys)), None)):
@@ -123,7 +124,10 @@ class Encoders:
         return tree_map(_join, *(found[key] for key in keys)) if rows else _copy(found[keys[0]], None)[0]
 
     def _stand_by(self, entry: Entry) -> None:
-        """Under model offload, each component's call takes the one before it off the device."""
+        """Makes the moves of model offload that a skipped call would have made.
+
+        Each component's call takes the one before it off the device.
+        """
         if offload.model_offload_hook(entry.module) and entry.method == "encode":
             offload.onload(entry.module)  # pipelines read its buffers, and it is small
         elif offload.model_offload_hook(entry.module):
@@ -132,7 +136,7 @@ class Encoders:
 
 
 def _outer_parts(module: nn.Module) -> Iterator[nn.Module]:
-    """All but its stacks of blocks."""
+    """Yields all the module's parts but its stacks of blocks."""
     for child in module.children():
         if not isinstance(child, (nn.ModuleList, nn.ModuleDict)):
             yield child
@@ -148,7 +152,7 @@ def _drops_out(module: nn.Module) -> bool:
 
 
 def _rows(model: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> int | None:
-    """The prompts or images in a call, if each can be encoded without the others."""
+    """Counts the prompts or images in a call, or returns None if they cannot be encoded one by one."""
     names = {name for name, value in kwargs.items() if tensors(value)}
     lengths = {tensor.shape[0] if tensor.ndim in (2, 4) else 0 for tensor in tensors((args, kwargs))}
     is_plain = len(args) <= 1 and len(lengths) == 1 and (names <= TEXT_ROWS or (not args and names == {"pixel_values"}))
@@ -181,7 +185,10 @@ def _join(*rows: Tensor) -> Tensor:
 
 
 def _copy(output: Any, rows: int | None) -> tuple[Any, list[Any]]:
-    """With its tensors. An output may hold objects, such as a distribution whose mean is a view of its parameters."""
+    """Returns a copy of the output, and the tensors that it holds.
+
+    An output may hold objects, such as a distribution whose mean is a view of its parameters.
+    """
     if rows:
         output = copied(output)
         return output, tensors(output)

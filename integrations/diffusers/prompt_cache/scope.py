@@ -29,7 +29,7 @@ class PromptCacheScope:
         return self.cache is not None and not self.cache.is_for_fixed_models
 
     def keys(self, what: str, parts: Parts, model: nn.Module, shared: Any, each: Iterable[Any]) -> list[bytes]:
-        """A key for each of some values, from which these parts of a model make `what`. Empty if in doubt."""
+        """Returns a key for each value from which these parts of a model make `what`, or nothing if in doubt."""
 
         def make() -> list[bytes]:
             common = digest(self._state(parts, model), shared)
@@ -53,7 +53,7 @@ class PromptCacheScope:
         self._context.report.prompt_cache_hits += len(found) - misses
 
     def put(self, what: str, parts: Parts, model: nn.Module, nbytes: int, make: Callable[[], Entries]) -> None:
-        """`make` copies entries of `nbytes` in all."""
+        """Stores the entries that `make` copies, of `nbytes` in all, if they fit and the model has not changed."""
         if not (cache := self.cache):
             return
         if nbytes > cache.capacity:
@@ -73,7 +73,7 @@ class PromptCacheScope:
             self.give_way()
 
     def give_way(self) -> bool:
-        """Empty the cache, and leave it alone for the rest of the call. Returns whether that is news."""
+        """Empties the cache, and leaves it alone for the rest of the call. Returns whether it was still in use."""
         cache, self.cache = self.cache, None
         if cache:
             cache.clear()
@@ -95,12 +95,12 @@ class PromptCacheScope:
 
 
 def _are_finite(held: list[Rows]) -> bool:
-    """This waits for the device."""
+    """Returns whether every value is finite. This waits for the device."""
     values = (dense(rows) for rows in held if rows.dtype.is_floating_point and not raw(rows).is_meta)
     return all(flags.all() for flags in gathered([torch.isfinite(each).all()[None] for each in values]))
 
 
 def _storage_bytes(held: list[Rows]) -> int:
-    """A view counts as all the memory that it keeps alive."""
+    """Returns the bytes that these tensors keep alive, so that a view counts as its whole storage."""
     storages = [raw(rows).untyped_storage() for rows in held]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

@@ -6,7 +6,7 @@ from ..layers.budget.planner import SURE_STEPS
 
 
 def next_step(report: Report, steps: int) -> str | None:
-    """After a call of so many steps, which a budget could serve."""
+    """Returns what to try after a call of so many steps that a budget could serve, or None."""
     if report.target_psnr:
         compare = (
             f"cfgcache.compare(pipe, prompts, psnr={report.target_psnr:g}) shows what this target does to the image"

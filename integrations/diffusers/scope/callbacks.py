@@ -19,7 +19,7 @@ NAMES = "callback_on_step_end", "callback"
 
 
 class _Wrapped:
-    """It passes for the callback, since pipelines test its class and use its attributes."""
+    """Passes for the callback, since pipelines test its class and use its attributes."""
 
     __class__ = property(lambda self: type(self.__wrapped__))
 
@@ -36,7 +36,7 @@ class _Wrapped:
         setattr(self.__wrapped__, name, value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A copy is of the callback alone."""
+        """Makes a copy or a pickle hold the callback alone."""
         return unpatched, (self.__wrapped__,)
 
 

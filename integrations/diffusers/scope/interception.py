@@ -51,7 +51,7 @@ class Interception:
         self._patches.enter_context(patched([attribute(module, modules.entry_point(module), _forward, module)]))
 
     def intercept_schedulers(self) -> None:
-        """Those that are new. A callback may swap one."""
+        """Patches the schedulers that are not patched yet. A callback may swap one."""
         for part in list(vars(self.run.pipe).values()):
             if hasattr(type(part), "step") and hasattr(part, "set_timesteps") and part not in self._schedulers:
                 self._schedulers.append(part)
@@ -59,7 +59,7 @@ class Interception:
 
 
 def current_run() -> Any:
-    """This task's innermost, or None. A run serves one thread, though `to_thread` hands its context on."""
+    """Returns this task's innermost run, or None. A run serves one thread, though `to_thread` hands its context on."""
     for each in () if torch.compiler.is_compiling() else reversed(_open.get()):
         if each.thread == threading.get_ident():
             return each.run

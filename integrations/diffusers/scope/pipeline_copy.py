@@ -15,7 +15,7 @@ STATEFUL = re.compile(r"(scheduler|guider)(_\d)?$")
 
 
 class PipelineCopy:
-    """It shares the pipeline's models, and has schedulers, a guider and attributes of its own. It is never enabled."""
+    """Shares a pipeline's models, and has schedulers, a guider and attributes of its own. It is never enabled."""
 
     def __init__(self, pipe: Any) -> None:
         self.pipe = copy.copy(pipe)
@@ -36,7 +36,7 @@ class PipelineCopy:
                 part.set_progress_bar_config(**settings | ({"disable": True} if self.is_quiet else {}))
 
     def restore_models(self) -> None:
-        """Undo what a call that failed has left on the models."""
+        """Undoes what a call that failed has left on the models."""
         for module, processor in self._processors.items():
             if unpatched(module.processor) is not unpatched(processor):
                 module.set_processor(unpatched(processor))  # type: ignore[operator]
@@ -48,6 +48,6 @@ class PipelineCopy:
 
 
 def offload(pipe: Any) -> None:
-    """Do what the end of a call does: take the models off the device, and hook them for this pipeline again."""
+    """Does what the end of a call does: takes the models off the device, and hooks them for this pipeline again."""
     if hasattr(pipe, "maybe_free_model_hooks"):
         pipe.maybe_free_model_hooks()

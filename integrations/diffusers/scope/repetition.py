@@ -11,7 +11,10 @@ from ..passes.batching import Arguments
 
 class Beginning:
     def __init__(self, args: tuple[Any, ...], keywords: Arguments, start_devices: bool) -> None:
-        """`start_devices` is for a call that may be the first to draw on an accelerator."""
+        """Saves a call's arguments and random state.
+
+        `start_devices` is for a call that may be the first to draw on an accelerator.
+        """
         # Some pipelines step their latents in place, and some write to a list of prompts or images.
         self.args = tuple(map(_with_own_lists, args))
         self.keywords = {name: copied(x) if "latents" in name else _with_own_lists(x) for name, x in keywords.items()}

@@ -19,7 +19,7 @@ CHUNK = 2**22  # values that are widened at once, so that a video needs no secon
 
 
 class Made(NamedTuple):
-    """One output of a call."""
+    """Holds one output of a call."""
 
     field: str
     value: Any
@@ -42,7 +42,7 @@ def read_result(result: Any, pipe: Any, arguments: Arguments) -> dict[str, Made]
 
 
 def peak_of(low: float, high: float) -> float:
-    """Pixels run from 0 to 1, and any other values have their range for a peak."""
+    """Returns the peak for a PSNR: 1 for pixels, which run from 0 to 1, and for any other values their range."""
     return 1.0 if (low >= 0 and high <= 1) or low == high else high - low
 
 
@@ -51,7 +51,10 @@ def can_measure(outputs: dict[str, Made]) -> bool:
 
 
 def psnr_by_sample(ours: dict[str, Made], stock: dict[str, Made]) -> dict[str, list[float | None]]:
-    """Sound has its SNR. A sample that stock left blank or not finite has None, since it shows nothing."""
+    """Returns each output's PSNR for each sample, or for sound its SNR.
+
+    A sample that stock left blank or not finite has None, since it shows nothing.
+    """
     found = {}
     for name, expected in stock.items():
         pairs = zip(_samples(ours[name]), _samples(expected), strict=True)
@@ -64,7 +67,7 @@ def psnr_by_sample(ours: dict[str, Made], stock: dict[str, Made]) -> dict[str, l
 
 
 def _samples(made: Made) -> Any:
-    """Cosmos3 returns its one video and its one sound with no batch around them."""
+    """Returns the output as a batch. Cosmos3 returns its one video and its one sound with no batch around them."""
     of_one = {IMAGES: 3, VIDEO: 4, SOUND: 2 if made.field == "sound" else 1}.get(FIELDS.get(made.field, ""))
     return [made.value] if not made.is_latent and _dimensions(made.value) == of_one else made.value
 

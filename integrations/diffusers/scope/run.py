@@ -58,7 +58,10 @@ class Run:
         policy: ChoosePolicy | None = None,
         observer: Observer | None = None,
     ) -> None:
-        """A loop written by hand has no `args`. A tool may bring a `policy` and an `observer`."""
+        """Sets up the layers for one call.
+
+        A loop written by hand has no `args`. A tool may bring a `policy` and an `observer`.
+        """
         self.pipe, self.by_hand, options = pipe, args is None, context.options
         self._context, self._user_code, self._comparisons = context, user_code, comparisons
         self._states = States()
@@ -87,9 +90,9 @@ class Run:
             user_code.may_edit_model = self._edit_watch is None
         self._surveys: dict[DenoiserSpec, Survey] = {}
         self._interception = Interception(self)
-        self._inside = False  # a model's forward
-        self._rows = 0  # that the pipeline has asked its denoisers for
-        self._delivered: int | None = None  # samples
+        self._inside = False  # true during a model's forward
+        self._rows = 0  # how many the pipeline has asked its denoisers for
+        self._delivered: int | None = None  # how many samples the call returned
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -161,7 +164,10 @@ class Run:
         return watched(*args, **kwargs)
 
     def decode(self, stock: Callable[[], Any]) -> Any:
-        """Decoding is often a call's memory peak, so only a preview has the caches beside it, and only if it fits."""
+        """Frees the caches and decodes.
+
+        Decoding is often a call's memory peak, so only a preview has the caches beside it, and only if it fits.
+        """
         if self._inside:
             return stock()
         without_prompts = partial(retrying, stock, self._prompts.give_way)
@@ -172,7 +178,7 @@ class Run:
         return without_prompts()
 
     def _watched(self, callback: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """The model goes unchecked until a callback may have edited it."""
+        """Runs a callback and watches it for edits. The model goes unchecked until one may have edited it."""
         user_code = self._user_code
         user_code.may_have_run = True
         if user_code.may_edit_model or self._edit_watch is None:
@@ -205,7 +211,7 @@ class Run:
         return next_step(self._context.report, self._tracker.step)
 
     def _survey(self, spec: DenoiserSpec) -> Survey:
-        """Whatever the user's code may have changed since the last pass is looked at again."""
+        """Returns the model's survey, taken anew if the user's code may have changed it since the last pass."""
         user_code, survey = self._user_code, self._surveys.get(spec)
         user_code.note_caller()
         if user_code.between_passes:
@@ -224,7 +230,8 @@ class Run:
         report = self._context.report
         built = report.caches_built
         call = self._tracker.recognise(survey, arguments)
-        self._rows += call.rows * (not survey.spec.is_controlnet)
+        if not survey.spec.is_controlnet:
+            self._rows += call.rows
         output = self._stack(call, stock)
         if self._tracker.steady_steps < 3 or report.caches_built > built:
             held = self._tracker.nbytes + sum(layer.nbytes for layer in self._stack.all)

@@ -20,7 +20,10 @@ _PREPARED = {"image", "video", "image_embeds"}  # in a modular state, these are 
 
 
 def call_defaults(pipe: Any) -> Arguments:
-    """Every argument of its call, with its default. One that has none has `inspect.Parameter.empty`, or None."""
+    """Returns every argument of the pipeline's call with its default.
+
+    One that has none has `inspect.Parameter.empty`, or None.
+    """
     if not (blocks := internals.modular_blocks(pipe)):
         return {name: each.default for name, each in inspect.signature(pipe.__call__).parameters.items()}
     defaults = {}
@@ -31,7 +34,7 @@ def call_defaults(pipe: Any) -> Arguments:
 
 
 def result_fields(pipe: Any, arguments: Arguments) -> list[str] | None:
-    """Of what this call returns. None if its code does not tell."""
+    """Returns the fields of what this call returns, or None if the pipeline's code does not tell."""
     if blocks := internals.modular_blocks(pipe):
         if asked := arguments.get("output"):
             return [asked] if isinstance(asked, str) else list(asked)
@@ -50,7 +53,7 @@ def returns_latents(pipe: Any, arguments: Arguments) -> bool:
 
 
 def stream_names(pipe: Any, arguments: Arguments) -> list[str]:
-    """What its loop's schedulers make, in the order of their steps."""
+    """Returns what the loop's schedulers make, in the order of their steps."""
     fields = result_fields(pipe, {}) or ()
     names = dict.fromkeys(name for field, name in (FIELDS | LATENT_FIELDS).items() if field in fields)
     if VIDEO in names:

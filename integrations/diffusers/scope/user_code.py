@@ -12,16 +12,19 @@ PLUMBING = "cfgcache.", "torch.", "accelerate.", "peft.", "functools", "diffuser
 
 
 class UserCode:
-    """Each flag implies those above it. A flag is raised as soon as the call shows it, and stays."""
+    """Records where the user's code can run.
+
+    Each flag implies those above it, is raised as soon as the call shows it, and stays.
+    """
 
     between_steps = False  # a callback, at the least
-    may_edit_model = False  # unless that is all, and it has been watched to leave the model alone
+    may_edit_model = False  # more than a callback that was watched to leave the model alone
     beyond_callbacks = False  # a hook, or a scheduler or pipeline that is not diffusers' own
     between_passes = False  # a hook, or a guider of the user's
     owns_loop = False  # so it may also edit the latents
 
     def __init__(self, pipe: Any, stock: type, args: tuple[Any, ...] | None, keywords: Arguments) -> None:
-        """A loop written by hand has no `args`."""
+        """Finds what shows before the call begins. A loop written by hand has no `args`."""
         self.is_by_hand = args is None
         scheduler, guider = getattr(pipe, "scheduler", None), getattr(pipe, "guider", None)
         blocks = internals.modular_blocks(pipe)
@@ -48,13 +51,16 @@ class UserCode:
         self.between_passes |= in_loop
 
     def note_caller(self) -> None:
-        """Call it as the denoiser or the scheduler is called. A subclass may well leave the loop to diffusers."""
+        """Notes whether the user's own loop has called the denoiser or the scheduler.
+
+        A subclass may well leave the loop to diffusers.
+        """
         if self.between_steps and not self.owns_loop and caller() != "diffusers":
             self.may_edit_model = self.beyond_callbacks = self.between_passes = self.owns_loop = True
 
 
 def caller() -> str:
-    """The package whose code has called into the model."""
+    """Returns the package whose code has called into the model."""
     frame: Any = sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(PLUMBING):
         frame = frame.f_back
