@@ -71,7 +71,8 @@ def main() -> None:
     header("Workload", "Family", "Stock TFLOP", "FLOP ratio", "Its share", "`report.work`", "Cache MB in fp32")
     for name in matching(REAL, sys.argv[1:]):
         case = weightless(REAL[name])
-        call, reports = partial(case, output_type="latent"), []
+        call = partial(case, output_type="latent")
+        reports = []
         with RealMasks():
             stock = flops_of_a_full_call(call)
             # Plan as for half precision on a GPU, where cross-attention leaves runs of identical keys unfolded.
@@ -82,7 +83,8 @@ def main() -> None:
             ):
                 ours = flops_of_a_full_call(call)
         two, three = (report.work for report in reports)  # extended to the whole call, as the counts are
-        report, work = reports[-1], (2 * two + (STEPS - 2) * (3 * three - 2 * two)) / STEPS
+        report = reports[-1]
+        work = (2 * two + (STEPS - 2) * (3 * three - 2 * two)) / STEPS
         counts = f"{stock / 1e12:,.0f}", f"{stock / ours:.2f}x"
         row(name, *report.families, *counts, f"{ours / stock:.0%}", f"{work:.0%}", f"{report.cache_bytes / 1e6:,.0f}")
 

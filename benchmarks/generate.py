@@ -21,7 +21,9 @@ from .measure import Call, Ratio, interleaved
 from .tables import show
 
 SHAPES = ((1, 30), (4, 30), (1, 1000))
-NEGATIVE, NEW_TOKENS, SCALE = 5, 64, 1.5
+NEGATIVE = 5
+NEW_TOKENS = 64
+SCALE = 1.5
 STOCK, OURS, UNGUIDED = "Stock", "cfgcache", "Stock, unguided"
 
 

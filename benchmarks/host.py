@@ -114,7 +114,8 @@ def copies(original: Case, options: Mapping[str, dict[str, Any] | None]) -> dict
 
 def progress_callback() -> Callable[..., Any]:
     """As an app has: it moves a progress bar, and notes the step."""
-    bar, status = tqdm(file=io.StringIO()), {}
+    bar = tqdm(file=io.StringIO())
+    status = {}
 
     def callback(*arguments: Any) -> dict[str, Any]:
         bar.update()

@@ -36,7 +36,8 @@ def _hunyuan(*args: Any, glyphs: int, vision: int, **config: Any) -> Case:
 
 def _on_disk(build: Callable[[], Case]) -> Case:
     """Each block's weights are read from a file whenever it runs."""
-    case, folder = build(), tempfile.mkdtemp()
+    case = build()
+    folder = tempfile.mkdtemp()
     atexit.register(shutil.rmtree, folder)
     case.denoiser.enable_group_offload(torch.device("cpu"), num_blocks_per_group=1, offload_to_disk_path=folder)
     return case

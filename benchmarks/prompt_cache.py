@@ -45,7 +45,8 @@ def bookkeeping(call: Call, rounds: int) -> float:
 
     def timed(method: Any) -> Any:
         def wrapper(*args: Any) -> Any:
-            start, result = time.perf_counter(), method(*args)
+            start = time.perf_counter()
+            result = method(*args)
             spent.append(time.perf_counter() - start)
             return result
 
@@ -59,7 +60,8 @@ def bookkeeping(call: Call, rounds: int) -> float:
 
 def measure(case: Case, steps: int, rounds: int) -> dict[str, Any]:
     """Every call has a seed of its own. The three ways share their weights."""
-    seeds, twins = itertools.count(), {name: prompted.stock_twin(case) for name in ("off", "miss", "hit")}
+    seeds = itertools.count()
+    twins = {name: prompted.stock_twin(case) for name in ("off", "miss", "hit")}
     handles = {name: cfgcache.enable(twins[name].pipe, prompt_cache="1GB" if name != "off" else None) for name in twins}
 
     def call(name: str, steps: int = steps) -> None:
@@ -69,7 +71,8 @@ def measure(case: Case, steps: int, rounds: int) -> dict[str, Any]:
 
     calls = {name: partial(call, name) for name in twins}
     interleaved(calls, 1)
-    times, report = interleaved(calls, rounds), handles["hit"].report()
+    times = interleaved(calls, rounds)
+    report = handles["hit"].report()
     assert not report.prompt_cache_misses and not report.condition_tokens
     return {
         "Speed-up of a hit": Ratio(times["off"], times["hit"]).with_interval(),

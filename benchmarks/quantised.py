@@ -11,7 +11,9 @@ from tests.fixtures.trained import SUBJECTS, psnr
 
 from .tables import header, row
 
-IMAGES, STEPS, NEW_TOKENS = 16, 20, 48
+IMAGES = 16
+STEPS = 20
+NEW_TOKENS = 48
 PROMPTS = (
     "Describe a lighthouse in a storm.",
     "Explain why the sky is blue.",
@@ -55,7 +57,8 @@ def text(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
             ours = scores(tokens)[1]
         if bits is None:
             bf16_bytes = handle.report().cache_bytes / 2
-        divergence, agreement = (stock.exp() * (stock - ours)).sum(1).mean(), stock.argmax(1) == ours.argmax(1)
+        divergence = (stock.exp() * (stock - ours)).sum(1).mean()
+        agreement = stock.argmax(1) == ours.argmax(1)
         row(bits, f"{divergence:.2g}", f"{agreement.float().mean():.1%}", handle.report().cache_bytes / bf16_bytes)
 
 

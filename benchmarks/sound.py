@@ -17,7 +17,9 @@ from tests.fixtures.trained import TUNING_SEED
 from .measure import silence
 from .tables import show
 
-STEPS, BUDGET, TARGET = 40, 0.5, 35
+STEPS = 40
+BUDGET = 0.5
+TARGET = 35
 FIRST_SEED = 5000  # no constant was set on these
 STREAMS = {"video": "Video, PSNR", "sound": "Sound, SNR"}
 
@@ -38,7 +40,8 @@ def rows(clips: int, runs: list[int]) -> Iterator[dict[str, Any]]:
     stock = [outputs for outputs, _ in draw(pipe, clips)]
     methods: dict[str, Any] = {"Half the steps": {"steps": STEPS // 2}, f"`budget={BUDGET}`": {"budget": BUDGET}}
     for count in runs:
-        prompts, goal = [call(seed) for seed in range(32)], {"budget": BUDGET, "runs": count, "seed": TUNING_SEED}
+        prompts = [call(seed) for seed in range(32)]
+        goal = {"budget": BUDGET, "runs": count, "seed": TUNING_SEED}
         profile = cfgcache.calibrate(pipe, prompts, num_inference_steps=STEPS, **goal)
         methods[f"A profile from {count} runs"] = {"profile": profile}
     for method, options in (methods | {f"`psnr={TARGET}`": {"psnr": TARGET, "audits": "memory"}}).items():
@@ -49,7 +52,8 @@ def rows(clips: int, runs: list[int]) -> Iterator[dict[str, Any]]:
         row = {"Method": method, "Cost": f"{fmean(each.spent for each in reports) if reports[0] else BUDGET:.2f}"}
         for name, title in STREAMS.items():
             found = [decibels(ours[name].error(expected[name])) for ours, expected in pairs]
-            worst, row[title] = list(map(min, worst, found)), f"{fmean(found):.1f}"
+            worst = list(map(min, worst, found))
+            row[title] = f"{fmean(found):.1f}"
             if profile := options.get("profile"):
                 row[title] += f", promised {dict(profile.entries[0].score.outputs)[name]:.1f}"
         row["Log-mel distance"] = f"{fmean(a['sound'].log_mel_distance(b['sound']) for a, b in pairs):.3f}"

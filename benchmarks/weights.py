@@ -46,7 +46,8 @@ def real_model(name: str, small: Any) -> torch.nn.Module:
 def rows(names: list[str]) -> Iterator[dict[str, Any]]:
     for name in matching([*NAMES.split(), *OFFLOADED], names):
         torch.manual_seed(0)
-        case, read = offload(enlarged(SMALL[name]()), "sequential"), []
+        case = offload(enlarged(SMALL[name]()), "sequential")
+        read = []
         steps = {} if name == "minimax-h3-image" else {"num_inference_steps": STEPS}  # its six are distilled
         real = real_model(name, case.denoiser)
         for _ in range(2):

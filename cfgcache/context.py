@@ -109,7 +109,8 @@ class Context:
         return True
 
     def _deliver_report(self) -> None:
-        options, report = self.options, self.report
+        options = self.options
+        report = self.report
         report.prompt_cache_bytes = options.prompt_cache.nbytes(options.cache_salt) if options.prompt_cache else 0
         try:
             if options.on_report:

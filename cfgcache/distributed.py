@@ -24,7 +24,8 @@ def assign(costs: Sequence[float], loads: Sequence[float]) -> tuple[list[int], l
     """
 
     def greedily(order: Sequence[int]) -> tuple[list[int], list[float]]:
-        owners, after = [0] * len(costs), list(loads)
+        owners = [0] * len(costs)
+        after = list(loads)
         for index in order:
             owners[index] = after.index(min(after))
             after[owners[index]] += costs[index]
@@ -77,11 +78,14 @@ class Group:
     """
 
     def __init__(self, group: Any, settings: Mapping[str, Sequence[Any]]) -> None:
-        self._group, self.rank, self.size = group, dist.get_rank(group), dist.get_world_size(group)
+        self._group = group
+        self.rank = dist.get_rank(group)
+        self.size = dist.get_world_size(group)
         self.bytes_sent = 0
         self._known: BaseException | None = None  # the last error that every rank has heard of
         self._lost = False
-        self._settings, self._device = settings, torch.device("cpu")
+        self._settings = settings
+        self._device = torch.device("cpu")
 
     def __enter__(self) -> "Group":
         return self
@@ -99,7 +103,9 @@ class Group:
 
         Raises `ValueError` unless all have the same `marks`, which are plain values and fingerprints.
         """
-        marks, self._settings, self._device = {**self._settings, **marks}, {}, device
+        marks = {**self._settings, **marks}
+        self._settings = {}
+        self._device = device
         messages = self._gather(_Message(None, marks, note, [(tensor.shape, tensor.dtype) for tensor in tensors]))
         self._check(messages)
         try:

@@ -160,7 +160,8 @@ class Handle:
         integration, target = _resolve(target)
         check_profile(target, self._options)
         integration.attach(target, self._begin)
-        earlier, _handles[target] = _handles.get(target), self
+        earlier = _handles.get(target)
+        _handles[target] = self
         if earlier and earlier is not self and earlier._target() is target:
             earlier.disable()
 

@@ -12,7 +12,11 @@ from torch import Tensor, nn
 
 from cfgcache import NaiveCache
 
-WIDTH, HEADS, KV_HEADS, HEAD_DIM, LAYERS = 64, 4, 2, 16, 3
+WIDTH = 64
+HEADS = 4
+KV_HEADS = 2
+HEAD_DIM = 16
+LAYERS = 3
 
 
 class Block(nn.Module):
@@ -77,7 +81,8 @@ def sample(model: Model, noise: Tensor, caches: list[NaiveCache], steps: int = 8
 @torch.no_grad()
 def main() -> None:
     torch.manual_seed(0)
-    model, noise = Model(), torch.randn(16, WIDTH)
+    model = Model()
+    noise = torch.randn(16, WIDTH)
     caches = branches(model, image=torch.randn(16, WIDTH), text=torch.randn(7, WIDTH))
     merged = NaiveCache.merge(caches)
     difference = (sample(model, noise, [merged]) - sample(model, noise, caches)).abs().max()

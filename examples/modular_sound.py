@@ -13,7 +13,8 @@ import cfgcache
 
 
 def load(model: str) -> Any:
-    manager, has_gpu = ComponentsManager(), torch.cuda.is_available()
+    manager = ComponentsManager()
+    has_gpu = torch.cuda.is_available()
     pipe = ModularPipeline.from_pretrained(model, components_manager=manager)
     pipe.load_components(dtype=torch.bfloat16 if has_gpu else torch.float32)
     if has_gpu:

@@ -17,8 +17,10 @@ from .bench import Bench, Plan, Rows, goal
 
 PADDED = "padded SDPA"
 BACKENDS = ("sdpa", "fused", "triton", "auto")  # sdpa makes a call for each branch
-ROUNDS, ROUND_SECONDS = 15, 0.03
-NOISE, LEAD = 0.98, 1.2
+ROUNDS = 15
+ROUND_SECONDS = 0.03
+NOISE = 0.98
+LEAD = 1.2
 
 _OMNIGEN = partial(Case, heads=32, kv_heads=32, head_dim=96)
 _COSMOS3 = partial(Case, heads=32, kv_heads=8, head_dim=128)
@@ -47,7 +49,8 @@ def _measure(bench: Bench, name: str, case: Case) -> Rows:
 def _compare(bench: Bench, name: str, case: Case) -> Rows:
     inputs = Inputs(case.shrunk(512 if bench.tiny else 1), torch.empty(0, device=bench.device).device, torch.bfloat16)
     padded, unpad = padded_sdpa(inputs)
-    served, faults = _calls(list(BACKENDS), inputs), []
+    served = _calls(list(BACKENDS), inputs)
+    faults = []
     # Both sides round here. This is the warm-up too.
     cells = _errors(name, served, unpad(padded()).float(), 2 * TOLERANCE[torch.bfloat16], faults)
     calls = {PADDED: padded} | {key: call for key, call in served.items() if cells[key] not in ("WRONG", "FAILED")}

@@ -24,8 +24,11 @@ Plan = Mapping[str, Callable[[], Iterable[dict[str, Any]]]]  # measurements by l
 
 class Bench:
     def __init__(self, part: str, results: Results, seconds: float, tiny: bool) -> None:
-        self.tiny, self.device = tiny, "cpu" if tiny else "cuda"
-        self._part, self._results, self._label = part, results, ""
+        self.tiny = tiny
+        self.device = "cpu" if tiny else "cuda"
+        self._part = part
+        self._results = results
+        self._label = ""
         self._end = self._deadline = time.monotonic() + seconds
         self._least = seconds / 10  # for the rounds, however long a compiler took before them
         self.record = Record(_machine(tiny))
@@ -38,7 +41,8 @@ class Bench:
             if index and now > self._end:
                 self.skip(label, "the part ran out of time; raise --seconds")
                 continue
-            self._label, self._deadline = label, now + (self._end - now) / (len(plan) - index)
+            self._label = label
+            self._deadline = now + (self._end - now) / (len(plan) - index)
             with self.recording_errors(label):
                 for row in measure():
                     self.record.rows.append(row)
@@ -59,7 +63,8 @@ class Bench:
         """Keywords for `torch.compile`. Tiny runs trace the same graphs, and generate no code."""
         config = torch._dynamo.config
         # The contenders share one limit on graphs, past which one would be timed eagerly, unnoticed.
-        config.recompile_limit, config.fail_on_recompile_limit_hit = 64, True
+        config.recompile_limit = 64
+        config.fail_on_recompile_limit_hit = True
         return {"dynamic": False} | ({"backend": "eager", "mode": None} if self.tiny else {"mode": mode})
 
     def skip(self, label: str, reason: str) -> None:

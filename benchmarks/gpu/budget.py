@@ -21,7 +21,10 @@ from ..measure import Ratio
 from .bench import Bench, Plan, Rows, goal
 from .models import MODELS, build, finite
 
-BUDGETS, STEPS, ROUNDS, SLACK = (0.5, 0.33), 40, 5, 1.03
+BUDGETS = (0.5, 0.33)
+STEPS = 40
+ROUNDS = 5
+SLACK = 1.03
 WARM_UP_STEPS = 3
 
 
@@ -49,7 +52,8 @@ class _Blocks:
     """Readies a denoiser for a peer's hooks. Beneath them, it compiles the blocks and counts the passes run in full."""
 
     def __init__(self, case: Case, compiler: dict[str, Any] | None) -> None:
-        model, self.passes = case.denoiser, 0
+        model = case.denoiser
+        self.passes = 0
         blocks = [module for module in model.modules() if type(module).__name__ in model._repeated_blocks]
         for block in blocks if compiler else ():
             block.forward = torch.compile(block.forward, **compiler)
@@ -70,7 +74,9 @@ def plan(bench: Bench, name: str, compiled: bool, with_peers: bool = False) -> P
 def _measure(bench: Bench, name: str, compiler: dict[str, Any] | None, with_peers: bool) -> Rows:
     original = build(bench, name, **{"true_cfg_scale": 1.0} if name == "Flux" else {})  # as Flux dev is used
     steps, budgets = (7, (0.9,)) if bench.tiny else (STEPS, BUDGETS)
-    cases, handles, counters = {"stock": _warm(another(original), compiler)}, {}, {}
+    cases = {"stock": _warm(another(original), compiler)}
+    handles = {}
+    counters = {}
     for budget in budgets:
         case = another(original)
         handle = handles[f"cfgcache, {budget}"] = cfgcache.enable(case.pipe, budget=budget)
@@ -88,7 +94,8 @@ def _measure(bench: Bench, name: str, compiler: dict[str, Any] | None, with_peer
     reports = {label: handle.report() for label, handle in handles.items()}
     stock_passes = max(report.passes + report.passes_predicted for report in reports.values())
     for label in list(times)[1:]:
-        share, report = Ratio(times[label], times["stock"]), reports.get(label)
+        share = Ratio(times[label], times["stock"])
+        report = reports.get(label)
         spent = report.spent if report else counters[label].passes / len(share.rounds) / stock_passes
         yield {
             "Workload": MODELS[name].workload,

@@ -13,7 +13,8 @@ from ..generate import NEW_TOKENS, OURS, SHAPES, STOCK, UNGUIDED, cells, contend
 from ..measure import Ratio
 from .bench import Bench, Plan, Rows, goal
 
-ROUNDS, LEAST = 7, 0.9
+ROUNDS = 7
+LEAST = 0.9
 _LLAMA = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8, "initializer_range": 0.02}
 MODELS = {
     "Llama 1B": _LLAMA | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16},

@@ -14,7 +14,8 @@ from ..measure import STEPS, Ratio
 from .bench import Bench, Plan, Rows, goal
 from .models import MODELS, build, difference
 
-ROUNDS, LEAST = 9, 1.3
+ROUNDS = 9
+LEAST = 1.3
 
 
 def plan(bench: Bench, name: str, *enabled: bool) -> Plan:

@@ -83,8 +83,11 @@ class Layout:
         for name, lengths in (("k_lens", self.k_lens), ("the cache", self.prefix_lens)):
             if len(lengths) != len(self.q_lens):
                 raise ValueError(f"q_lens has {len(self.q_lens)} sequences but {name} has {len(lengths)}")
-        self.device, self.placement, self.window = device, placement, window and int(window)
-        self.causal, self.page_size = bool(causal) or window is not None, placement.page_size if placement else 0
+        self.device = device
+        self.placement = placement
+        self.window = window and int(window)
+        self.causal = bool(causal) or window is not None
+        self.page_size = placement.page_size if placement else 0
         self.totals = list(map(operator.add, self.prefix_lens, self.k_lens))
         self.max_q, self.max_k = max([0, *self.q_lens]), max([0, *self.totals])
         self.groups = self._group(None)
@@ -193,11 +196,16 @@ class FixedLayout:
     The lengths are in `spans` alone, so it compiles once.
     """
 
-    causal, max_q, table, page_size = True, 1, None, 0
+    causal = True
+    max_q = 1
+    table = None
+    page_size = 0
 
     def __init__(self, spans: Tensor, batches: Sequence[tuple[int, int]], window: int | None) -> None:
         # Each batch is a count of sequences and their capacity.
-        self.spans, self.batches, self.window = spans, batches, window
+        self.spans = spans
+        self.batches = batches
+        self.window = window
         self.max_k = max([capacity for _, capacity in batches])
 
     @property

@@ -78,7 +78,8 @@ Rows = Tensor | Quantised
 
 def quantise(values: Tensor, bits: int) -> Quantised:
     """Returns the values in `bits` bits each. None moves by more than half of its group's scale."""
-    head_dim, wide = values.shape[-1], values.detach().float()
+    head_dim = values.shape[-1]
+    wide = values.detach().float()
     if values.dtype == torch.float16:  # rounding outwards must not pass 65,504
         wide = torch.where(wide.isfinite(), wide.clamp(-64000, 64000), wide)
     whole = max(0, head_dim // GROUP - 1)

@@ -67,13 +67,16 @@ def attend(
 
 def attend_fixed(q: Tensor, held: Sequence[Rows], layout: FixedLayout, scale: float | None) -> Tensor:
     """Attends over every slot of the keys and values `held`, with the spare ones masked."""
-    parts, first, slot = [], 0, 0
+    parts = []
+    first = 0
+    slot = 0
     for size, capacity in layout.batches:
         k, v = (_batch(dense(rows[slot : slot + size * capacity]).to(q.dtype), size, capacity) for rows in held)
         age = layout.lengths[first : first + size, None, None, None] - torch.arange(1, capacity + 1, device=q.device)
         visible = age >= 0 if layout.window is None else (age >= 0) & (age < layout.window)
         parts.append(kernel(q[first : first + size, :, None], k, v, visible, False, scale)[:, :, 0])
-        first, slot = first + size, slot + size * capacity
+        first = first + size
+        slot = slot + size * capacity
     return torch.cat(parts)
 
 
@@ -111,7 +114,8 @@ def _attend(
             if q_len:
                 parts.append(q.new_zeros(size * q_len, q.shape[1], v.shape[2]))
             continue
-        is_causal, windowed = False, layout.window is not None and layout.window < k_len
+        is_causal = False
+        windowed = layout.window is not None and layout.window < k_len
         if windowed or (layout.causal and seeing > 1):
             # SDPA's own causal flag is aligned top-left, so it serves squares only.
             is_causal = seeing == k_len and not windowed and mask is None
@@ -129,7 +133,8 @@ def _attend(
 def kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None) -> Tensor:
     (size, heads, q_len, head_dim), (_, kv_heads, k_len, _) = q.shape, k.shape
     # Only flash takes grouped heads. With a mask or in fp32, `enable_gqa` gets the math kernel, which keeps all scores.
-    grouped, takes_grouped = heads != kv_heads, mask is None
+    grouped = heads != kv_heads
+    takes_grouped = mask is None
     if q.is_cuda and mask is None:
         parameters = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, is_causal, grouped)
         takes_grouped = head_dim % 8 == 0 and torch.backends.cuda.can_use_flash_attention(parameters)
@@ -138,7 +143,8 @@ def kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool
     if q.is_cpu and mask is None and not is_causal and k_len < CPU_VECTOR:
         mask = _NO_BIAS[q.dtype]
     if grouped and (not takes_grouped or (q_len == 1 and q.is_cpu)):
-        sharing, grouped = heads // kv_heads, False
+        sharing = heads // kv_heads
+        grouped = False
         if q_len < FEW_QUERIES and not is_causal:  # the heads that share keys go in as queries, so keys are read once
             mask = mask.tile(sharing, 1) if mask is not None and mask.shape[-2] > 1 else mask
             out = F.scaled_dot_product_attention(q.reshape(size, kv_heads, -1, head_dim), k, v, mask, scale=scale)

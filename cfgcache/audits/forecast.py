@@ -25,7 +25,8 @@ SCATTER, SCATTER_WEIGHT = 6.5, 4  # among images, and how many audited images th
 SLOPE, SLOPE_DOUBT = 25.0, 8.0
 NOISY_SLOPE, NOISY_SLOPE_DOUBT = 11.0, 4.0
 GUIDANCE_TREND, TREND_DOUBT = -4.5, 2.5  # for each unit of `Call.coordinates`
-REMAINDER, REMAINDER_LENGTH = 2.5, 0.5  # and the change of fineness over which it stays alike
+REMAINDER = 2.5  # the size of the smooth remainder
+REMAINDER_LENGTH = 0.5  # the change of fineness over which it stays alike
 LEVEL_DOUBT = 300.0
 
 
@@ -68,7 +69,8 @@ def forecast(measured: Sequence[tuple[Trial, float]], call: Call, counts: Sequen
 
 def reached_by(psnr: Sequence[float]) -> float:
     """Returns the highest target that nine images in ten will reach, if these few were drawn in the same way."""
-    values, count = np.array(psnr), len(psnr)
+    values = np.array(psnr)
+    count = len(psnr)
     variance = (SCATTER_WEIGHT * SCATTER**2 + count * values.var()) / (SCATTER_WEIGHT + count - 1)
     return float(Forecast(values.mean(), np.sqrt(variance / count), math.sqrt(variance)).reached)
 
@@ -79,7 +81,8 @@ def _prior(trials: Sequence[Trial]) -> tuple[np.ndarray, np.ndarray]:
     places = [call.coordinates() for call, _ in trials]
     names = sorted(set().union(*places))
     settings = np.array([[place.get(name, 0) for name in names] for place in places])
-    fineness, settings = fineness - fineness[0], settings - settings[0]
+    fineness = fineness - fineness[0]
+    settings = settings - settings[0]
 
     slope, slope_doubt = (NOISY_SLOPE, NOISY_SLOPE_DOUBT) if trials[0].call.noisy else (SLOPE, SLOPE_DOUBT)
     trends = np.array([GUIDANCE_TREND if GUIDANCE.fullmatch(name) else 0 for name in names])

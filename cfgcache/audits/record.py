@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
-MAX_AUDITS, MAX_IMAGES = 48, 8  # that a record keeps, and that one audit does
+MAX_AUDITS = 48  # that a record keeps
+MAX_IMAGES = 8  # that one audit keeps
 POSTPONEMENT = 20  # calls by which a failed audit puts off the next
 
 

@@ -89,7 +89,8 @@ class NaiveCache:
             raise ValueError("merge needs at least one cache")
         # An unused transformers cache has no layers yet, and fits with any number.
         leader = next((index for index, branch in enumerate(branches) if branch.num_layers), 0)
-        layers, lengths = branches[leader].layers, []
+        layers = branches[leader].layers
+        lengths = []
         for index, branch in enumerate(branches):
             if branch.num_layers not in (0, len(layers)):
                 raise ValueError(f"branch {index} has {branch.num_layers} layers but branch {leader} has {len(layers)}")
@@ -103,7 +104,8 @@ class NaiveCache:
 
     def split(self) -> list["NaiveCache"]:
         """Return one cache for each branch."""
-        lengths, empty = self._checked_lengths("the cache"), dict.fromkeys(self._keys)
+        lengths = self._checked_lengths("the cache")
+        empty = dict.fromkeys(self._keys)
         branches = [self._of(empty, empty, None, self.kv_bits) for _ in lengths]
         for layer in self._keys if self.seq_lens else ():
             keys, values = (
@@ -250,7 +252,8 @@ def _join(by_branch: dict[int, Rows | None], layer: int) -> Rows | None:
     parts = [(index, tensor) for index, tensor in by_branch.items() if tensor is not None]
     if not parts:
         return None
-    leader, expected = parts[0][0], _describe(parts[0][1])
+    leader = parts[0][0]
+    expected = _describe(parts[0][1])
     for index, tensor in parts:
         if _describe(tensor) != expected:
             raise ValueError(

@@ -31,7 +31,8 @@ class PagedCache(SlotCache):
         device: torch.device | str | None = None,
         kv_bits: int | None = None,
     ) -> None:
-        self.num_pages, self.page_size = as_count(num_pages, "num_pages"), as_count(page_size, "page_size", 1)
+        self.num_pages = as_count(num_pages, "num_pages")
+        self.page_size = as_count(page_size, "page_size", 1)
         super().__init__(Pool(num_layers, kv_heads, head_dim, num_pages * page_size, dtype, device, kv_bits))
         self._free = list(reversed(range(num_pages)))
         self._owners: Counter[int] = Counter()
@@ -81,7 +82,8 @@ class PagedCache(SlotCache):
 
     def _reserve(self, lengths: Mapping[int, int]) -> None:
         # A sequence that writes to a shared, half-filled page gets a copy of it. The page's last holder keeps it.
-        leavers, left = [], Counter[int]()
+        leavers = []
+        left = Counter[int]()
         for sequence, length in lengths.items():
             if length > self._lengths[sequence] and self._lengths[sequence] % self.page_size:
                 page = self._tables[sequence][-1]
@@ -103,7 +105,8 @@ class PagedCache(SlotCache):
             self._tables[sequence] += [self._take() for _ in range(count)]
 
     def _release(self, sequence: int, length: int) -> None:
-        table, kept = self._tables[sequence], self._pages(length)
+        table = self._tables[sequence]
+        kept = self._pages(length)
         self._drop(table[kept:])
         del table[kept:]
 

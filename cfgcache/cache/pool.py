@@ -29,7 +29,10 @@ class Pool:
         self.shape = as_count(kv_heads, "kv_heads", 1), as_count(head_dim, "head_dim", 1)
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
-        self.slots, self.dtype, self.device, self.bits = slots, dtype, device, bits
+        self.slots = slots
+        self.dtype = dtype
+        self.device = device
+        self.bits = bits
         self.revision = 0  # counts the cache's changes, so that a step knows when its slots are no longer its own
         self.numbers = as_range(num_layers)
         self.layers: list[tuple[Tensor, Tensor] | None] = [None] * len(self.numbers)
@@ -52,7 +55,8 @@ class Pool:
     def write(self, layer: int, rows: Tensor, k: Tensor, v: Tensor) -> None:
         if not k.shape == v.shape == (len(rows), *self.shape):
             raise ValueError(f"k and v must be {[len(rows), *self.shape]}, got {list(k.shape)} and {list(v.shape)}")
-        fresh, index = self.stored(layer) is None, layer - self.numbers.start
+        fresh = self.stored(layer) is None
+        index = layer - self.numbers.start
         held = self.layers[index] or self._allocate(self.dtype or k.dtype, self.device or k.device, self.slots)
         if not k.device == v.device == held[0].device:
             raise ValueError(f"k and v are on {k.device} and {v.device}, but layer {layer} is on {held[0].device}")
@@ -79,7 +83,8 @@ class Pool:
         layers = [old and self._allocate(old[0].dtype, old[0].device, slots) for old in self.layers]
         for target, source in zip(chain(*filter(None, layers)), self._tensors(), strict=True):
             target[targets.to(target.device)] = source[sources.to(source.device)]
-        self.slots, self.layers = slots, layers
+        self.slots = slots
+        self.layers = layers
 
     def _tensors(self) -> list[Tensor]:
         return [tensor for pair in self.layers for tensor in pair or ()]
@@ -88,6 +93,7 @@ class Pool:
         with torch.inference_mode(False):  # an inference tensor could not be written outside that mode
             heads, width = self.shape
             if self.bits:
-                width, dtype = row_words(width, self.bits), torch.int32
+                width = row_words(width, self.bits)
+                dtype = torch.int32
             keys = torch.zeros(slots, heads, width, dtype=dtype, device=device)
             return keys, torch.zeros_like(keys)

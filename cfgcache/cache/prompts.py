@@ -19,7 +19,8 @@ class PromptCache:
     def __init__(self, capacity: int, is_for_fixed_models: bool = False) -> None:
         from cachetools import LRUCache  # `import cfgcache` needs only torch
 
-        self.capacity, self.is_for_fixed_models = capacity, is_for_fixed_models
+        self.capacity = capacity
+        self.is_for_fixed_models = is_for_fixed_models
         self._entries: LRUCache[tuple[Salt, bytes], tuple[Any, int]] = LRUCache(capacity, lambda entry: entry[1])
         self._lock = threading.Lock()
 

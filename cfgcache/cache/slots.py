@@ -111,7 +111,8 @@ class SlotCache(ABC):
 
     def read(self, layer: int, sequence: int) -> tuple[Tensor, Tensor] | None:
         """Return a copy of one sequence's keys and values, as [tokens, kv_heads, head_dim], or None if it has none."""
-        length, held = self._length(sequence), self.pool.stored(layer)
+        length = self._length(sequence)
+        held = self.pool.stored(layer)
         if held is None or not length:
             return None
         rows = self._place([sequence]).rows([length]).to(held[0].device)

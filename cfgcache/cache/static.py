@@ -70,7 +70,8 @@ class StaticCache(SlotCache):
         return FixedStep(self.pool, self.capacities, rows, spans)
 
     def grow(self, tokens: int) -> None:
-        sequences, lengths = list(self._lengths), list(self._lengths.values())
+        sequences = list(self._lengths)
+        lengths = list(self._lengths.values())
         capacities = [capacity + as_count(tokens, "tokens") for capacity in self.capacities]
         old = self._place(sequences)
         new = old.skipping([sequence * tokens for sequence in sequences])

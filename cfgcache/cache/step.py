@@ -24,7 +24,8 @@ class BaseStep(ABC):
     tally: dict[str, int] | None = None
 
     def __init__(self, pool: Pool) -> None:
-        self.pool, self._revision = pool, pool.revision
+        self.pool = pool
+        self._revision = pool.revision
 
     @abstractmethod
     def rows(self, device: torch.device) -> Tensor:
@@ -68,7 +69,9 @@ class BaseStep(ABC):
 class Step(BaseStep):
     def __init__(self, pool: Pool, placement: Placement, before: Sequence[int], counts: Sequence[int]) -> None:
         super().__init__(pool)
-        self.counts, self._placement, self._before = counts, placement, before
+        self.counts = counts
+        self._placement = placement
+        self._before = before
         self._rows = {torch.device("cpu"): placement.skipping(before).rows(counts)}
         self._layouts: dict[tuple[torch.device, int | None], Layout] = {}
 
@@ -99,7 +102,8 @@ class FixedStep(BaseStep):
 
     def __init__(self, pool: Pool, capacities: Sequence[int], slots: Tensor, spans: Tensor) -> None:
         super().__init__(pool)
-        self.slots, self.spans = slots, spans
+        self.slots = slots
+        self.spans = spans
         self.batches = tuple((len(list(equals)), capacity) for capacity, equals in groupby(capacities))
 
     def rows(self, device: torch.device) -> Tensor:

@@ -13,7 +13,9 @@ from .cases import Inputs
 
 def in_float64(inputs: Inputs) -> Tensor:
     """Returns the attention computed in float64 on the host, one sequence at a time."""
-    case, outputs, start = inputs.case, [], 0
+    case = inputs.case
+    outputs = []
+    start = 0
     sequences = zip(inputs.q.split_with_sizes(case.q_lens), inputs.keys, inputs.values, strict=True)
     for index, tensors in enumerate(sequences):
         q, k, v = (x.cpu().double().repeat_interleave(case.heads // x.shape[1], 1).transpose(0, 1) for x in tensors)
@@ -36,7 +38,8 @@ def padded_sdpa(inputs: Inputs) -> tuple[Callable[[], Tensor], Callable[[Tensor]
 
     Each query sees all its sequence's keys.
     """
-    case, device = inputs.case, inputs.q.device
+    case = inputs.case
+    device = inputs.q.device
     sequences = list(inputs.q.split_with_sizes(case.q_lens)), inputs.keys, inputs.values
     q, k, v = (pad_sequence(tensors, batch_first=True).transpose(1, 2) for tensors in sequences)
     real_queries, real_keys = (
@@ -44,6 +47,8 @@ def padded_sdpa(inputs: Inputs) -> tuple[Callable[[], Tensor], Callable[[Tensor]
         for lengths in (case.q_lens, case.key_counts)
     )
     # The heads that share keys go in as queries, since a mask with `enable_gqa` would time SDPA's math kernel.
-    shape, q, mask = q.shape, q.reshape(len(q), case.kv_heads, -1, case.head_dim), real_keys[:, None, None]
+    shape = q.shape
+    q = q.reshape(len(q), case.kv_heads, -1, case.head_dim)
+    mask = real_keys[:, None, None]
     call = partial(F.scaled_dot_product_attention, q, k, v, mask)
     return call, lambda out: out.reshape(shape).transpose(1, 2)[real_queries]

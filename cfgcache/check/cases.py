@@ -72,13 +72,16 @@ class Inputs:
             k, v = noise(sum(lengths), case.kv_heads, 2 * case.head_dim).to(dtype).chunk(2, -1)  # not contiguous
             return k, v
 
-        self.case, self.q = case, noise(sum(case.q_lens), case.heads, case.head_dim).to(dtype)
+        self.case = case
+        self.q = noise(sum(case.q_lens), case.heads, case.head_dim).to(dtype)
         self.key_bias = 3 * noise(sum(case.key_counts)) if case.bias else None
         shapes = zip(case.q_lens, case.key_counts, strict=True)
         self.masks = [noise(*shape) > 0 for shape in shapes] if case.masks else None
 
         fresh = keys_and_values(case.k_lens) if case.k_lens else None
-        store, placement, parts = None, None, []
+        store = None
+        placement = None
+        parts = []
         if case.prefix_lens:
             store, placement, held = _cache(case, case.prefix_lens, *keys_and_values(case.prefix_lens))
             parts.append([tensor.split_with_sizes(case.prefix_lens) for tensor in held])

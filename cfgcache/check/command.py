@@ -19,7 +19,8 @@ from .cases import CHECKS, PLAIN, WORKLOADS, Case, Inputs
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 BASELINE = "padded SDPA"
 CPU_SHRINK = 8  # a CPU would take minutes for one call at full length
-ROUNDS, ROUND_SECONDS = 5, 0.05
+ROUNDS = 5
+ROUND_SECONDS = 0.05
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -63,7 +64,8 @@ def _check(backends: list[str], device: torch.device, dtypes: list[torch.dtype],
     _row("", backends)
     for name, case in CHECKS.items():
         for dtype in dtypes if name in PLAIN else dtypes[:1]:
-            inputs, label = Inputs(case, device, dtype), f"{name}, {str(dtype).removeprefix('torch.')}"
+            inputs = Inputs(case, device, dtype)
+            label = f"{name}, {str(dtype).removeprefix('torch.')}"
             errors = _errors(label, _calls(backends, inputs), in_float64(inputs), TOLERANCE[dtype], faults)
             _row(label, [errors.get(backend, "-") for backend in backends])
 
@@ -110,7 +112,8 @@ def _errors(
     label: str, calls: dict[str, Callable[[], Tensor]], expected: Tensor, tolerance: float, faults: list[str]
 ) -> dict[str, str]:
     """Returns a table cell with each call's error, and adds what is wrong to `faults`."""
-    cells, sizes = {}, expected.abs().amax(-1, keepdim=True).clamp(min=1e-4)
+    cells = {}
+    sizes = expected.abs().amax(-1, keepdim=True).clamp(min=1e-4)
     for backend, call in calls.items():
         try:
             error = ((call().to(expected.device) - expected).abs() / sizes).max().item()

@@ -83,7 +83,9 @@ class States:
 
 class _Reader:
     def __init__(self, on_disk: dict[int, Any], is_sampling: bool, counts_edits: bool) -> None:
-        self._on_disk, self._is_sampling, self._counts_edits = on_disk, is_sampling, counts_edits
+        self._on_disk = on_disk
+        self._is_sampling = is_sampling
+        self._counts_edits = counts_edits
         self.weights: list[Tensor] = []
         self.doubt = "a hook is on every module" if modules.has_users_hook(None) else None
         self._seen: dict[int, tuple[int, Any]] = {}  # objects, which are held so that no identity is used twice
@@ -95,7 +97,8 @@ class _Reader:
         return [self._describe(value, 0) for _, value in (*modules.switches(module), *weights)]
 
     def module(self, module: nn.Module) -> Any:
-        kind, self._name = type(module), f"its {type(module).__name__}"
+        kind = type(module)
+        self._name = f"its {type(module).__name__}"
         if kind not in self._known:
             self._known.add(kind)
             if not _is_library_class(kind, "forward"):

@@ -17,13 +17,15 @@ from xxhash import xxh3_128_digest
 from .fallback import Unsupported
 
 LITERAL = type(None), bool, int, float, str, bytes, slice, range, Enum, PurePath, np.generic, torch.dtype, torch.device
-ROW, ROWS = 2**12, 2**9  # words that share one sum, and rows that are widened at once: 16 MB
+ROW = 2**12  # words that share one sum
+ROWS = 2**9  # that are widened at once: 16 MB
 THREADED_BYTES = 2**28
 
 
 def digest(*values: Any) -> bytes:
     """Returns a SHA-256 of every bit, so that one user of a shared cache cannot make an input pass for another's."""
-    hasher, pending = hashlib.sha256(), list(values)
+    hasher = hashlib.sha256()
+    pending = list(values)
     for value in pending:
         if isinstance(value, Tensor) and not value.is_meta:
             hasher.update(repr((value.shape, value.dtype, value.device)).encode())
@@ -56,7 +58,8 @@ def keyed_sums(weight: Tensor) -> list[Tensor]:
     """
     flat = _bytes(weight)
     words = flat if len(flat) % 4 else (flat.clone() if flat.storage_offset() % 4 else flat).view(torch.int32)
-    keys, rest = _keys(words.device), len(words) % ROW
+    keys = _keys(words.device)
+    rest = len(words) % ROW
     sums = [(rows * keys).sum(1) for rows in words[rest:].view(-1, ROW).split(ROWS) if len(rows)]
     return [*sums, (words[:rest] * keys[:rest]).sum(0, keepdim=True)] if rest else sums
 

@@ -43,7 +43,8 @@ class EditWatch:
 
         `callers` are the callbacks, and whatever they are given. `also` reads further state that must not change.
         """
-        self._modules, self._also = watched, also
+        self._modules = watched
+        self._also = also
         self._tables = list(map(dict.values, modules.tables(watched)))
         self._settings: list[Collection[Any]] = [vars(kind).values() for kind in set(map(type, watched))]
         self._settings += map(dict.values, modules.global_hooks())
@@ -61,7 +62,8 @@ class EditWatch:
         """Returns the callback's result, and whether it may have made an edit. `given` holds no weight."""
         if sys.getprofile() is not None:
             return callback(), True
-        settings, others = _flat(self._settings), (self._also(), _other_threads())
+        settings = _flat(self._settings)
+        others = (self._also(), _other_threads())
         witness = _Witness(self._weights, self._read_tables, given)
         with Undoing(witness.stop):
             witness.start()

@@ -57,12 +57,14 @@ def unwrapped(module: nn.Module) -> Any:
 
 def _own_forward(module: nn.Module) -> tuple[Any, bool]:
     """Returns an instance's `forward` without the wrappers of hooks and `torch.compile`, and whether it is compiled."""
-    forward, compiled = unpatched(vars(module).get("forward")), False
+    forward = unpatched(vars(module).get("forward"))
+    compiled = False
     while True:
         if isinstance(forward, functools.partial) and forward.func.__module__ in _HOOK_MODULES:
             forward = unpatched(vars(forward)["__wrapped__"])
         elif not inspect.ismethod(forward) and _is_dynamos(forward):
-            forward, compiled = forward._torchdynamo_orig_callable, True
+            forward = forward._torchdynamo_orig_callable
+            compiled = True
         else:
             return forward, compiled
 

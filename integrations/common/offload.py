@@ -120,7 +120,8 @@ class Offloading:
     """Steers the hooks that bring a model's weights to the device in each pass."""
 
     def __init__(self, hooked: list[nn.Module]) -> None:
-        self._groups, self._hooks = offload_groups(hooked), sequential_offload_hooks(hooked)
+        self._groups = offload_groups(hooked)
+        self._hooks = sequential_offload_hooks(hooked)
         self._thinned: dict[frozenset[nn.Module], list[dict[str, Any]]] = {}
 
     def __bool__(self) -> bool:
@@ -206,7 +207,10 @@ def _replaced(owner: Any, **fields: Any) -> Iterator[None]:
 
 def _thin(group: Any, unused: frozenset[nn.Module]) -> dict[str, Any]:
     """Returns the fields to replace in a `ModuleGroup`, so that it moves all but the `unused` modules."""
-    kept, parameters, buffers, pending = [], list(group.parameters), list(group.buffers), list(group.modules)
+    kept = []
+    parameters = list(group.parameters)
+    buffers = list(group.buffers)
+    pending = list(group.modules)
     for module in pending:
         if unused.isdisjoint(module.modules()):
             kept.append(module)

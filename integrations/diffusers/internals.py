@@ -70,7 +70,8 @@ def call_counting_cache(model: nn.Module, hooked: Iterable[nn.Module]) -> str | 
 
 def has_slow_weights(found: list[nn.Module]) -> bool:
     """Returns whether each pass uploads, casts or dequantises these modules' weights."""
-    hooked, weights = customised(found), (weight for module in found for _, weight in own_weights(module, False))
+    hooked = customised(found)
+    weights = (weight for module in found for _, weight in own_weights(module, False))
     return bool(
         any({"group_offloading", "layerwise_casting"} & diffusers_hooks(module).keys() for module in hooked)
         or sequential_offload_hooks(hooked)

@@ -93,7 +93,8 @@ def call(stock: Any, pipe: Any, context: Context, args: tuple[Any, ...], kwargs:
 
 @contextmanager
 def run(pipe: Any, context: Context, keywords: Arguments) -> Iterator[None]:
-    user_code, comparisons = UserCode(pipe, _stock_class(pipe), None, keywords), Comparisons(trusting=False)
+    user_code = UserCode(pipe, _stock_class(pipe), None, keywords)
+    comparisons = Comparisons(trusting=False)
     with _group(context, (), keywords) as group:
         opened = Run(pipe, context, user_code, None, keywords, group, comparisons)
         with opened.scope():

@@ -47,12 +47,16 @@ def _attend(stock: Callable[..., Any], /, *args: Any, cfgcache_packing: Packing 
         return stock(*args, **kwargs)
     given = dict(zip(("module", "query", "key", "value", "attention_mask"), args, strict=False)) | kwargs
     module, q, k, v = (given.pop(name) for name in ("module", "query", "key", "value"))
-    layer, window, scale = module.layer_idx, given.pop("sliding_window", None), given.pop("scaling", None)
+    layer = module.layer_idx
+    window = given.pop("sliding_window", None)
+    scale = given.pop("scaling", None)
     if unknown := "further positional arguments" if len(args) > 5 else _unknown(module, given):
         packing.fallback = f"the attention of layer {layer} is given {unknown}, which cfgcache does not handle"
         if not torch.compiler.is_compiling():
             raise Unsupported(packing.fallback)
-    dtype, rows, pool = compute_dtype(q), len(q), packing.step.pool
+    dtype = compute_dtype(q)
+    rows = len(q)
+    pool = packing.step.pool
     q, k, v = (x.transpose(1, 2).flatten(0, 1).to(dtype) for x in (q, k, v))  # from [rows, heads, tokens, head_dim]
     if packing.sharded and not any(pool.layers):
         pool.shape = k.shape[1], pool.shape[1]  # only the keys tell how many: that depends on the plan
@@ -65,7 +69,8 @@ def _attend(stock: Callable[..., Any], /, *args: Any, cfgcache_packing: Packing 
 
 def _unknown(module: Any, given: dict[str, Any]) -> str | None:
     """Returns which argument asks for more than plain causal attention, or None."""
-    mask, causal = given.pop("attention_mask", None), given.pop("is_causal", None)
+    mask = given.pop("attention_mask", None)
+    causal = given.pop("is_causal", None)
     if not isinstance(mask, Tensor) or mask.shape != NO_MASK or mask.dtype != torch.bool:
         return "an attention_mask of its own"
     if not (getattr(module, "is_causal", True) if causal is None else causal):

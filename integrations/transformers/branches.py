@@ -29,7 +29,9 @@ class Branches(Cache):
 
     def __init__(self, model: Any, context: Context, request: Request, packed: Packed, cache: Any) -> None:
         super().__init__(layers=[])
-        self._model, self._context, self._request = model, context, request
+        self._model = model
+        self._context = context
+        self._request = request
         self._packed: Packed | None = packed
         self._stock = [cache, stock_cache(model)]
         self._negatives: list[Tensor] = []  # the last forward's logits, by place in the window
@@ -109,7 +111,8 @@ class Branches(Cache):
 
     def _apart(self, inputs: Inputs, window: int) -> tuple[Tensor, Tensor]:
         conditional = self._model(**inputs | {CACHE: self._stock[0]}).logits[:, -window:]
-        ids, device = inputs["input_ids"], inputs["position_ids"].device
+        ids = inputs["input_ids"]
+        device = inputs["position_ids"].device
         if self._width == self._request.past:
             negative = self._request.negative.to(device)
             ids = negative if window == 1 else torch.cat([negative, ids[:, 1 - window :]], 1)

@@ -57,7 +57,8 @@ def _measure(x: Tensor, alike: list[nn.Linear]) -> bool:
 
     It times one layer after another, as in a forward, where no weight is in the processor's cache.
     """
-    layers, times = itertools.cycle(alike), {form: list[float]() for form in (F.linear, _flipped)}
+    layers = itertools.cycle(alike)
+    times = {form: list[float]() for form in (F.linear, _flipped)}
     for _ in range(5):
         for (form, taken), layer in zip(times.items(), layers, strict=False):
             start = time.perf_counter()

@@ -24,7 +24,9 @@ class Negatives:
         self, model: Any, context: Context, request: Request, store: MutableMapping[Any, Any], owner: Any
     ) -> None:
         """Takes up what the last turn kept. `owner` is the call's stock cache, or None if that ends with the call."""
-        self._request, self._store, self._owner = request, store, owner
+        self._request = request
+        self._store = store
+        self._owner = owner
         self._state: bytes | None = None
         self._kept: Kept = {}
         if owner is None or request.negative.shape[1] < 2:
@@ -59,7 +61,8 @@ class Negatives:
             self._store[self._owner] = self._state, {} if reason else kept
 
     def _read(self, cache: SlotCache, replies: Tensor | None) -> Kept:
-        request, kept = self._request, {}
+        request = self._request
+        kept = {}
         whole = request.negative if replies is None else torch.cat([request.negative.to(replies.device), replies], 1)
         for sequence, row in enumerate(whole.tolist(), request.rows):
             tokens = tuple(row[request.pads[sequence] :][: cache.lengths[sequence]])

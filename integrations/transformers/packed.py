@@ -43,9 +43,14 @@ class Packed:
         stock_cache: Any,
         negatives: Negatives,
     ) -> None:
-        self._stock_cache, self._negatives = stock_cache, negatives
-        self._model, self._context, self._request, self._hooked = model, context, request, hooked
-        self._compiled, self._largest = compiled, largest
+        self._stock_cache = stock_cache
+        self._negatives = negatives
+        self._model = model
+        self._context = context
+        self._request = request
+        self._hooked = hooked
+        self._compiled = compiled
+        self._largest = largest
         # A forward that the user compiled is kept for the steps of one fixed shape.
         self._eager = functools.partial(type(model).forward, model) if is_compiled(model) else model
         self._layers = storage.layers(model)
@@ -60,7 +65,8 @@ class Packed:
             raise Unsupported(f"the model is given {unknown}, which cfgcache does not handle")
         if self._cache is None:
             return self._prefill(inputs, window)
-        cache, lengths = self._cache, self._cache.lengths
+        cache = self._cache
+        lengths = self._cache.lengths
         try:
             return self._decode(cache, inputs)
         except Exception:
@@ -90,7 +96,9 @@ class Packed:
         return cache is not None
 
     def _prefill(self, inputs: Inputs, window: int) -> Tensor:
-        request, rows, report = self._request, self._request.rows, self._context.report
+        request = self._request
+        rows = self._request.rows
+        report = self._context.report
         prompts = self._prompts(inputs, window)
         images = {name: inputs[name] for name in IMAGE_INPUTS if inputs.get(name) is not None}
         has_images = "pixel_values" in images or bool(images.get("mm_encoder_outputs"))
@@ -122,7 +130,8 @@ class Packed:
         for sequences, extras in ((distinct[:embedded], images), (distinct[embedded:], {})):
             if sequences:
                 step = cache.extend({sequence: len(prompts[sequence][0]) for sequence in sequences})
-                offsets, drafts = [0, *accumulate(step.counts)], [window - 1] * len(sequences)
+                offsets = [0, *accumulate(step.counts)]
+                drafts = [window - 1] * len(sequences)
                 keep = torch.tensor(sampling.row_indices(offsets, draft_lens=drafts), device="cpu")
                 tokens, positions = map(torch.cat, zip(*(prompts[sequence] for sequence in sequences), strict=True))
                 parts.append(self._run(step, tokens[None], positions[None], keep, extras)[0])
@@ -148,7 +157,8 @@ class Packed:
 
     def _known(self, prompts: list[Prompt], window: int) -> list[tuple[int, Any]]:
         """Returns for each sequence how many tokens earlier turns computed, and how to read a layer of their K/V."""
-        rows, past = self._request.rows, self._request.past
+        rows = self._request.rows
+        past = self._request.past
         earlier = [
             (max(0, past - pad), functools.partial(storage.read_row, self._stock_cache, row, pad, past))
             for row, pad in enumerate(self._request.pads[:rows])
@@ -156,7 +166,8 @@ class Packed:
         return earlier + [self._negatives.find(tokens[:-window]) for tokens, _ in prompts[rows:]]
 
     def _prompts(self, inputs: Inputs, window: int) -> list[Prompt]:
-        rows, pads = self._request.rows, self._request.pads
+        rows = self._request.rows
+        pads = self._request.pads
         tokens = inputs["input_ids"] if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
         positions = inputs["position_ids"].expand(rows, -1)
         negative = self._request.negative.to(tokens.device)
@@ -210,7 +221,8 @@ class Packed:
             report.attention_calls[backend] = report.attention_calls.get(backend, 0) + len(self._layers)
             self._context.state(Fact.SAVING, "compiled decode step")
         else:
-            step.tally, expected = report.attention_calls, iter(self._layers)
+            step.tally = report.attention_calls
+            expected = iter(self._layers)
             packing = Packing(step, self._context.options.backend, internals.is_tensor_parallel(self._model), expected)
             with linear.flips.set(flipped := list[bool]()):
                 logits = self._eager(**arguments, cfgcache_packing=packing).logits

@@ -51,7 +51,8 @@ def read_request(model: Any, input_ids: Tensor, arguments: dict[str, Any], draft
 
     Raises `Unsupported` for a loop that should be stock's, and `ValueError` for a bad negative prompt.
     """
-    config, cache = arguments["generation_config"], arguments.get(internals.CACHE)
+    config = arguments["generation_config"]
+    cache = arguments.get(internals.CACHE)
     guidance: Any = next(iter(arguments["logits_processor"]), None)
     if type(guidance) is not UnbatchedClassifierFreeGuidanceLogitsProcessor or guidance.model is not model:
         raise Unsupported("logits_processor has a CFG processor of its own; pass only guidance_scale")
@@ -71,7 +72,8 @@ def read_request(model: Any, input_ids: Tensor, arguments: dict[str, Any], draft
         raise Unsupported("use_cache is False, and the branches share a forward only with a cache")
     if type(cache) not in (DynamicCache, StaticCache) or cache.offloading:
         raise Unsupported(f"cfgcache cannot fill {'an offloaded' if cache.offloading else 'a'} {type(cache).__name__}")
-    past, padding = int(cache.get_seq_length()), arguments.get("attention_mask")
+    past = int(cache.get_seq_length())
+    padding = arguments.get("attention_mask")
     if past and arguments.get("inputs_embeds") is not None:
         raise Unsupported("the call continues from a cache with inputs_embeds; pass input_ids")
     if past and drafts:
@@ -98,7 +100,8 @@ def read_request(model: Any, input_ids: Tensor, arguments: dict[str, Any], draft
     if config.num_beams > 1 and not (_repeats(negative, copies) and (mask is None or _repeats(mask, copies))):
         raise Unsupported("the beams of one prompt have different negative prompts")
     new_tokens = config.max_length - input_ids.shape[1]
-    static, static_length = type(cache) is StaticCache, getattr(config, "max_cache_len", None) or 0
+    static = type(cache) is StaticCache
+    static_length = getattr(config, "max_cache_len", None) or 0
     return Request(guidance.guidance_scale, negative, pads, past, new_tokens, drafts, static, static_length, known)
 
 

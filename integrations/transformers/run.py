@@ -78,7 +78,9 @@ def _run_for(model: Any, context: Context, carried: Carried, setting: Callable[[
 
 class Run:
     def __init__(self, model: Any, context: Context, carried: Carried) -> None:
-        self._model, self._context, self._carried = model, context, carried
+        self._model = model
+        self._context = context
+        self._carried = carried
         self._family = support.family(model)
         self._hooked = support.hooked_module(model)
         self._view: Any = None
@@ -101,7 +103,9 @@ class Run:
         return cache.forward(kwargs) if isinstance(cache, Branches) else self._model(*args, **kwargs)
 
     def loop(self, stock: Callable[..., Any], drafts: bool, input_ids: Tensor, arguments: dict[str, Any]) -> Any:
-        model, context, config = self._model, self._context, arguments["generation_config"]
+        model = self._model
+        context = self._context
+        config = arguments["generation_config"]
         try:
             request = read_request(self._view, input_ids, arguments, drafts)
             compiled = self._compiled_step(request.static, arguments)
@@ -134,7 +138,8 @@ class Run:
 
     def _compiled_step(self, static: bool, arguments: dict[str, Any]) -> Callable[..., Any] | None:
         """Returns the compiled model if stock's decode step would be compiled, or else None."""
-        model, config = self._model, arguments["generation_config"]
+        model = self._model
+        config = arguments["generation_config"]
         by_user = is_compiled(model)
         if by_user and not static:
             raise Unsupported('the model is compiled; pass cache_implementation="static" to compile both branches')

@@ -14,7 +14,8 @@ from .attention import Layer
 from .request import Request, stock_cache
 
 # A huge `max_new_tokens` is seldom used up, so the room for new tokens starts at the larger of these, and doubles.
-FIRST_TOKENS, FIRST_BYTES = 256, 256 * 2**20
+FIRST_TOKENS = 256
+FIRST_BYTES = 256 * 2**20
 STATIC_STEP = 64  # a static capacity is a multiple of this, so that prompts of about one length compile once
 
 
@@ -31,10 +32,13 @@ def make(
     The prompts that are not `distinct` repeat others.
     """
     config = model.config.get_text_config(decoder=True)
-    depth, heads = config.num_hidden_layers, config.num_attention_heads
+    depth = config.num_hidden_layers
+    heads = config.num_attention_heads
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    room, page_size, bits = request.new_tokens, options.page_size, options.kv_bits
+    room = request.new_tokens
+    page_size = options.page_size
+    bits = options.kv_bits
     if request.static:
         for branch, part in enumerate((lengths[: request.rows], lengths[request.rows :])):
             needed = max(max(part) + room, request.static_length)

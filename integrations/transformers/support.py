@@ -40,7 +40,8 @@ _RECURRENT_LAYERS = {"linear_attention", "mamba", "conv", "hybrid"}
 
 def family(model: Any) -> str:
     """Returns the name of the model's family. Raises `Unsupported` if it has none, or cannot be packed."""
-    name, config = type(model).__name__, model.config.get_text_config(decoder=True)
+    name = type(model).__name__
+    config = model.config.get_text_config(decoder=True)
     if method := internals.replaced_method(model):
         raise Unsupported(f"{name} has a {method} of its own, which may apply CFG in its own way")
     if feature := _feature(model, config):

@@ -61,7 +61,9 @@ def _version(name: str) -> tuple[int, ...]:
 def attend(
     q: Tensor, source: KVSource, layout: Layout | FixedLayout, scale: float | None, key_bias: Tensor | None
 ) -> Tensor:
-    prefix, spans, table = source.prefix(), layout.spans, layout.table
+    prefix = source.prefix()
+    spans = layout.spans
+    table = layout.table
     if is_capturing(q.device):
         _captured.extend((spans, table))
     return _operator(

@@ -14,7 +14,8 @@ import triton.language as tl
 from ..layout import SPAN_FIELDS
 from ..quantised import GROUP
 
-_FIELDS, _GROUP = tl.constexpr(len(SPAN_FIELDS)), tl.constexpr(GROUP)
+_FIELDS = tl.constexpr(len(SPAN_FIELDS))
+_GROUP = tl.constexpr(GROUP)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -126,7 +127,8 @@ def _segment(
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             base = tl.where(new_peak == float("-inf"), 0.0, new_peak)  # a row may have seen no key yet
             shares, kept = _exp(scores - base[:, None], bias is not None), _exp(peak - base, bias is not None)
-            peak, weight = new_peak, weight * kept + tl.sum(shares, 1)
+            peak = new_peak
+            weight = weight * kept + tl.sum(shares, 1)
             tile = _values(v + rows * v_token, inside, queries.dtype, V_DIM, V_BLOCK, BITS)
             mixed = _dot(shares.to(queries.dtype), tile, mixed * kept[:, None])
     return mixed, peak, weight
@@ -138,8 +140,10 @@ def combine(
     V_DIM: tl.constexpr, V_BLOCK: tl.constexpr, SPLITS: tl.constexpr, BIASED: tl.constexpr,
 ):
     """Joins one query head's results over the splits of its keys."""
-    row, split = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS)
-    used, own = split < splits, split.to(tl.int64) * rows + row
+    row = tl.program_id(0).to(tl.int64)
+    split = tl.arange(0, SPLITS)
+    used = split < splits
+    own = split.to(tl.int64) * rows + row
     peaks = tl.load(stats + 2 * own, used, float("-inf"))
     peak = tl.max(peaks)
     kept = _exp(peaks - tl.where(peak == float("-inf"), 0.0, peak), BIASED)

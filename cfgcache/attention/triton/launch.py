@@ -12,7 +12,8 @@ from torch import Tensor
 
 from . import kernel
 
-MOST_SPLITS, KEYS_PER_SPLIT = 32, 256
+MOST_SPLITS = 32
+KEYS_PER_SPLIT = 256
 DECODE_ROWS = 64  # with up to this many (token, query head) pairs, a sequence is one tile and its keys may be split
 
 
@@ -123,7 +124,8 @@ def arguments(problem: Problem, tiles: Tiles, splits: int, out: Tensor, stats: T
         named |= tensors | {unit: (align := math.gcd(8, *(stride for pair in strides.values() for stride in pair)))}
         for name, (token, head) in strides.items():
             named |= {f"{name}_token": token // align, f"{name}_head": head // align}
-    (tokens, heads, k_dim), count = problem.q.shape, triton.cdiv(problem.rows, tiles.rows)
+    tokens, heads, k_dim = problem.q.shape
+    count = triton.cdiv(problem.rows, tiles.rows)
     named |= {"out": out, "stats": stats, "table_width": 0 if problem.table is None else problem.table.shape[1]}
     named |= {"tokens": tokens, "kv_heads": problem.kv_heads, "SHARING": heads // problem.kv_heads}
     named |= {"tiles": count, "splits": splits, "ROWS": tiles.rows, "KEYS": tiles.keys}

@@ -16,7 +16,8 @@ EDITED_PIPELINE = "a callback changed the pipeline's settings"
 
 class CallbackEdits:
     def __init__(self, pipe: Any, generators: list[torch.Generator]) -> None:
-        self._pipe, self._generators = pipe, generators
+        self._pipe = pipe
+        self._generators = generators
         self.found: str | None = None
 
     def run(self, callback: Callable[..., Any], args: tuple[Any, ...], kwargs: Arguments, by_value: bool) -> Any:

@@ -34,7 +34,8 @@ class _Escort(Observer):
     """Ends the second run if it starts from other noise than the first, or if the user cancels the call."""
 
     def __init__(self, pipe: Any, first_latents: Tensor | None) -> None:
-        self._pipe, self._first_latents = pipe, first_latents
+        self._pipe = pipe
+        self._first_latents = first_latents
 
     def on_step(self, step: SchedulerStep) -> None:
         if internals.is_interrupted(self._pipe):

@@ -46,8 +46,12 @@ class Target:
         self, pipe: Any, context: Context, arguments: Arguments, user_code: UserCode, group: Group | None
     ) -> None:
         assert context.options.psnr
-        self._pipe, self._context, self._user_code, self._group = pipe, context, user_code, group
-        self.arguments, self._psnr = arguments, float(context.options.psnr)
+        self._pipe = pipe
+        self._context = context
+        self._user_code = user_code
+        self._group = group
+        self.arguments = arguments
+        self._psnr = float(context.options.psnr)
         self._edits = CallbackEdits(pipe, generators_in(arguments))
         self._device = torch.device("cpu")
         self._key: Key | None = None  # of the first loop
@@ -70,7 +74,9 @@ class Target:
         """
         if self._call and not self._user_code.is_by_hand:
             return
-        self._call, self._device, self._quiet_twin = call_of(setting, loop, self.arguments), latents.device, quiet_twin
+        self._call = call_of(setting, loop, self.arguments)
+        self._device = latents.device
+        self._quiet_twin = quiet_twin
         self._key = Key(setup_of(self._pipe, setting, self.arguments), weights_of(self._pipe))
         self._choice, self.uses_profile = self._agreed(lambda: self._choose(entry))
         self._is_auditing = self._choice.audit_at is not None and self._agreed(lambda: not self._obstacle())
@@ -88,7 +94,9 @@ class Target:
 
     def give_up(self) -> None:
         """Drops the target, since the budget cannot follow this call and has said why."""
-        self._call, self._is_auditing, self._choice = None, False, Choice()
+        self._call = None
+        self._is_auditing = False
+        self._choice = Choice()
         self._context.report.audits = 0
 
     @property
@@ -180,7 +188,8 @@ class Target:
     def _choose(self, entry: Entry | None) -> tuple[Choice, bool]:
         """Returns the rule's choice, and whether the profile's entry is cheaper."""
         assert self._key and self._call
-        context, steps = self._context, self._call.steps
+        context = self._context
+        steps = self._call.steps
         record = context.audit_store.get(self._key, context.options.audits == "disk")
         if entry and entry.weights_digest != self._key.weights:
             context.state(
@@ -234,7 +243,8 @@ class Target:
             self._context.audit_store.update(self._key, change, self._context.options.audits == "disk")
 
     def _explain_cost(self) -> None:
-        context, choice = self._context, self._choice
+        context = self._context
+        choice = self._choice
         if self.uses_profile or (choice.computed is not None and not self._has_strayed):
             return
         outcome = "every pass ran" if context.options.ceiling == 1 else "the budget was spent, and it may be missed"

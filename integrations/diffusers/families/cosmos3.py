@@ -27,7 +27,8 @@ class Cosmos3Plan(PrefixPlan):
         arguments = call.arguments
         if internals.is_sharded(call.spec.model):
             raise Unsupported("the denoiser uses context parallelism")
-        length, text = arguments["und_len"], arguments["text_indexes"]
+        length = arguments["und_len"]
+        text = arguments["text_indexes"]
         indexes = {name: arguments[name] - length for name in INDEXES if arguments.get(name) is not None}
         if (text >= length).any() or any((places < 0).any() for places in (text, *indexes.values())):
             raise Unsupported("Cosmos3's understanding tokens are not the prompt alone")
@@ -56,7 +57,8 @@ class Cosmos3Plan(PrefixPlan):
         self, stock: Any, attn: Any, /, und: Tensor, gen: Tensor, rotary: tuple[Tensor, ...], *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         check_unused(stock, args, kwargs)
-        layer, heads = self.survey.layers[attn], (-1, attn.head_dim)
+        layer = self.survey.layers[attn]
+        heads = (-1, attn.head_dim)
         if not self.filled:
             k = attn.norm_k(attn.to_k(und).unflatten(-1, heads))
             if attn.k_norm_und_for_gen is not None:

@@ -14,7 +14,9 @@ MIN_FOLDED = 0.25  # of the text slots; an estimate of where folding repays gath
 
 
 def plan(call: DenoiserCall) -> Plan:
-    model, slots, (text, counts) = call.spec.model, call.arguments[TEXT].shape[1], fold(call.arguments[TEXT])
+    model = call.spec.model
+    slots = call.arguments[TEXT].shape[1]
+    text, counts = fold(call.arguments[TEXT])
     if text.shape[1] > (1 - MIN_FOLDED) * slots or internals.chunks_tokens(model):
         return Plan(call)
     is_aura = call.spec.family is AURAFLOW

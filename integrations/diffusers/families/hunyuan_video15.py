@@ -18,12 +18,14 @@ TEXTS = {TEXT: MASK, f"{TEXT}_2": f"{MASK}_2"}
 
 class HunyuanVideo15Plan(JointPlan):
     def __init__(self, call: DenoiserCall) -> None:
-        arguments, image = call.arguments, call.arguments["image_embeds"]
+        arguments = call.arguments
+        image = call.arguments["image_embeds"]
         changes = {"image_embeds": (image if image.any() else image[:, :0]).clone()}  # zeros mean no image
         slots = lengths = changes["image_embeds"].shape[1]
         for text, mask in TEXTS.items():
             changes[text], changes[mask] = compact(arguments[mask].bool(), arguments[text], arguments[mask])
-            slots, lengths = slots + changes[mask].shape[1], lengths + changes[mask].bool().sum(1, keepdim=True).cpu()
+            slots = slots + changes[mask].shape[1]
+            lengths = lengths + changes[mask].bool().sum(1, keepdim=True).cpu()
         stock_slots = sum(arguments[name].shape[1] for name in ("image_embeds", *TEXTS))
         super().__init__(call, changes, torch.arange(slots, device="cpu") < lengths, stock_slots, text_first=False)
 

@@ -17,13 +17,16 @@ BY_TOKEN = ("position_ids", "segment_ids", "indicator")
 
 class Ideogram4Plan(JointPlan):
     def __init__(self, call: DenoiserCall) -> None:
-        arguments, image = call.arguments, internals.constant(type(call.spec.model), "OUTPUT_IMAGE_INDICATOR")
-        segments, is_image = arguments["segment_ids"], arguments["indicator"] == image
+        arguments = call.arguments
+        image = internals.constant(type(call.spec.model), "OUTPUT_IMAGE_INDICATOR")
+        segments = arguments["segment_ids"]
+        is_image = arguments["indicator"] == image
         keep = segments == segments[:, -1:]
         slots = int((~is_image[0]).sum())
         if not (is_image[:, slots:].all() and keep[:, slots:].all()) or is_image[:, :slots].any():
             raise Unsupported("Ideogram4's rows do not each end in one image")
-        self.start, self.text_slots = int(keep.any(0).byte().argmax()), slots
+        self.start = int(keep.any(0).byte().argmax())
+        self.text_slots = slots
         changes = {name: arguments[name][:, self.start :].clone() for name in BY_TOKEN}
         super().__init__(call, changes, keep[:, self.start : slots], slots)
 

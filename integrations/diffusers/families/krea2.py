@@ -18,7 +18,8 @@ def _with_slots(arguments: Arguments, slots: int) -> Arguments:
 
 
 def plan(call: DenoiserCall) -> Plan:
-    arguments, mask = call.arguments, call.arguments.get(MASK)
+    arguments = call.arguments
+    mask = call.arguments.get(MASK)
     if mask is None:
         return Plan(call)
     if mask.dtype != torch.bool:

@@ -13,7 +13,8 @@ from ..plans.plan import Plan
 
 def plan(call: DenoiserCall) -> Plan:
     mask = call.arguments[MASK]
-    slots, lengths = used_slots(mask), mask.sum(1, keepdim=True).cpu()
+    slots = used_slots(mask)
+    lengths = mask.sum(1, keepdim=True).cpu()
     changes = {name: call.arguments[name][:, :slots].clone() for name in (TEXT, MASK)}
     counts = torch.arange(int(lengths.max()), device="cpu") < lengths
     return JointPlan(call, changes, counts, mask.shape[1], text_first=False)

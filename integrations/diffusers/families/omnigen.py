@@ -23,7 +23,8 @@ SAMPLED_IMAGES = (
 
 class OmniGenPlan(PrefixPlan):
     def __init__(self, call: DenoiserCall) -> None:
-        ids, mask = call.arguments["input_ids"], call.arguments["attention_mask"]
+        ids = call.arguments["input_ids"]
+        mask = call.arguments["attention_mask"]
         if ids is None or mask is None or mask.ndim != 3 or len(mask) != len(ids) or mask.dtype == torch.bool:
             raise Unsupported("OmniGen was not given a prompt with a [batch, tokens, tokens] mask")
         batch, slots = ids.shape
@@ -38,11 +39,13 @@ class OmniGenPlan(PrefixPlan):
         self._joined: dict[tuple[int, torch.device], tuple[Layout, Tensor]] = {}
 
     def branch_keys(self, call: DenoiserCall) -> list[Any]:
-        arguments, keys = call.arguments, []
+        arguments = call.arguments
+        keys = []
         if arguments["input_img_latents"]:
             self.advice = SAMPLED_IMAGES
         for row, ids in enumerate(arguments["input_ids"]):
-            own, mask = _take_images(arguments, slice(row, row + 1)), arguments["attention_mask"][row]
+            own = _take_images(arguments, slice(row, row + 1))
+            mask = arguments["attention_mask"][row]
             # The mask is too large to hash. Its row and column sums identify a causal mask's spans.
             prefix = mask[: len(ids), : len(ids)]
             sums = [prefix.sum(dim, dtype=torch.float32) for dim in (0, 1)]
@@ -66,17 +69,21 @@ class OmniGenPlan(PrefixPlan):
         **kwargs: Any,
     ) -> Tensor:
         check_unused(stock, (), kwargs)
-        (batch, tokens, _), device = hidden_states.shape, hidden_states.device
-        layer, head_dim = self.survey.layers[attn], image_rotary_emb[0].shape[-1]
+        batch, tokens, _ = hidden_states.shape
+        device = hidden_states.device
+        layer = self.survey.layers[attn]
+        head_dim = image_rotary_emb[0].shape[-1]
         if not self.filled:
             rows, columns = self.rows.to(device), self.columns.to(device)
-            prefix, rotate = hidden_states[rows, columns], Rotary(*(x.to(device)[columns] for x in image_rotary_emb))
+            prefix = hidden_states[rows, columns]
+            rotate = Rotary(*(x.to(device)[columns] for x in image_rotary_emb))
             k = rotate(attn.to_k(prefix).unflatten(-1, (-1, head_dim)))
             self.store(layer, k, attn.to_v(prefix).unflatten(-1, (-1, head_dim)))
             del prefix, rotate
             return stock(attn, hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb)
 
-        rotate, flat = self.rotary(*image_rotary_emb, device), hidden_states.flatten(0, 1)
+        rotate = self.rotary(*image_rotary_emb, device)
+        flat = hidden_states.flatten(0, 1)
         q, k = (rotate(to(flat).view(batch, tokens, -1, head_dim)).flatten(0, 1) for to in (attn.to_q, attn.to_k))
         if self.context.options.kv_bits:
             self.context.record_quantised()

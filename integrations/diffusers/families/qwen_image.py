@@ -10,7 +10,8 @@ MASK = "encoder_hidden_states_mask"
 
 
 def plan(call: DenoiserCall) -> Plan:
-    text, mask = call.arguments[TEXT], call.arguments.get(MASK)
+    text = call.arguments[TEXT]
+    mask = call.arguments.get(MASK)
     if mask is None:
         return Plan(call)
     check_mask(mask, text)

@@ -40,7 +40,8 @@ class WanImagePlan(WanPlan):
         return super().select(text, mask, may_bias)
 
     def branch_keys(self, call: DenoiserCall) -> list[Any]:
-        texts, image = super().branch_keys(call), call.arguments.get(IMAGE)
+        texts = super().branch_keys(call)
+        image = call.arguments.get(IMAGE)
         images = [None] * len(texts) if image is None else image.tensor_split(len(texts))  # first and last frame
         return [(text, own, self.miscut) for text, own in zip(texts, images, strict=True)]
 

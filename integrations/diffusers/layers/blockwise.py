@@ -92,7 +92,9 @@ class _Branch:
 
     def advance(self) -> None:
         """Runs the block that the branch waits for, and on until it reaches the next."""
-        self.has_started, self.waits_for, modes = True, None, _modes()
+        self.has_started = True
+        self.waits_for = None
+        modes = _modes()
         self._enter(self._greenlet.switch)
         if _modes() != modes:  # torch keeps them for the thread, which the branches share
             self.close()

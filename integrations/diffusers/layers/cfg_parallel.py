@@ -50,12 +50,14 @@ class CfgParallel(Layer):
         self.release()
 
     def __call__(self, call: DenoiserCall, forward: Forward) -> Any:
-        calls, results = self._lookahead.expect(call), self._lookahead.results
+        calls = self._lookahead.expect(call)
+        results = self._lookahead.results
         if call.branch in results and not obstacles.to_parallel(call.survey):
             return results.pop(call.branch)
         if self.context.options.runs_conditional_alone:
             calls = calls[:1]
-        marks, owners = self._marks(calls), dict[_Block, int]()
+        marks = self._marks(calls)
+        owners = dict[_Block, int]()
 
         def compute_own() -> list[Any]:
             obstacles.require(obstacles.to_parallel(call.survey))
@@ -95,7 +97,9 @@ class CfgParallel(Layer):
 
     def _assign(self, calls: list[DenoiserCall]) -> dict[_Block, int]:
         """Returns a rank for each block of rows, with the fewest blocks that give the most even load."""
-        rows, most, options = calls[0].rows, max(MAX_BRANCHES, self._group.size), []
+        rows = calls[0].rows
+        most = max(MAX_BRANCHES, self._group.size)
+        options = []
         for name in filter(None, map(_ambiguous_argument, calls if rows > 1 else ())):
             self.context.state(
                 Fact.LEFT_TO_STOCK, f"a call's rows stay on one rank, since its {name} may or may not go by row"
@@ -110,7 +114,8 @@ class CfgParallel(Layer):
         return dict(zip(blocks, owners, strict=True))
 
     def _compute(self, block: _Block, forward: Forward) -> Any:
-        call, rows = block.call, slice(block.start, block.stop)
+        call = block.call
+        rows = slice(block.start, block.stop)
         # New tensors for the latents, since a model may write to them or pop from their lists.
         whole = replace(call, arguments=call.arguments | copied(call.moving), is_last=False)
         own = whole.for_rows(rows)

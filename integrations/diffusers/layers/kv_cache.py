@@ -108,7 +108,8 @@ class KVCache(Layer):
         if len(parts) == len(call.parts) > 0:
             plan.adopt(parts)
         self._evict(keep=call.step)  # so that a callback that edits the prompt cannot pile caches up
-        key, sources = (call.key, obstacles.to_sharing(call.survey)), lru_cache(plan.sources)
+        key = (call.key, obstacles.to_sharing(call.survey))
+        sources = lru_cache(plan.sources)
         self._plans[key] = _Kept(plan, sources, call.state_of(sources), call.step)
         return plan, True
 
@@ -130,7 +131,8 @@ class KVCache(Layer):
 
     def _restore(self, call: DenoiserCall, plan: Plan) -> list[bytes]:
         """Hands the plan what earlier calls kept. Returns its branches' keys."""
-        survey, prompts = call.survey, self._prompts
+        survey = call.survey
+        prompts = self._prompts
         # A prompt that changes in mid-loop may do so at every step, and would flush the cache.
         if not (prompts.keeps_kv and (call.branch.settled or call.batch is None)):
             return []

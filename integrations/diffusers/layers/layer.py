@@ -16,7 +16,8 @@ class Layer:
     needs: tuple[type["Layer"], ...] = ()  # dropping one of these drops this layer too
 
     def __init__(self, context: Context) -> None:
-        self.context, self.report = context, context.report
+        self.context = context
+        self.report = context.report
 
     def __call__(self, call: DenoiserCall, forward: Forward) -> Any:
         raise NotImplementedError

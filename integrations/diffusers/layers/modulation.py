@@ -65,7 +65,9 @@ class PrecomputedModulation(Layer):
 
     def __init__(self, context: Context, pipe: Any, modulation: Modulation, prompts: PromptCacheScope) -> None:
         super().__init__(context)
-        self._pipe, self._modulation, self._prompts = pipe, modulation, prompts
+        self._pipe = pipe
+        self._modulation = modulation
+        self._prompts = prompts
         self._pays: bool | None = True if context.options.tables is True else None
         self._misses = 0
         self._is_serving = False  # while it is, the modulation's weights are not on the device
@@ -79,7 +81,8 @@ class PrecomputedModulation(Layer):
         if not self._pays or is_led_by_stock:
             return forward(call)
         obstacles.require(obstacles.to_skipping(survey) or obstacles.to_planning(survey))
-        given, call = call, self._with_a_time_for_each_row(call)
+        given = call
+        call = self._with_a_time_for_each_row(call)
         times = call.arguments[call.spec.time].tolist()  # the one wait for the device
         times = times[: len(times) // len(call.parts or [call])]
         found = [self._find(part, times) for part in call.parts or [call]]
@@ -148,8 +151,11 @@ class PrecomputedModulation(Layer):
         return Table({value: place for place, value in enumerate(to_come)}, samples)
 
     def _fill(self, call: DenoiserCall, forward: Forward, table: Table, times: list[float]) -> Any:
-        survey, prompts, rows = call.survey, self._prompts, table.rows(times)
-        time, stale = call.arguments[call.spec.time], self._key(call)
+        survey = call.survey
+        prompts = self._prompts
+        rows = table.rows(times)
+        time = call.arguments[call.spec.time]
+        stale = self._key(call)
         others = [(key, each) for key, each in self._tables.items() if key[0] == stale[0] and key != stale]
         self._tables = dict(others[1 - MAX_BRANCHES :])
         values = [list(table.places), table.samples, time.dtype, [x.dtype for x in tensors(call.latents)]]
@@ -157,7 +163,8 @@ class PrecomputedModulation(Layer):
         keys = prompts.keys(WHAT, _sources(survey), survey.model, None, [values]) if prompts.keeps_kv else []
         prompts.count(kept := prompts.get(keys))
         if any(kept):
-            table, output = kept[0], self._serve(call, forward, [(kept[0], rows)])
+            table = kept[0]
+            output = self._serve(call, forward, [(kept[0], rows)])
         else:
             with as_unsupported(f"{type(survey.model).__name__} does not use its timestep as cfgcache knows it"):
                 output = self._first_pass(call, forward, table, rows)
@@ -171,8 +178,10 @@ class PrecomputedModulation(Layer):
         return output
 
     def _first_pass(self, call: DenoiserCall, forward: Forward, table: Table, rows: Any) -> Any:
-        survey, time = call.survey, call.arguments[call.spec.time]
-        count, now = len(table.places) * table.samples, upload(rows, time.device)
+        survey = call.survey
+        time = call.arguments[call.spec.time]
+        count = len(table.places) * table.samples
+        now = upload(rows, time.device)
         schedule = torch.tensor(list(table.places), dtype=time.dtype, device=time.device)
         changes = {call.spec.time: schedule.repeat_interleave(table.samples)}
         for name in self._modulation.inputs:
@@ -182,7 +191,8 @@ class PrecomputedModulation(Layer):
         def keep(layer: int, stock: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
             if layer in table.outputs or len(x) % count:
                 raise Unsupported("a modulation layer is called twice in a pass, or on other rows than the timesteps")
-            output, is_embedder = stock(x, *args, **kwargs), layer >= len(survey.modulation)
+            output = stock(x, *args, **kwargs)
+            is_embedder = layer >= len(survey.modulation)
             table.outputs[layer] = map_tensors(lambda y: y.unflatten(0, (len(x) // count, count, -1)).clone(), output)
             return output if is_embedder else _select([(table.outputs[layer], now)])
 
@@ -192,7 +202,8 @@ class PrecomputedModulation(Layer):
             return forward(replace(call, arguments=call.arguments | changes))
 
     def _serve(self, call: DenoiserCall, forward: Forward, found: list[tuple[Table, Any]]) -> Any:
-        survey, device = call.survey, call.arguments[call.spec.time].device
+        survey = call.survey
+        device = call.arguments[call.spec.time].device
         indexed = [(table.outputs, upload(rows, device)) for table, rows in found]
 
         layers = dict(enumerate(survey.modulation))

@@ -40,7 +40,8 @@ class Packing(Layer):
         by_block = self._may_go_by_block(call)
         if not by_block and not self._batching_pays(call):
             return forward(call)
-        calls, results = self._lookahead.expect(call), self._lookahead.results
+        calls = self._lookahead.expect(call)
+        results = self._lookahead.results
         if len(calls) == 1 and call.branch not in results:
             return forward(call)
         obstacles.require(obstacles.to_planning(call.survey) or obstacles.to_sharing(call.survey))
@@ -105,7 +106,8 @@ class Packing(Layer):
 
         A batch doubles the activations, so offloaded weights serve all but small calls block by block.
         """
-        first, family = calls[0], calls[0].spec.family
+        first = calls[0]
+        family = first.spec.family
         assert family
         is_large = by_block and first.image_tokens > UNDERFILLED_TOKENS and bool(first.survey.offloading)
         merged, reason = (None, None) if is_large or not family.pack else self._merge(calls)
@@ -116,14 +118,16 @@ class Packing(Layer):
             self.context.state(Fact.SAVING, "branches run block by block")
             return outputs
         moving = {name: repeat_rows(x, first.rows, len(calls), first.listed) for name, x in first.moving.items()}
-        key, rows = tuple(call.branch for call in calls), first.rows
+        key = tuple(call.branch for call in calls)
+        rows = first.rows
         output = forward(replace(first, key=key, arguments=merged | moving, parts=tuple(calls), is_last=True))
         spans = (slice(place * rows, (place + 1) * rows) for place in range(len(calls)))
         # A view would keep the other rows alive.
         return [copied(take_rows(output, rows * len(calls), span, first.listed)) for span in spans]
 
     def _merge(self, calls: list[DenoiserCall]) -> tuple[Arguments | None, str | None]:
-        family, branches = calls[0].spec.family, tuple(call.branch for call in calls)
+        family = calls[0].spec.family
+        branches = tuple(call.branch for call in calls)
 
         def merge() -> Arguments:
             assert family and family.pack

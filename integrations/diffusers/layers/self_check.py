@@ -21,7 +21,9 @@ from ..passes.branches import DenoiserCall, Forward
 from ..plans import compiled
 
 # Kernels, and so rounding, differ by shape.
-TOLERANCE, HALF_TOLERANCE, HALF_LAYER_TOLERANCE = 5e-3, 5e-2, 2e-2
+TOLERANCE = 5e-3
+HALF_TOLERANCE = 5e-2
+HALF_LAYER_TOLERANCE = 2e-2
 ROWS = "a branch cannot be run without the others"
 
 # For each kind of call, None or why it failed.
@@ -41,7 +43,8 @@ def self_check(
     A deep model dilutes an error, so a `layer` that the saving replaces is compared too. `compute` is given the
     forward for passes that only the check needs, which counts them. Returns its outputs, or none if it did not run.
     """
-    survey, version = call.survey, f"diffusers {diffusers.__version__}"
+    survey = call.survey
+    version = f"diffusers {diffusers.__version__}"
     if survey.is_tested:
         return []
     if survey.block_cache:

@@ -31,15 +31,21 @@ class LayerStack:
         group: Group | None,
         observer: Observer | None,
     ) -> None:
-        self._pipe, self._context, self._prompts = pipe, context, prompts
-        self._budget, self._group, self._observer = budget, group, observer
+        self._pipe = pipe
+        self._context = context
+        self._prompts = prompts
+        self._budget = budget
+        self._group = group
+        self._observer = observer
         self.kv_cache = KVCache(context, prompts)
         self._layers: dict[DenoiserSpec, list[Layer]] = {}
         self.all: dict[Layer, None] = {}  # of every denoiser, each once
 
     def add(self, spec: DenoiserSpec) -> bool:
         """Returns whether any layer has a use for this model's calls."""
-        context, options, family = self._context, self._context.options, spec.family
+        context = self._context
+        options = self._context.options
+        family = spec.family
         outer: list[Layer] = [each for each in (self._budget, self._observer) if each and spec.time]
         exact: list[Layer] = []
         if self._group and spec.time and not spec.is_controlnet:
@@ -64,7 +70,8 @@ class LayerStack:
         layers = [layer for layer in layers if layer in active]
         if not layers:
             return stock(call) if self.kv_cache in active else self._with_room(stock, call)
-        layer, forward = layers[0], partial(self._descend, layers[1:], stock)
+        layer = layers[0]
+        forward = partial(self._descend, layers[1:], stock)
         answer: Forward = partial(layer, forward=forward)
         if layer is self.kv_cache:
             answer = partial(self._with_room, answer)

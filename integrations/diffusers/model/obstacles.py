@@ -143,6 +143,7 @@ def _unknown_processor(survey: Survey, processors: list[Any]) -> type | None:
 
 def _returns_image_tokens(survey: Survey, name: str) -> bool:
     """Returns whether the named module is among the blocks, and is no part of a layer that a plan replaces."""
-    stack, layers = name.partition(".")[0], survey.layer_names
+    stack = name.partition(".")[0]
+    layers = survey.layer_names
     is_among_blocks = not layers or stack == "proj_out" or any(layer.startswith(f"{stack}.") for layer in layers)
     return is_among_blocks and not any(name.startswith(f"{layer}.") for layer in layers)

@@ -49,7 +49,8 @@ class FromHost(ModelHook):
     """
 
     def __init__(self, device: torch.device, watch: "_LoraWatch") -> None:
-        self.device, self.watch = device, watch
+        self.device = device
+        self.watch = watch
         self.offload = True  # as in accelerate's hook: while it is False, the weights stay where they are
         self._lent: list[Place] = []
 

@@ -27,7 +27,8 @@ def source_key(kind: type, entry: Any) -> str | None:
 
     It returns None if any of them was patched.
     """
-    functions, hasher = [entry], hashlib.sha256(kind.__name__.encode())
+    functions = [entry]
+    hasher = hashlib.sha256(kind.__name__.encode())
     for function in functions:
         inner = inspect.unwrap(function, stop=lambda wrapper: not _is_installed(wrapper))
         if not _is_installed(inner):

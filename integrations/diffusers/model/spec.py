@@ -36,7 +36,10 @@ class DenoiserSpec:
     """
 
     def __init__(self, name: str, module: nn.Module, family: Family | None) -> None:
-        self.name, self.module, self.model, self.family = name, module, modules.unwrapped(module), family
+        self.name = name
+        self.module = module
+        self.model = modules.unwrapped(module)
+        self.family = family
         self.parameters = parameter_names(type(self.model).forward)
         self.latents = family.latents if family else next(filter(LATENTS.fullmatch, self.parameters), "")
         self.time = family.time if family else next(filter(TIME.fullmatch, self.parameters), "")

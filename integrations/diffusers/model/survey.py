@@ -55,7 +55,9 @@ class Survey:
     """
 
     def __init__(self, spec: DenoiserSpec, earlier: "Survey | None" = None) -> None:
-        self.spec, self.model, family = spec, spec.model, spec.family
+        self.spec = spec
+        self.model = spec.model
+        family = spec.family
         self.modules = found = modules.walk([spec.model])
         self._outline = outline = _outline(found)
         self.layer_names = outline.named(family.layers) if family else []
@@ -83,7 +85,8 @@ class Survey:
         self.revision: int = earlier.revision if earlier else 0  # rises when what earlier passes computed may not hold
         self.last_change: str = earlier.last_change if earlier else ""
         if earlier and (change := self._change_from(earlier)):
-            self.revision, self.last_change = self.revision + 1, change
+            self.revision = self.revision + 1
+            self.last_change = change
 
     def __getitem__(self, name: str) -> nn.Module:
         return self.modules[self._outline.places[name]]

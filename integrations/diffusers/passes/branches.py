@@ -136,7 +136,8 @@ class DenoiserCall:
     def for_rows(self, rows: slice) -> "DenoiserCall":
         if rows.stop - rows.start == self.rows:
             return self
-        whole, span = self.branch, (rows.start, rows.stop)
+        whole = self.branch
+        span = (rows.start, rows.stop)
         if span not in whole.slices:
             own = self._take(whole.arguments | self.moving, rows)
             condition = {name: Snapshot(own[name], by_reference=True) for name in whole.condition}
@@ -158,7 +159,10 @@ class Tracker:
     """
 
     def __init__(self, context: Context, comparisons: Comparisons, user_code: UserCode, states: States) -> None:
-        self._context, self._comparisons, self._user_code, self._states = context, comparisons, user_code, states
+        self._context = context
+        self._comparisons = comparisons
+        self._user_code = user_code
+        self._states = states
         self.step = 0
         self.steady_steps = 0  # since a branch was new
         self._made: list[Branch] = []  # in this step
@@ -186,7 +190,10 @@ class Tracker:
         return sum(snapshot.nbytes for snapshot in snapshots)
 
     def release(self) -> None:
-        self._made, self._due, self._last, self._times = [], [], [], {}
+        self._made = []
+        self._due = []
+        self._last = []
+        self._times = {}
         self._comparisons.forget()
 
     def opens_step(self, spec: DenoiserSpec, arguments: Arguments) -> bool:
@@ -223,9 +230,14 @@ class Tracker:
         """Ends the step, and notices when a loop is over. `arguments` are those of the scheduler's `step`."""
         if self._due:
             self._comparisons.forget()
-        self._last, self._due, self._made, self._times = self._made, list(self._made), [], {}
-        self.step, self.steady_steps = self.step + 1, self.steady_steps + 1
-        self._scheduler, self._timesteps = scheduler, getattr(scheduler, "timesteps", None)
+        self._last = self._made
+        self._due = list(self._made)
+        self._made = []
+        self._times = {}
+        self.step = self.step + 1
+        self.steady_steps = self.steady_steps + 1
+        self._scheduler = scheduler
+        self._timesteps = getattr(scheduler, "timesteps", None)
         sample = arguments.get("sample")
         self._batch = len(sample) if isinstance(sample, Tensor) else None
         expected = 0 if self._position is None else self._position + 1
@@ -237,7 +249,9 @@ class Tracker:
             self._start_loop()
 
     def _start_loop(self) -> None:
-        self._timesteps, self._position, self._batch = getattr(self._scheduler, "timesteps", None), None, None
+        self._timesteps = getattr(self._scheduler, "timesteps", None)
+        self._position = None
+        self._batch = None
         self._comparisons.forget()
 
     def _match(self, survey: Survey, outline: dict[str, Any], condition: Arguments) -> Branch | None:
@@ -305,7 +319,10 @@ class Lookahead:
                 if self.results and call.state_within_step() != self._state:
                     self.results = {}
                 return [call]
-        last, self._group, self._step, self.results = self._group, [call.branch], call.step, {}
+        last = self._group
+        self._group = [call.branch]
+        self._step = call.step
+        self.results = {}
         self._inputs = None if call.is_last else Snapshot(call.moving)
         is_steady = all(branch.settled and not branch.needs_own_pass for branch in last)
         for branch in last:

@@ -42,7 +42,7 @@ class Snapshot:
                 self._originals[place, id(tensor)] = weakref.ref(tensor), edit_count(tensor)
 
     def to_compare(self, value: Any, trusting: bool) -> Pairs | None:
-        """Returns the pairs of tensors that must be compared by value, or None if the host already sees a difference."""
+        """Returns the pairs of tensors to compare by value, or None if the host already sees a difference."""
         pairs = _pairs(self.value, _plain(value))
         if not pairs:
             return pairs

@@ -69,7 +69,8 @@ def call(layer: Tensor, count: int, args: tuple[Any, ...], kwargs: dict[str, Any
     Each of `count` outputs has the shape and dtype of the tensor argument at its place.
     """
     tensors: list[Tensor] = []
-    nest, kind = _describe((args, kwargs), tensors), tensors[0].device.type
+    nest = _describe((args, kwargs), tensors)
+    kind = tensors[0].device.type
     autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
     outputs = _operator(layer, tensors, nest, count, autocast)
     return outputs[0] if len(outputs) == 1 else tuple(outputs)

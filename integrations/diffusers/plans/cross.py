@@ -40,7 +40,8 @@ class CrossPlan(AttentionPlan):
         may_bias = own_kernel and bias_is_cheap(call.context.options.backend, text)
         keys = self.select(text, call.arguments.get(MASK, padding_mask(call)), may_bias)
         super().__init__(call, text.shape[0] * text.shape[1], sum(keys.lengths))
-        self.text, self.lengths = keys.text, keys.lengths
+        self.text = keys.text
+        self.lengths = keys.lengths
         if call.survey.compiled:  # it builds a graph for each shape, so keep stock's
             self.text = F.pad(self.text, (0, 0, 0, text.shape[1] - self.text.shape[1]))
         self.attends = [length > 1 or not (self.answers_by_constant and own_kernel) for length in keys.lengths]
@@ -92,12 +93,16 @@ class CrossPlan(AttentionPlan):
         It assumes the usual block: self-attention, cross-attention and an MLP four times as wide.
         """
         if first not in self._works:
-            rows, asking, keys = len(self.lengths), sum(self.attends), sum(self.cache.key_values_lens or ())
+            rows = len(self.lengths)
+            asking = sum(self.attends)
+            keys = sum(self.cache.key_values_lens or ())
             ours = stock = 1
             for n, d, text in self._sizes_seen:
                 rest = rows * n * d * (6 * d + n)
                 stock += rest + rows * n * d * d + self.stock_tokens * d * (n + text)
-                ours += rest + asking * n * d * d + keys * d * n + first * self.tokens * d * text
+                ours += rest + asking * n * d * d + keys * d * n
+                if first:
+                    ours += self.tokens * d * text
             self._works[first] = ours / stock
         return self._works[first]
 
@@ -118,7 +123,8 @@ class CrossPlan(AttentionPlan):
         self, stock: Any, attn: Any, /, hidden_states: Tensor, encoder_hidden_states: Tensor, *args: Any, **kwargs: Any
     ) -> Tensor:
         check_unused(stock, args, kwargs)
-        layer, (batch, tokens, _) = self.survey.layers[attn], hidden_states.shape
+        layer = self.survey.layers[attn]
+        batch, tokens, _ = hidden_states.shape
         if batch != len(self.lengths):
             raise Unsupported(f"the denoiser got {batch} latents but {len(self.lengths)} prompts")
         if self.cache.key_cache[layer] is None and layer not in self.constants:
@@ -127,7 +133,8 @@ class CrossPlan(AttentionPlan):
         if not self.constants:
             return _project_out(attn, self.mix(layer, attn, hidden_states))
 
-        parts, answers = hidden_states.split_with_sizes(self._sizes), list[Tensor]()
+        parts = hidden_states.split_with_sizes(self._sizes)
+        answers = list[Tensor]()
         if len(self._asking) == 1:
             answers = [_project_out(attn, self.mix(layer, attn, parts[self._asking[0]]))]
         elif self._asking:
@@ -194,7 +201,8 @@ class CrossPlan(AttentionPlan):
             if q.device not in self._biases:
                 self._biases[q.device] = bias.to(q.device)
             bias = self._biases[q.device]
-        q, source = q.reshape(batch * tokens, heads, -1), KVSource(None, cache, layer)
+        q = q.reshape(batch * tokens, heads, -1)
+        source = KVSource(None, cache, layer)
         return self.attend(layer, q, source, self._layouts[key], key_bias=bias).reshape(batch, tokens, -1)
 
     def _as_dense(self, cache: NaiveCache, layer: int, q: Tensor, bias: Tensor | None) -> Kernel | None:

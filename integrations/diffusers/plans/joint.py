@@ -46,10 +46,13 @@ class JointPlan(AttentionPlan):
         self, call: DenoiserCall, changes: Arguments, counts: Tensor, stock_slots: int, text_first: bool = True
     ) -> None:
         super().__init__(call, len(counts) * stock_slots, counts.numel())
-        self.changes, self.counts, self._text_first = changes, counts.cpu().long(), text_first
+        self.changes = changes
+        self.counts = counts.cpu().long()
+        self._text_first = text_first
         self._packings: dict[tuple[int, int, torch.device], _Packing] = {}
         self._hidden: list[Tensor] = []  # whether a layer's mask hides more than the padding
-        self._is_dense, self._is_cropped = bool((self.counts == 1).all()), self.counts.shape[1] != stock_slots
+        self._is_dense = bool((self.counts == 1).all())
+        self._is_cropped = self.counts.shape[1] != stock_slots
         is_padded = self.counts.any() and not self.counts.all()
         if self.family.text_stream and is_padded and not obstacles.to_sharing(self.survey):
             self.real_tokens = _real_places(self.counts.to(counts.device) > 0, self.survey.compiled)
@@ -121,7 +124,8 @@ class JointPlan(AttentionPlan):
         self, layer: int, stock: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
     ) -> Tensor:
         attn_mask, *rest = args or [kwargs.pop("attn_mask", None)]
-        scale, enable_gqa = kwargs.pop("scale", None), kwargs.pop("enable_gqa", False)
+        scale = kwargs.pop("scale", None)
+        enable_gqa = kwargs.pop("enable_gqa", False)
         check_unused(stock, tuple(x or None for x in rest), {name: x or None for name, x in kwargs.items()})
         batch, _heads, tokens, _width = query.shape
         if key.shape[2] != tokens:
@@ -186,7 +190,8 @@ class _Kernel(TorchFunctionMode):
 
     def __init__(self, attend: Callable[..., Tensor]) -> None:
         super().__init__()
-        self._attend, self.calls = attend, 0
+        self._attend = attend
+        self.calls = 0
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is not F.scaled_dot_product_attention:

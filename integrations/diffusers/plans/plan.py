@@ -39,7 +39,9 @@ class Plan:
 
     def __init__(self, call: DenoiserCall, text_stages: tuple[Stage, ...] = ()) -> None:
         assert call.spec.family
-        self.survey, self.context, self.family = call.survey, call.context, call.spec.family
+        self.survey = call.survey
+        self.context = call.context
+        self.family = call.spec.family
         # A distilled Flux3's text blocks read the timestep that the step jumps to.
         is_timed = any(call.spec.moves(name) and call.arguments.get(name) is not None for name in self.family.condition)
         self.text_stages = () if is_timed else (*self.family.text_stages, *text_stages)
@@ -119,14 +121,17 @@ class Plan:
         return []
 
     def run(self, call: DenoiserCall, forward: Forward, patches: Patches) -> Any:
-        self.survey, arguments = call.survey, call.with_own_lists().arguments
+        self.survey = call.survey
+        arguments = call.with_own_lists().arguments
         slots = [*self.slots(), *(self.survey.patch(module, _stage, module) for module in patches)]
         # A graph that held the stages would serve only this pass.
         is_once = self.survey.compiled_whole and bool(patches and self.text_stages) and not self.filled
-        call, self.patches = replace(call, arguments=arguments | self.prepare(arguments)), patches
+        call = replace(call, arguments=arguments | self.prepare(arguments))
+        self.patches = patches
         with current.plan.set(self), patched(slots), compiled.eagerly(is_once):
             output = self.finish(self.forward(call, forward))
-        self.filled, self.patches = True, {}
+        self.filled = True
+        self.patches = {}
         return output
 
     def forward(self, call: DenoiserCall, forward: Forward) -> Any:
@@ -154,7 +159,9 @@ class AttentionPlan(Plan):
     def __init__(self, call: DenoiserCall, stock_tokens: int, tokens: int) -> None:
         """Takes two counts of the condition's tokens: stock's in every pass, and this plan's in its first."""
         super().__init__(call)
-        self.stock_tokens, self.tokens, self._image = stock_tokens, tokens, call.image_tokens
+        self.stock_tokens = stock_tokens
+        self.tokens = tokens
+        self._image = call.image_tokens
         self.cache = self.new_cache()
         self.served = set[int]()  # the layers that this pass has reached
 
@@ -175,7 +182,8 @@ class AttentionPlan(Plan):
         return NaiveCache(len(self.survey.layers), kv_bits=self.context.options.kv_bits)
 
     def slots(self) -> list[Slot]:
-        layers, is_traced = self.survey.layers.items(), self.survey.compiled
+        layers = self.survey.layers.items()
+        is_traced = self.survey.compiled
         return [attribute(attn, "processor", _attention, compiled.token(n), is_traced=is_traced) for attn, n in layers]
 
     def forward(self, call: DenoiserCall, forward: Forward) -> Any:

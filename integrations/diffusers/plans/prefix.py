@@ -35,13 +35,15 @@ class PrefixPlan(AttentionPlan):
         return self.survey.everything
 
     def adopt(self, parts: list[Plan]) -> None:
-        self.cache, self.filled = NaiveCache.merge([cache for part in parts for cache in part.caches]), True
+        self.cache = NaiveCache.merge([cache for part in parts for cache in part.caches])
+        self.filled = True
 
     def restore(self, found: list[BranchKV | None]) -> list[BranchKV | None]:
         """Restores every branch or none, since a pass that computes one prefix is padded to it in every row."""
         if not all(found):
             return [None] * len(found)
-        self.cache, self.filled = NaiveCache.merge([cache for branch in found for cache in branch or ()]), True
+        self.cache = NaiveCache.merge([cache for branch in found for cache in branch or ()])
+        self.filled = True
         return found
 
     def branches(self) -> list[BranchKV]:

@@ -61,7 +61,9 @@ class Stages:
         self._last = {}
 
     def patches(self, plan: Plan, call: DenoiserCall) -> Patches:
-        survey, self.sharing, self.saved = call.survey, "", 0.0
+        survey = call.survey
+        self.sharing = ""
+        self.saved = 0.0
         offload = "under group offload a module's call moves its neighbours' weights"
         if reason := obstacles.to_sharing(survey) or (survey.is_group_offloaded and offload):
             if plan.saves and not plan.applied:
@@ -90,21 +92,25 @@ class Stages:
         is_worth_it = not call.user_code.between_passes or (chains and spec.family and "" in spec.family.sources)
         source = spec, call.survey.revision, call.state_within_step() if is_worth_it else None
         given = {name: x for name, x in sorted(call.arguments.items()) if x is not None and re.fullmatch(names, name)}
-        now, last = _Inputs(given, call.rows, call.listed, (call.branch, call.key)), self._last.get(source)
+        now = _Inputs(given, call.rows, call.listed, (call.branch, call.key))
+        last = self._last.get(source)
         if chains and last and (rows := _find(call, now, last)):
             if all(chain in last.kept for chain in chains):
-                self.sharing, self.saved = "between calls", call.survey.share_of(tuple(chains))
+                self.sharing = "between calls"
+                self.saved = call.survey.share_of(tuple(chains))
                 kept = {chain: take_rows(last.kept[chain], last.rows, rows) for chain in chains}
                 return {module: partial(_reuse, kept[chain], chain, module) for chain in chains for module in chain}
             self._wanted.update(chains)
 
         found: Patches = {}
         if chains and (period := _period(call, now)):
-            self.sharing, self.saved = "in a batch", call.survey.share_of(tuple(chains)) * (1 - period / now.rows)
+            self.sharing = "in a batch"
+            self.saved = call.survey.share_of(tuple(chains)) * (1 - period / now.rows)
             found = {module: partial(_repeat, spec.is_users, now.rows, period) for chain in chains for module in chain}
         if call.is_last or not is_worth_it or call.survey.compiled_whole or call.lane is not None:
             return found
-        now.values, self._last = copied(given), {source: now}
+        now.values = copied(given)
+        self._last = {source: now}
         return found | {c[-1]: partial(_keep, spec.is_users, now.kept, c, found.get(c[-1])) for c in self._wanted}
 
 

@@ -39,7 +39,10 @@ def select_keys(text: Tensor, mask: Tensor | None, may_bias: bool) -> TextKeys:
     if not text.isfinite().all():
         raise Unsupported("the text embeddings hold NaN or infinity")
     keeps = torch.ones(text.shape[:2], dtype=torch.bool, device="cpu") if mask is None else mask.cpu() != 0
-    rows, biases, masked, folded = [], [], 0, 0
+    rows = []
+    biases = []
+    masked = 0
+    folded = 0
     for tokens, keep in zip(text, keeps, strict=True):
         hidden = not keep.any()  # stock's bias is finite, so a fully masked row attends to everything
         if not hidden and not keep.all():
@@ -51,7 +54,8 @@ def select_keys(text: Tensor, mask: Tensor | None, may_bias: bool) -> TextKeys:
         if len(starts) == 1 or (may_bias and not hidden):
             counts = starts.diff(append=starts.new_tensor([len(tokens)]))
             folded += len(tokens) - len(starts)
-            tokens, bias = tokens[starts], counts.float().log() if len(starts) > 1 else bias[:1]
+            tokens = tokens[starts]
+            bias = counts.float().log() if len(starts) > 1 else bias[:1]
         elif hidden and may_bias:
             bias += MASK_BIAS  # cancels, except that it rounds the scores to 1e-3, which shows in fp32
         rows.append(tokens)

@@ -53,7 +53,8 @@ def entries(pipe: Any, with_generate: bool) -> Iterator[Entry]:
 
 class Encoders:
     def __init__(self, scope: PromptCacheScope, user_code: UserCode) -> None:
-        self._scope, self._user_code = scope, user_code
+        self._scope = scope
+        self._user_code = user_code
         self._inside = False
         self._left_on_host: set[nn.Module] = set()  # components that stock would have moved to the device
 
@@ -81,7 +82,9 @@ class Encoders:
 
     def _generate(self, entry: Entry, stock: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         """Answers `generate` from the cache. It samples, so the random state is one more input and one more output."""
-        scope, what, parts = self._scope, f"what {entry.name} generates", (entry.module,)
+        scope = self._scope
+        what = f"what {entry.name} generates"
+        parts = (entry.module,)
         keys = scope.keys(what, parts, entry.module, RandomState().values, [(args, kwargs)])
         if not (found := next(iter(scope.get(keys)), None)):
             found = stock(*args, **kwargs), RandomState()
@@ -91,7 +94,9 @@ class Encoders:
         return _copy(found[0], None)[0]
 
     def _answer(self, entry: Entry, stock: Any, given: Any, for_diffusers: bool) -> Any:
-        scope, what, model = self._scope, f"{entry.name}'s output", modules.unwrapped(entry.module)
+        scope = self._scope
+        what = f"{entry.name}'s output"
+        model = modules.unwrapped(entry.module)
         # Of an autoencoder, only the encoding is kept.
         parts = tuple(modules.walk([model], lambda name, _: name == "decoder" and entry.method == "encode"))
         rows = _rows(model, *given) if for_diffusers and entry.method != "encode" else None

@@ -20,7 +20,9 @@ Entries = dict[bytes, tuple[Any, list[Rows]]]  # each value, with all that it ho
 
 class PromptCacheScope:
     def __init__(self, context: Context, states: States) -> None:
-        self._context, self.states, self._salt = context, states, context.options.cache_salt
+        self._context = context
+        self.states = states
+        self._salt = context.options.cache_salt
         self.cache: PromptCache | None = context.options.prompt_cache  # None once memory has run out
         self._glances: dict[Parts, bytes] = {}  # as of their last keys
 

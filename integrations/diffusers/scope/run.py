@@ -62,8 +62,12 @@ class Run:
 
         A loop written by hand has no `args`. A tool may bring a `policy` and an `observer`.
         """
-        self.pipe, self.by_hand, options = pipe, args is None, context.options
-        self._context, self._user_code, self._comparisons = context, user_code, comparisons
+        self.pipe = pipe
+        self.by_hand = args is None
+        options = context.options
+        self._context = context
+        self._user_code = user_code
+        self._comparisons = comparisons
         self._states = States()
         self._tracker = Tracker(context, comparisons, user_code, self._states)
         ranks = group if group and group.size > 1 else None
@@ -128,7 +132,8 @@ class Run:
         # A hook added in mid-call buries our patch, which must not act a second time.
         if self._inside or spec is None or len(args) > len(spec.parameters):
             return stock(*args, **kwargs)
-        outermost, positional = module.forward, spec.parameters[: len(args)]
+        outermost = module.forward
+        positional = spec.parameters[: len(args)]
         try:
             self._inside = True
             arguments = dict(zip(positional, args, strict=True), **kwargs)
@@ -212,7 +217,8 @@ class Run:
 
     def _survey(self, spec: DenoiserSpec) -> Survey:
         """Returns the model's survey, taken anew if the user's code may have changed it since the last pass."""
-        user_code, survey = self._user_code, self._surveys.get(spec)
+        user_code = self._user_code
+        survey = self._surveys.get(spec)
         user_code.note_caller()
         if user_code.between_passes:
             self._states.forget()
@@ -257,7 +263,8 @@ class Run:
 
 
 def _run_stock(stock: Any, positional: list[str], call: DenoiserCall) -> Any:
-    named, survey = dict(call.arguments), call.survey
+    named = dict(call.arguments)
+    survey = call.survey
     with compiled.with_room_for_graphs() if survey.compiled else nullcontext():
         if call.lane:
             return blockwise.later_branch(survey.model, named)

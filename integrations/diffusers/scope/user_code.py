@@ -26,7 +26,8 @@ class UserCode:
     def __init__(self, pipe: Any, stock: type, args: tuple[Any, ...] | None, keywords: Arguments) -> None:
         """Finds what shows before the call begins. A loop written by hand has no `args`."""
         self.is_by_hand = args is None
-        scheduler, guider = getattr(pipe, "scheduler", None), getattr(pipe, "guider", None)
+        scheduler = getattr(pipe, "scheduler", None)
+        guider = getattr(pipe, "guider", None)
         blocks = internals.modular_blocks(pipe)
         self.is_modular = guider is not None or bool(blocks)  # diffusers' guiders hook the model between its passes
         self.may_have_run = (  # by now; a callback first does when a step ends
