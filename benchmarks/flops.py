@@ -78,7 +78,7 @@ def main() -> None:
             # Plan as for half precision on a GPU, where cross-attention leaves runs of identical keys unfolded.
             with (
                 mock.patch.object(sdpa, "takes_fp32_bias", return_value=False),
-                mock.patch.object(joint, "_hides_a_token", return_value=torch.tensor(False)),  # it reads values
+                mock.patch.object(joint, "hides_a_token", return_value=torch.tensor(False)),  # it reads values
                 cfgcache.enable(case.pipe, strict=True, on_report=reports.append),
             ):
                 ours = flops_of_a_full_call(call)

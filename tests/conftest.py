@@ -77,11 +77,11 @@ def tested_release():
 def stand_in(monkeypatch):
     """The CPU gets a strict copy of the GPU's varlen kernel, and "auto" treats it as a GPU."""
     monkeypatch.setattr(dispatch, "FUSED_DEVICES", {"cpu"})
-    monkeypatch.setattr(dispatch, "_warned", set())
-    fused._self_check.cache_clear()
+    monkeypatch.setattr(dispatch, "warned_faults", set())
+    fused.self_check.cache_clear()
     with flash_stand_in.installed() as kernel:
         yield kernel
-    fused._self_check.cache_clear()
+    fused.self_check.cache_clear()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -9,7 +9,7 @@ import torch
 
 from cfgcache.check.baselines import padded_sdpa
 from cfgcache.check.cases import WORKLOADS, Case, Inputs
-from cfgcache.check.command import TOLERANCE, _calls, _errors
+from cfgcache.check.command import TOLERANCE, backend_calls, error_cells
 from tests.fixtures import flash_stand_in
 
 from ..measure import Ratio, seconds
@@ -49,10 +49,10 @@ def _measure(bench: Bench, name: str, case: Case) -> Rows:
 def _compare(bench: Bench, name: str, case: Case) -> Rows:
     inputs = Inputs(case.shrunk(512 if bench.tiny else 1), torch.empty(0, device=bench.device).device, torch.bfloat16)
     padded, unpad = padded_sdpa(inputs)
-    served = _calls(list(BACKENDS), inputs)
+    served = backend_calls(list(BACKENDS), inputs)
     faults = []
     # Both sides round here. This is the warm-up too.
-    cells = _errors(name, served, unpad(padded()).float(), 2 * TOLERANCE[torch.bfloat16], faults)
+    cells = error_cells(name, served, unpad(padded()).float(), 2 * TOLERANCE[torch.bfloat16], faults)
     calls = {PADDED: padded} | {key: call for key, call in served.items() if cells[key] not in ("WRONG", "FAILED")}
     repeats = {key: 1 if bench.tiny else max(1, int(ROUND_SECONDS / seconds(call))) for key, call in calls.items()}
     times = bench.time({key: partial(_repeat, call, repeats[key]) for key, call in calls.items()}, ROUNDS)

@@ -20,7 +20,7 @@ FUSED_DEVICES = {"cuda"}  # where "auto" considers the fused kernel
 LONG_BRANCH = 2048
 LEAST_SCALE = torch.finfo(torch.float32).tiny
 
-_warned: set[str] = set()
+warned_faults: set[str] = set()
 
 
 def check_backend(backend: str) -> None:
@@ -111,7 +111,7 @@ def _choose(
     if not layout.causal and all(min(group.q_len, group.k_len) >= LONG_BRANCH for group in layout.groups):
         return "sdpa"
     fault = fused.fault(q.device)
-    if fault and fault not in _warned:
-        _warned.add(fault)
+    if fault and fault not in warned_faults:
+        warned_faults.add(fault)
         warnings.warn(f"cfgcache is using sdpa in place of the fused kernel: {fault}", FallbackWarning, stacklevel=2)
     return "sdpa" if fault else "fused"

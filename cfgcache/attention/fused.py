@@ -39,7 +39,7 @@ def absence(device: torch.device) -> str | None:
 def fault(device: torch.device) -> str | None:
     """Returns what is wrong with the kernel on this device, or None. The first call compares it with `sdpa`."""
     try:
-        return _self_check(device)
+        return self_check(device)
     except NotImplementedError:
         return f"{_NO_KERNEL} for {device.type}"
 
@@ -82,7 +82,7 @@ def _kernel(grouped_heads: bool, many_queries: bool) -> Callable[..., Tensor]:
 
 
 @functools.cache
-def _self_check(device: torch.device) -> str | None:
+def self_check(device: torch.device) -> str | None:
     k_lens = (70, 5, 0, 33, 140)
     many, single = (130, 0, 3, 1, 9), (1, 0, 1, 1, 1)  # torch switches kernels past 128 queries, and at 1
     generator = torch.Generator().manual_seed(0)  # the global one decides the user's image

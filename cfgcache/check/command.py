@@ -66,7 +66,7 @@ def _check(backends: list[str], device: torch.device, dtypes: list[torch.dtype],
         for dtype in dtypes if name in PLAIN else dtypes[:1]:
             inputs = Inputs(case, device, dtype)
             label = f"{name}, {str(dtype).removeprefix('torch.')}"
-            errors = _errors(label, _calls(backends, inputs), in_float64(inputs), TOLERANCE[dtype], faults)
+            errors = error_cells(label, backend_calls(backends, inputs), in_float64(inputs), TOLERANCE[dtype], faults)
             _row(label, [errors.get(backend, "-") for backend in backends])
 
 
@@ -83,9 +83,9 @@ def _time(backends: list[str], device: torch.device, dtype: torch.dtype, faults:
 
 def _time_workload(name: str, inputs: Inputs, backends: list[str], faults: list[str]) -> None:
     baseline, unpad = padded_sdpa(inputs)
-    calls = _calls(backends, inputs)
+    calls = backend_calls(backends, inputs)
     # The baseline has rounding errors too, so the tolerance doubles. These calls also warm up.
-    errors = _errors(name, calls, unpad(baseline()).float(), 2 * TOLERANCE[inputs.q.dtype], faults)
+    errors = error_cells(name, calls, unpad(baseline()).float(), 2 * TOLERANCE[inputs.q.dtype], faults)
     right = {backend: call for backend, call in calls.items() if errors[backend] not in ("WRONG", "FAILED")}
     seconds = _seconds({BASELINE: baseline} | right, inputs.q.device)
     flops, read = _work(inputs.case, inputs.q.itemsize)
@@ -97,7 +97,7 @@ def _time_workload(name: str, inputs: Inputs, backends: list[str], faults: list[
     print("  fastest:", min((backend for backend in seconds if backend != "auto"), key=seconds.__getitem__))
 
 
-def _calls(backends: list[str], inputs: Inputs) -> dict[str, Callable[[], Tensor]]:
+def backend_calls(backends: list[str], inputs: Inputs) -> dict[str, Callable[[], Tensor]]:
     call = partial(attend, inputs.q, inputs.source, inputs.layout, key_bias=inputs.key_bias, masks=inputs.masks)
     # Triton is called directly, since `attend` would raise on a wrong result before its error could be measured.
     bare = partial(triton.attend, inputs.q, inputs.source, inputs.layout, None, inputs.key_bias)
@@ -108,7 +108,7 @@ def _calls(backends: list[str], inputs: Inputs) -> dict[str, Callable[[], Tensor
     }
 
 
-def _errors(
+def error_cells(
     label: str, calls: dict[str, Callable[[], Tensor]], expected: Tensor, tolerance: float, faults: list[str]
 ) -> dict[str, str]:
     """Returns a table cell with each call's error, and adds what is wrong to `faults`."""

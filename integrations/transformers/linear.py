@@ -16,7 +16,7 @@ MOST_ROWS = 63
 LEAST_WEIGHTS = 2**16  # under this the call costs more than the product
 MARGIN = 0.9  # the flipped form must take at most this share of the time
 
-_is_faster: dict[tuple[Any, ...], bool] = {}  # measured once in a process, so that a call repeats bit for bit
+is_faster: dict[tuple[Any, ...], bool] = {}  # measured once in a process, so that a call repeats bit for bit
 flips = PerThread[list[bool] | None](None)  # in a packed forward, it grows with each use of the flipped form
 
 
@@ -38,9 +38,9 @@ def _forward(layer: nn.Linear, kind: tuple[Any, ...], alike: list[nn.Linear], st
     if input.dtype != layer.weight.dtype or torch.is_autocast_enabled("cpu"):
         return stock(input)
     key = (kind, rows.bit_length(), torch.get_num_threads())
-    if key not in _is_faster:
-        _is_faster[key] = _measure(input, alike)
-    if not _is_faster[key]:
+    if key not in is_faster:
+        is_faster[key] = _measure(input, alike)
+    if not is_faster[key]:
         return stock(input)
     flips.value.append(True)
     return _flipped(input, layer.weight, layer.bias)

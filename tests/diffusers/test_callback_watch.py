@@ -19,6 +19,7 @@ from tqdm import tqdm
 import cfgcache
 from cfgcache.integrations.common import changes
 from cfgcache.integrations.diffusers.scope import run
+from tests.fixtures import internals
 from tests.fixtures.harness import build, predictions, worst_error
 from tests.fixtures.probes import at_step
 from tests.fixtures.weights import offload
@@ -96,7 +97,7 @@ def earlier_view(layer):
 
 
 def earlier_table(layer):
-    table, other = vars(layer)["_parameters"], torch.nn.Parameter(-2 * layer.weight.data)
+    table, other = internals.parameter_table(layer), torch.nn.Parameter(-2 * layer.weight.data)
     return lambda: table.update(weight=other)
 
 
@@ -153,10 +154,10 @@ EDITS = {
     "a thread": lambda layer: lambda: in_a_thread(lambda: layer.weight.data.mul_(-2)),
     "a pool": lambda layer: lambda: in_a_pool(lambda: layer.weight.data.mul_(-2)),
     "a worker that is polled": polled_worker,
-    "foreach": lambda layer: lambda: torch._foreach_mul_([layer.weight], -2),
+    "foreach": lambda layer: lambda: internals.foreach_mul_([layer.weight], -2),
     "a state dict": lambda layer: lambda: layer.load_state_dict({k: -2 * x for k, x in layer.state_dict().items()}),
     "a new parameter": replacement(lambda layer, other: setattr(layer, "weight", other)),
-    "past setattr": replacement(lambda layer, other: layer._parameters.update(weight=other)),
+    "past setattr": replacement(lambda layer, other: internals.parameter_table(layer).update(weight=other)),
     "a hook": lambda layer: lambda: layer.register_forward_hook(lambda module, args, output: -2 * output),
     "a forward": lambda layer: lambda: vars(layer).update(forward=lambda x: -2 * type(layer).forward(layer, x)),
     "its own profiler": under_a_profiler,

@@ -3,7 +3,6 @@
 import os
 import time
 import warnings
-from unittest import mock
 
 import diffusers
 import pytest
@@ -14,8 +13,8 @@ from diffusers.models.attention_processor import AttnProcessor2_0
 import cfgcache
 from cfgcache.distributed import Fingerprint, assign
 from tests.fixtures import composed_pipelines as composed
+from tests.fixtures import internals, setups
 from tests.fixtures import joint_pipelines as joint
-from tests.fixtures import setups
 from tests.fixtures.counting import count_flops, probe
 from tests.fixtures.harness import CASES, build, predictions, worst_error
 from tests.fixtures.probes import Poisoning
@@ -292,11 +291,7 @@ def under_diffusers_parallelism(kind):
         "context": diffusers.ContextParallelConfig(ulysses_degree=2),
         "tensor": diffusers.TensorParallelConfig(tp_degree=2),
     }
-    with (  # diffusers expects an accelerator
-        mock.patch("torch._C._get_accelerator", lambda: torch.device("cpu")),
-        mock.patch("torch.accelerator.device_count", lambda: 1),
-        mock.patch("diffusers.hooks.tensor_parallel._SUPPORTED_TP_DEVICES", ("cpu",)),
-    ):
+    with internals.cpu_as_accelerator():
         case.denoiser.enable_parallelism(config=configs[kind])
     with cfgcache.enable(case.pipe, group=dist.group.WORLD) as handle, pytest.warns(cfgcache.FallbackWarning):
         return worst_error(predictions(case, output_type="latent"), expected), handle.report().fallbacks

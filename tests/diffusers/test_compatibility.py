@@ -11,11 +11,10 @@ from contextlib import suppress
 import pytest
 import torch
 from diffusers.hooks import TaylorSeerCacheConfig
-from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 
 import cfgcache
 from cfgcache.integrations.diffusers import families
-from tests.fixtures import language
+from tests.fixtures import internals, language
 from tests.fixtures.counting import LiveBytes, count_flops, probe
 from tests.fixtures.harness import CASES, assert_exact, assert_falls_back, build, predictions, worst_error
 from tests.fixtures.pipelines import Case, embeddings
@@ -25,9 +24,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::cfgcache.Fal
 
 
 @pytest.fixture(autouse=True)
-def keep_diffusers_backend(monkeypatch):
-    """`set_attention_backend` sets it for the whole process."""
-    monkeypatch.setattr(_AttentionBackendRegistry, "_active_backend", _AttentionBackendRegistry._active_backend)
+def keep_diffusers_backend():
+    with internals.keeping_attention_backend():
+        yield
 
 
 def run(name, steps, order=None, **options):
@@ -92,22 +91,24 @@ def test_an_ip_adapter_saves_work():
 @pytest.mark.parametrize("name", ["wan-image", "ltx", "cosmos3", "qwen-image-padded", "krea2"])
 def test_the_users_attention_backend_does_all_the_attending(name, monkeypatch):
     """This one halves its result, so a row that went past it would show."""
-    kernels = _AttentionBackendRegistry._backends
-    stock = kernels["_native_math"]
-    monkeypatch.setitem(kernels, "_native_math", lambda **arguments: stock(**arguments) / 2)
+    kernels = internals.attention_kernels()
+    stock = kernels[internals.MATH_BACKEND]
+    monkeypatch.setitem(kernels, internals.MATH_BACKEND, lambda **arguments: stock(**arguments) / 2)
     case = build(name)
-    case.denoiser.set_attention_backend("_native_math")
-    assert list(assert_exact(case, pack=True).attention_calls) == ["diffusers _native_math"]
+    case.denoiser.set_attention_backend(internals.MATH_BACKEND)
+    assert list(assert_exact(case, pack=True).attention_calls) == [f"diffusers {internals.MATH_BACKEND}"]
 
 
 @pytest.mark.parametrize("name", ["ltx", "wan"])
 def test_cudnn_is_never_given_a_single_key(name, monkeypatch):
     """As an empty negative prompt would."""
-    kernels, lengths = _AttentionBackendRegistry._backends, set()
+    kernels, lengths = internals.attention_kernels(), set()
     native = kernels["native"]
-    monkeypatch.setitem(kernels, "_native_cudnn", lambda **given: lengths.add(given["key"].shape[1]) or native(**given))
+    monkeypatch.setitem(
+        kernels, internals.CUDNN_BACKEND, lambda **given: lengths.add(given["key"].shape[1]) or native(**given)
+    )
     case = build(name, negative=(int(name == "ltx"),))
-    case.denoiser.set_attention_backend("_native_cudnn")
+    case.denoiser.set_attention_backend(internals.CUDNN_BACKEND)
     assert assert_exact(case).attention_calls and min(lengths) == 2
 
 

@@ -9,6 +9,7 @@ from peft import LoraConfig, get_peft_model
 import cfgcache
 from cfgcache.integrations.diffusers import offload_modulation
 from cfgcache.integrations.diffusers.plans.plan import AttentionPlan
+from tests.fixtures import internals
 from tests.fixtures.counting import probe
 from tests.fixtures.harness import assert_exact, assert_falls_back, build, predictions, worst_error
 from tests.fixtures.pipelines import Case, embeddings
@@ -189,11 +190,11 @@ def test_modulation_on_the_host_breaks_no_graph(tables):
 def test_our_graphs_do_not_hit_a_limit_that_stocks_would_not():
     case = build("qwen-image")
     expected = {height: predictions(case, height=height) for height in (64, 96)}
-    graphs, limit = compiled(case, "blocks"), torch._dynamo.config.recompile_limit
+    graphs, limit = compiled(case, "blocks"), internals.recompile_limit()
     with cfgcache.enable(case.pipe, strict=True):
         for height, stock in expected.items():
             check(case, stock, height=height)
-    assert len(graphs) > limit == torch._dynamo.config.recompile_limit
+    assert len(graphs) > limit == internals.recompile_limit()
 
 
 @pytest.mark.exhaustive

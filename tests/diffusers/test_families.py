@@ -6,7 +6,6 @@ import diffusers
 import pytest
 import torch
 from diffusers.callbacks import SDCFGCutoffCallback, SDXLCFGCutoffCallback
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import cfgcache
 from cfgcache.integrations.common.trees import map_tensors, tree_map
@@ -24,6 +23,7 @@ from tests.fixtures.harness import (
     rewritten,
     worst_error,
 )
+from tests.fixtures.internals import TorchDispatchMode
 from tests.fixtures.pipelines import noise_image, words
 
 MASKED = ["sana", "pixart-alpha", "ltx"]

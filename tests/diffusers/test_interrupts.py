@@ -15,6 +15,7 @@ from cfgcache import patching, undo
 from cfgcache.integrations.common import offload as offloading
 from cfgcache.integrations.diffusers.passes import current
 from cfgcache.integrations.diffusers.scope import interception
+from tests.fixtures import internals
 from tests.fixtures.harness import build, predictions, worst_error
 from tests.fixtures.weights import offload
 
@@ -24,7 +25,7 @@ CALL = {"num_inference_steps": 2, "output_type": "latent"}
 
 def state_of(case):
     holders = [type(case.pipe.scheduler), case.pipe.vae, *case.denoiser.modules()]
-    names = "step", "decode", "forward", "processor", "_call_impl"
+    names = "step", "decode", "forward", "processor", internals.CALL_IMPL
     hooks = offloading.sequential_offload_hooks(case.denoiser.modules())
     patches = [[vars(holder).get(name) for name in names] for holder in holders]
     return patches, [sorted(vars(hook)) for hook in hooks], current.plan.value, current.modulation.value

@@ -6,6 +6,7 @@ import torch
 from peft import LoraConfig
 
 import cfgcache
+from tests.fixtures import internals
 from tests.fixtures.composed_pipelines import instruct_pix2pix
 from tests.fixtures.counting import probe
 from tests.fixtures.harness import JOINT, STAGED, assert_exact, assert_falls_back, build, predictions, worst_error
@@ -111,8 +112,8 @@ def test_a_stage_runs_once_for_each_input(name, path, rows):
     case = build(name)
     if rows is None:  # a hook that cfgcache does not watch turns sharing off, so the forward itself is counted
         module, seen = case.denoiser.get_submodule(path), []
-        stock = module._conv_forward
-        module._conv_forward = lambda x, *rest: seen.append(len(x)) or stock(x, *rest)
+        stock = getattr(module, internals.CONV_FORWARD)
+        setattr(module, internals.CONV_FORWARD, lambda x, *rest: seen.append(len(x)) or stock(x, *rest))
         with cfgcache.enable(case.pipe, strict=True):
             case()
         assert seen == [1, 1, 1]

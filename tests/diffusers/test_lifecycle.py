@@ -16,6 +16,7 @@ import torch
 from transformers import GPT2Config, GPT2Model
 
 import cfgcache
+from tests.fixtures import internals
 from tests.fixtures.counting import probe
 from tests.fixtures.harness import ONE_PER_FAMILY, assert_exact, build, predictions, worst_error
 from tests.fixtures.pipelines import Case
@@ -26,7 +27,7 @@ def state(pipe):
     parts = [part for part in pipe.components.values() if isinstance(part, torch.nn.Module)]
     modules = [module for part in parts for module in part.modules()]
     touched = [[id(vars(module).get(name)) for name in ("forward", "processor", "decode")] for module in modules]
-    return touched, [list(module._forward_hooks.values()) for module in modules]
+    return touched, [internals.forward_hooks(module) for module in modules]
 
 
 def test_import_leaves_the_big_libraries_alone():

@@ -52,9 +52,8 @@ def test_a_prompt_that_changes_at_every_step_holds_one_step_of_caches():
 @pytest.mark.parametrize("wrapped", [False, True])
 def test_a_budget_does_not_copy_omnigens_mask(wrapped, monkeypatch):
     case, masks, copies, clone = build("omnigen-edit"), [], [], torch.Tensor.clone
-    case.denoiser.register_forward_pre_hook(lambda _, a, k: masks.append(k["attention_mask"]), with_kwargs=True)
-    case(num_inference_steps=1)
-    case.denoiser._forward_pre_hooks.clear()
+    with case.denoiser.register_forward_pre_hook(lambda _, a, k: masks.append(k["attention_mask"]), with_kwargs=True):
+        case(num_inference_steps=1)
     if wrapped:
         case.pipe.transformer = peft.get_peft_model(case.denoiser, peft.LoraConfig(target_modules=["to_k"])).eval()
     monkeypatch.setattr(torch.Tensor, "clone", lambda tensor: copies.append(tensor.shape) or clone(tensor))

@@ -11,8 +11,8 @@ import torch
 import cfgcache
 from cfgcache.budget import storage
 from cfgcache.integrations.diffusers import demo
+from tests.fixtures import internals, language
 from tests.fixtures import joint_pipelines as joint
-from tests.fixtures import language
 from tests.fixtures.harness import build, predictions, worst_error
 from tests.fixtures.probes import at_step
 from tests.fixtures.profiles import CALL, calibrated, output
@@ -168,7 +168,7 @@ def test_a_block_takes_the_profile_of_a_pipeline_that_was_added(profile):
 
 def test_no_psnr_is_expected_once_a_callback_changes_the_guidance_scale(profile):
     def weaken(pipe, *_):
-        pipe._guidance_scale = 2.0
+        internals.set_guidance_scale(pipe, 2.0)
         return {}
 
     case = build("sana")

@@ -11,6 +11,7 @@ import torch
 from diffusers.hooks import apply_group_offloading
 
 import cfgcache
+from cfgcache.cache.prompts import PromptCache
 from cfgcache.integrations.common import changes
 from cfgcache.integrations.diffusers import demo
 from tests.fixtures import prompted
@@ -342,13 +343,14 @@ def test_running_out_of_memory_empties_the_cache_first(part):
     name, _, path = part.partition(".")
     module = next(each for key, each in getattr(case.pipe, name).named_modules() if key.endswith(path))
     expected, is_tight = predictions(case, prompt="w8"), False
+    cache = PromptCache.of_size("10MB")
 
     def forward(stock, self, x):
-        if self is module and is_tight and handle._options.prompt_cache.nbytes(None):
+        if self is module and is_tight and cache.nbytes(None):
             raise torch.OutOfMemoryError("out of memory")
         return stock(self, x)
 
-    handle = cfgcache.enable(case.pipe, prompt_cache="10MB", strict=True)
+    handle = cfgcache.enable(case.pipe, prompt_cache=cache, strict=True)
     with mock.patch.object(type(module), "forward", rewritten(type(module), "forward", forward)):
         case()
         is_tight = True

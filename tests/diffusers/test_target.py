@@ -15,7 +15,7 @@ from diffusers.pipelines import pipeline_utils
 import cfgcache
 from cfgcache.audits import store
 from cfgcache.integrations.common.randomness import RandomState
-from tests.fixtures import bounce, language, prompted
+from tests.fixtures import bounce, internals, language, prompted
 from tests.fixtures.counting import count_ops
 from tests.fixtures.harness import build, predictions, rewritten, worst_error
 from tests.fixtures.probes import at_step
@@ -226,7 +226,7 @@ def test_a_loop_by_hand_uses_only_the_audits_that_match():
 EDITS = {
     "latents": lambda pipe, tensors: {"latents": -tensors["latents"]},
     "latents in place": lambda pipe, tensors: {"latents": tensors["latents"].neg_()},
-    "guidance": lambda pipe, tensors: setattr(pipe, "_guidance_scale", 2.0),
+    "guidance": lambda pipe, tensors: internals.set_guidance_scale(pipe, 2.0),
     "FreeU": lambda pipe, tensors: pipe.enable_freeu(0.9, 0.2, 1.3, 1.4),
     "weights": lambda pipe, tensors: {"latents": pipe.unet.conv_out.bias.data.neg_()[0] * 0 + tensors["latents"]},
 }
@@ -292,7 +292,8 @@ def test_a_failure_in_the_second_run_loses_only_the_audit(error, monkeypatch):
 def test_a_call_that_is_cancelled_in_either_run_stops_and_is_no_measurement(passes, monkeypatch):
     def forward(stock, *args, **kwargs):
         seen.append(1)
-        case.pipe._interrupt |= len(seen) == passes  # as a Stop button's thread does
+        if len(seen) == passes:
+            internals.interrupt(case.pipe)
         return stock(*args, **kwargs)
 
     case, seen = build("sd"), []
@@ -367,14 +368,14 @@ def test_it_works_wherever_a_budget_does(name, set_up):
     case = build(name)
     if set_up:
         set_up(case)
-    stock, hooks = copy.deepcopy(case(num_inference_steps=STEPS)), len(getattr(case.pipe, "_all_hooks", ()))
+    stock, hooks = copy.deepcopy(case(num_inference_steps=STEPS)), len(internals.offload_hooks(case.pipe))
     with cfgcache.enable(case.pipe, psnr=1) as handle:
         audited, first = case(num_inference_steps=STEPS), handle.report()
         case(num_inference_steps=STEPS)
     assert worst_error([torch.as_tensor(audited)], [torch.as_tensor(stock)]) < 1e-3
     assert len(first.measured_psnr) == 1 and first.measured_psnr[0] > 15, first
     assert handle.report().passes_predicted and len(handle.report().estimated_psnr) == 1
-    assert len(getattr(case.pipe, "_all_hooks", ())) == hooks
+    assert len(internals.offload_hooks(case.pipe)) == hooks
 
 
 @slow

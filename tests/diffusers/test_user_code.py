@@ -13,7 +13,9 @@ import torch
 import cfgcache
 from cfgcache.integrations.common import changes
 from cfgcache.integrations.diffusers import offload_modulation
+from cfgcache.integrations.diffusers.internals import modular_blocks
 from tests.fixtures import composed_pipelines as composed
+from tests.fixtures import internals
 from tests.fixtures.counting import probe
 from tests.fixtures.harness import CASES, build, predictions, worst_error
 from tests.fixtures.probes import STEPS, at_step, budgeted
@@ -205,9 +207,7 @@ def test_a_modular_block_that_edits_the_latents(where):
             return Flip()(*super().loop_step(*given, **when), **when)
 
     case = composed.modular_sdxl()
-    blocks = [case.pipe._blocks]
-    for block in blocks:
-        blocks += block.sub_blocks.values()
+    blocks = modular_blocks(case.pipe)
     for block in [block for block in blocks if hasattr(block, "loop_step")]:
         if where == "in the loop":
             block.sub_blocks["flip"] = Flip()
@@ -227,7 +227,7 @@ def test_inpaintings_own_blend_is_no_edit_even_in_a_subclass():
 
 
 def test_no_global_hook_outlives_its_use():
-    hooks = torch.nn.modules.module._global_module_registration_hooks
+    hooks = internals.registration_hooks()
     gc.collect()
     before, case = len(hooks), build("flux")
     with cfgcache.enable(case.pipe, prompt_cache="1MB", tables=True):

@@ -7,6 +7,7 @@ import torch
 from peft import LoraConfig
 
 import cfgcache
+from tests.fixtures import internals
 from tests.fixtures.harness import assert_exact, assert_falls_back, build
 
 
@@ -75,7 +76,7 @@ def test_a_callback_swaps_a_block():
 
 def test_offload_switched_on_by_a_callback():
     def offload(pipe, *_):
-        if not hasattr(pipe.transformer, "_hf_hook"):
+        if not internals.has_accelerate_hook(pipe.transformer):
             pipe.enable_model_cpu_offload(device="cpu")
         return {}
 

@@ -6,7 +6,8 @@ import sys
 import pytest
 import torch
 
-from cfgcache.attention import dispatch, fused, sdpa, triton
+from cfgcache import FallbackWarning
+from cfgcache.attention import fused, sdpa, triton
 from cfgcache.check import command
 from cfgcache.cli import main
 
@@ -36,11 +37,11 @@ def test_a_wrong_result_fails_it(spoil, monkeypatch, capsys):
     assert "sdpa, ragged, float32:" in capsys.readouterr().out
 
 
-@pytest.mark.filterwarnings("ignore::cfgcache.FallbackWarning")
 def test_a_kernel_that_fails_its_self_check_fails_it(stand_in, capsys):
     stand_in.error = 0.1
-    assert main(["check", "--device", "cpu", "--no-timing"]) == 1
-    assert "fused, ragged, bfloat16:" in capsys.readouterr().out and dispatch._warned
+    with pytest.warns(FallbackWarning, match="sdpa in place of the fused kernel"):
+        assert main(["check", "--device", "cpu", "--no-timing"]) == 1
+    assert "fused, ragged, bfloat16:" in capsys.readouterr().out
 
 
 def test_it_needs_torch_alone():

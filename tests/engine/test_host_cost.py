@@ -5,11 +5,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from cfgcache import NaiveCache, varlen_attention
 from cfgcache.attention import KVSource, Layout, attend
 from cfgcache.attention.memory import upload
+from tests.fixtures.internals import TorchDispatchMode
 from tests.fixtures.reference import reference_attention
 
 from .test_attention import packed

@@ -147,7 +147,7 @@ def test_the_operator_compiles_and_its_fake_is_right(triton_device):
 
 def test_a_gpus_first_result_is_compared_with_sdpa(triton_device, monkeypatch):
     monkeypatch.setattr(first_use, "is_verifiable", lambda _: True)
-    monkeypatch.setattr(first_use, "_verified", set())
+    monkeypatch.setattr(first_use, "verified", set())
     q, k, v = packed([2], [3], device=triton_device)
     varlen_attention(q, k, v, [2], [3], backend="triton")
     monkeypatch.setattr(launch, "run", lambda _, out: out.fill_(1))

@@ -13,6 +13,7 @@ from unittest import mock
 import diffusers
 import torch
 
+from tests.fixtures import internals
 from tests.fixtures.pipelines import Case, noise_image, words
 
 from . import parts
@@ -120,7 +121,8 @@ def _inputs(kind, recipe, base):
     known = {
         **{"height": size, "width": size, "num_frames": 5, "output_type": "np", "strength": 0.75},
         **{"num_inference_steps": 3, "prior_num_inference_steps": 2, "guidance_scale": 4.0, "true_cfg_scale": 4.0},
-        **{"clean_caption": False, "use_resolution_binning": False, "max_area": size**2, "_auto_resize": False},
+        **{"clean_caption": False, "use_resolution_binning": False, "max_area": size**2},
+        **internals.NO_AUTO_RESIZE,
         **{"image": noise_image(size), "control_image": noise_image(size, 2), "original_image": noise_image(size, 3)},
         **{"video": frames(5, size), "negative_prompt": None},
         **{name: noise_image(size, 1).convert("L") for name in ("mask_image", "control_mask")},

@@ -29,6 +29,7 @@ from transformers.models.llama import modeling_llama
 import cfgcache
 from cfgcache import FallbackError, FallbackWarning
 from cfgcache.integrations.transformers.internals import CACHE
+from tests.fixtures import internals
 from tests.fixtures.counting import probe
 from tests.fixtures.language import IMAGE_TOKEN, arguments, assert_same, build, cache_free, enabled, generate
 
@@ -197,7 +198,7 @@ def test_an_argument_that_only_the_compiled_step_meets(monkeypatch):
     stock = generate(model, **given)
     torch.compiler.reset()
     config = CompileConfig(fullgraph=True, mode=None, backend="eager")
-    config._compile_all_devices = True
+    internals.compile_on_any_device(config)
     with cfgcache.enable(model), pytest.warns(FallbackWarning, match="is given position_bias"):
         assert_same(generate(model, **given, compile_config=config), stock)
 

@@ -20,6 +20,7 @@ import cfgcache
 from cfgcache.integrations.transformers import linear, storage
 from cfgcache.integrations.transformers.internals import CACHE
 from cfgcache.integrations.transformers.support import FAMILIES
+from tests.fixtures import internals
 from tests.fixtures.counting import count_flops, probe
 from tests.fixtures.language import CONFIGS, IMAGE_TOKEN, arguments, assert_same, build, cache_free, enabled, generate
 
@@ -112,7 +113,7 @@ def test_drafts_change_no_score(drafter, page_size):
 def test_no_attention_implementation_brings_an_argument_that_means_a_fallback(name, implementation):
     model, given = build(name), arguments([6, 3], [2, 2], max_new_tokens=2)
     stock = generate(model, **given)
-    model.config._attn_implementation = implementation  # its kernel never runs, so it need not be installed
+    internals.name_attention(model, implementation)  # its kernel never runs, so it need not be installed
     assert_same(enabled(model, given)[0], stock)
 
 
@@ -226,7 +227,7 @@ def test_the_static_step_compiles_once(name, device):
     model, graphs = build(name).to(device), []
     torch.compiler.reset()
     config = CompileConfig(fullgraph=True, mode=None, backend=lambda graph, _, **__: graphs.append(graph) or graph)
-    config._compile_all_devices = True
+    internals.compile_on_any_device(config)
     calls = [arguments(*lengths, device) for lengths in (([9, 4], [3, 3]), ([3, 20], [6, 6]))]
     stock = [generate(model, **given) for given in calls]
     with cfgcache.enable(model, strict=True) as handle:
@@ -271,7 +272,7 @@ def test_half_precision_is_as_near_to_float32_as_stock_is(autocast, fused_device
 @pytest.mark.parametrize("faster", [True, False])
 def test_the_flipped_matmul_runs_only_where_it_measures_faster(faster, monkeypatch):
     monkeypatch.setattr(linear, "LEAST_WEIGHTS", 0)
-    monkeypatch.setattr(linear, "_is_faster", {})
+    monkeypatch.setattr(linear, "is_faster", {})
     monkeypatch.setattr(linear, "MARGIN", float("inf") if faster else 0)
     model, given = build("OPTForCausalLM"), arguments()
     for layer in model.model.decoder.layers:

@@ -10,7 +10,7 @@ from ..memory import is_capturing
 from ..quantised import raw
 from ..source import KVSource
 
-_verified: set[tuple[object, ...]] = set()  # the kinds of call that have agreed
+verified: set[tuple[object, ...]] = set()  # the kinds of call that have agreed
 
 
 def is_verifiable(q: Tensor) -> bool:
@@ -25,7 +25,7 @@ def verify(
     features = layout.causal, *(part is None for part in (source.fresh, bias, layout.window, layout.table))
     # Few queries and many keys each have builds of their own.
     kind = *shapes, *features, min(layout.max_q, 128).bit_length(), layout.max_k >= 512, layout.page_size
-    if kind in _verified or not len(q):
+    if kind in verified or not len(q):
         return
     try:
         expected = on_sdpa().float()
@@ -36,4 +36,4 @@ def verify(
         agrees = True  # sdpa may need far more memory, and would need it again
     if not agrees:
         raise RuntimeError(f"backend 'triton' disagrees with sdpa on {q.device}; `cfgcache check` will show where")
-    _verified.add(kind)
+    verified.add(kind)

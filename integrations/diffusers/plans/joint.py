@@ -135,7 +135,7 @@ class JointPlan(AttentionPlan):
             self._packings[shape] = self._pack(*shape)
         queries, keys, layout, real = self._packings[shape]
         if not self.filled and attn_mask is not None and not attn_mask.is_meta:
-            self._hidden.append(_hides_a_token(attn_mask, real))
+            self._hidden.append(hides_a_token(attn_mask, real))
         if keys is None and self.is_on_sdpa(layer):
             self.count("sdpa")
             return F.scaled_dot_product_attention(query, key, value, scale=scale, enable_gqa=enable_gqa)
@@ -200,7 +200,7 @@ class _Kernel(TorchFunctionMode):
         return self._attend(*args, **kwargs or {})
 
 
-def _hides_a_token(mask: Tensor, real: Tensor) -> Tensor:
+def hides_a_token(mask: Tensor, real: Tensor) -> Tensor:
     """Returns whether SDPA's mask hides or weights a real key for a real query."""
     hidden = (~mask if mask.dtype == torch.bool else mask != 0) & real[:, None, None]
     return (hidden.any(-1) & real[:, None]).any()
