@@ -8,7 +8,7 @@ from .budget import Profile
 from .cache import CacheFullError, NaiveCache, PagedCache, StaticCache
 from .plugin import disable, enable
 from .report import FallbackError, FallbackWarning, Report
-from .tools import calibrate, compare
+from .tools import calibrate, compare, sample
 
 __version__ = "0.1.0"
 
@@ -16,4 +16,5 @@ __version__ = "0.1.0"
 __path__ = extend_path(__path__, __name__)
 
 __all__ = ["FallbackError", "FallbackWarning", "Profile", "Report", "calibrate", "compare", "disable", "enable"]
+__all__ += ["sample"]
 __all__ += ["CacheFullError", "NaiveCache", "PagedCache", "StaticCache", "sampling", "varlen_attention"]  # the blocks

@@ -1,15 +1,47 @@
-"""`calibrate` and `compare`. They call pipelines, so their code is in an integration, found by an entry point."""
+"""`sample`, `calibrate` and `compare`. Their code is in integrations, which entry points lead to."""
 
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import entry_points
 from typing import Any
 
+from torch import Tensor
+
 from .budget import Profile
 from .plugin import NOT_INSTALLED
+from .report import Report
 
 Prompt = str | Mapping[str, Any]
 ProfileSource = Profile | str | os.PathLike[str]
+
+
+def sample(
+    sampler: Callable[..., Any],
+    model: Callable[..., Tensor],
+    x: Tensor,
+    sigmas: Tensor | Sequence[float],
+    *,
+    budget: float | None = None,
+    psnr: float | None = None,
+    prediction: str = "denoised",
+    name: str | None = None,
+    audits: str = "disk",
+    strict: bool = False,
+    on_report: Callable[[Report], object] | None = None,
+    **keywords: Any,
+) -> Any:
+    """Return `sampler(model, x, sigmas, **keywords)`, with only some of its calls of `model(x, sigma, ...)` computed.
+
+    The model returns the clean estimate for `x = clean + sigma * noise`, as in k-diffusion. With `prediction="flow"`
+    it returns the velocity `noise - clean` for `x = (1 - sigma) * clean + sigma * noise`.
+    `budget`, `psnr`, `audits`, `strict` and `on_report` are those of `enable`. The PSNR is of the returned latents.
+    A module's audits are kept under its weights. Any other model's outlast it only under a `name`, which must change
+    whenever its weights do.
+    The sampler is first run on small fake latents and a fake model, once for each schedule, to learn how it steps.
+    """
+    options = {"budget": budget, "psnr": psnr, "audits": audits, "strict": strict, "on_report": on_report}
+    return _tool("sample")(sampler, model, x, sigmas, keywords, prediction, name, options)
 
 
 def calibrate(
@@ -58,6 +90,7 @@ def compare(
     return _tool("compare")(pipe, prompts, psnr, budget, profile, seed, rounds, perceptual, options, call)
 
 
+@functools.cache  # it reads the metadata of every installed package
 def _tool(name: str) -> Any:
     for entry in entry_points(group="cfgcache.tools", name=name):
         return entry.load()

@@ -155,7 +155,8 @@ class Entry:
     notes: tuple[str, ...] = ()
     advice: tuple[str, ...] = ()  # for a user who did not get what they asked for
     # Of skipped steps: a curve for each stream. Version 2 was fitted after one for all, and 1 after a line.
-    predictor: Literal["curves", "curve", "line"] = "curves"
+    # With added noise, all but "windows" hold the clean estimate.
+    predictor: Literal["curves", "curve", "line", "windows"] = "curves"
     misses: tuple[Misses, ...] = ()  # by stream, from version 3 on
     target: float | None = None  # the psnr that it was calibrated for and reached, from version 4 on
     weights_digest: str = ""  # of the models that it was measured on, likewise

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .curve import output_mix
 from .schedule import Loop, Step
 
 POINTS = 2**14  # of each sample
@@ -91,10 +90,11 @@ class Gauge:
         if latents.shape != output.shape or latents.numel() % self._samples:  # the batch has changed
             return
         step = self._loop.steps[index]
-        of_latents, of_velocity = output_mix(self._loop.prediction, step.noise_level)
+        of_latents, of_velocity = self._loop.output_mix(step)
         velocity = self._points(output) / of_velocity
         if of_latents:
-            velocity.add_(self._points(latents) * self._loop.latent_scale(step), alpha=-of_latents / of_velocity)
+            scale = self._loop.latent_scale(step.noise_level)
+            velocity.add_(self._points(latents), alpha=-scale * of_latents / of_velocity)
         if is_computed and self._last:
             is_mended = not is_restart and self._last[1].shape == velocity.shape
             self._gaps.append(Gap(self._start, index, is_mended))

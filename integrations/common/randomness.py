@@ -1,6 +1,8 @@
 """Saves and restores the random generators that a pipeline draws from."""
 
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -26,6 +28,20 @@ class RandomState:
                 generator.set_state(state)
         for index, state in enumerate(self._devices if with_global else ()):
             self._backend.set_rng_state(state, index)
+
+    @contextmanager
+    def replayed(self) -> Iterator[bool]:
+        """Rewinds the generators for the block, and yields whether that includes torch's global ones.
+
+        Other threads would draw the same noise twice from those, so beside them they are left alone.
+        """
+        is_alone = all(thread.daemon or thread is threading.current_thread() for thread in threading.enumerate())
+        ending = RandomState((generator for generator, _ in self._own[1:]), start_devices=False)
+        try:
+            self.restore(with_global=is_alone)
+            yield is_alone
+        finally:
+            ending.restore(with_global=is_alone)
 
     def global_as_generator(self, device: torch.device) -> torch.Generator:
         """Returns a new generator in the state that the device's global one had."""

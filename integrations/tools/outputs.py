@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..common.closeness import peak_of
 from ..common.trees import map_tensors
 from ..diffusers.passes.batching import Arguments
-from ..diffusers.scope.results import peak_of, read_result
+from ..diffusers.scope.results import read_result
 from ..diffusers.scope.signature import (
     FIELDS,
     IMAGES,

@@ -1,6 +1,5 @@
 """An audit's other half: the call again, under a budget, where the user does not see it."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,7 +12,6 @@ from cfgcache.context import Context
 from cfgcache.report import first_line
 
 from ...common.fallback import is_out_of_memory
-from ...common.randomness import RandomState
 from .. import internals
 from ..layers.budget.observer import Observer, SchedulerStep
 from ..passes.batching import Arguments
@@ -74,20 +72,12 @@ def audit(pipe: Any, context: Context, target: Target, start: Beginning, result:
 
 @contextmanager
 def _same_noise(pipe: Any, start: Beginning) -> Iterator[Arguments]:
-    """Rewinds the generators for the block, and yields any keywords that the call then needs.
-
-    Other threads would draw the same noise twice from torch's global generators, so beside them those are left alone.
-    """
-    is_alone = all(thread.daemon or thread is threading.current_thread() for thread in threading.enumerate())
-    ending = RandomState(start.generators, start_devices=False)
-    try:
-        start.random_state.restore(with_global=is_alone)
-        if is_alone or start.generators:
+    """Rewinds the generators for the block, and yields any keywords that the call then needs."""
+    with start.random_state.replayed() as has_global:
+        if has_global or start.generators:
             yield {}
         else:
             yield {"generator": start.random_state.global_as_generator(internals.execution_device(pipe))}
-    finally:
-        ending.restore(with_global=is_alone)
 
 
 @contextmanager

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from cfgcache.audits import Audit, Call, Record
-from cfgcache.audits.choice import Choice, choose
+from cfgcache.audits.choice import AUDITED, SLOWER, Choice, choose
 from cfgcache.audits.store import Key
 from cfgcache.budget import Loop
 from cfgcache.budget.entry import Entry, Setting
 from cfgcache.budget.fitting import points
+from cfgcache.budget.planning import QUIET_ADVICE
 from cfgcache.budget.psnr import MAX_PSNR
 from cfgcache.budget.schedule import computed_count
 from cfgcache.context import Context
@@ -34,7 +35,6 @@ from .identity import call_of, setup_of, weights_of
 PROFILE_SURPLUS = 3  # dB over the target, from which the rule may well get there with fewer steps than a profile
 CANCELLED = "it was cancelled"
 EDITED_MODEL = "a callback changed the model"
-SLOWER = "this call was slower, since it ran twice to measure psnr={:g} on this model; most later calls will run once"
 
 
 def sample_of(latents: Tensor) -> Tensor:
@@ -59,15 +59,12 @@ class Target:
         self._choice = Choice()
         self._is_auditing = False
         self._has_strayed = False  # from the setting that the audits are of
-        self._quiet_twin: str | None = None
         self._has_edited_model = self._has_left_profile = False
         self._has_alternative = False  # whether the call could save passes if it were not audited
         self.uses_profile = False
         self.first_latents: Tensor | None = None  # a sample of them, in an audit
 
-    def begin_loop(
-        self, loop: Loop, setting: Setting, entry: Entry | None, quiet_twin: str | None, latents: Tensor
-    ) -> None:
+    def begin_loop(self, loop: Loop, setting: Setting, entry: Entry | None, latents: Tensor) -> None:
         """Chooses the loop's steps, and whether to audit it.
 
         `entry` is a profile's, if it was measured on such a loop. A pipeline's later loops follow its first.
@@ -76,7 +73,6 @@ class Target:
             return
         self._call = call_of(setting, loop, self.arguments)
         self._device = latents.device
-        self._quiet_twin = quiet_twin
         self._key = Key(setup_of(self._pipe, setting, self.arguments), weights_of(self._pipe))
         self._choice, self.uses_profile = self._agreed(lambda: self._choose(entry))
         self._is_auditing = self._choice.audit_at is not None and self._agreed(lambda: not self._obstacle())
@@ -166,11 +162,7 @@ class Target:
         self._update(lambda record: record.after_audit(audit))
         worst = (min(MAX_PSNR if psnr is None else psnr for psnr in sample) for sample in samples)
         report.measured_psnr = [round(psnr, 2) for psnr in worst]
-        self._context.state(
-            Fact.NOTE,
-            f"this call was audited: it returned stock's result, and also ran {audit.computed} of its "
-            f"{audit.call.steps} steps to measure what that gives",
-        )
+        self._context.state(Fact.NOTE, AUDITED.format(audit.computed, audit.call.steps))
         if not self._choice.images:
             self._context.state(Fact.SLOW_CALL, SLOWER.format(self._psnr))
 
@@ -263,7 +255,5 @@ class Target:
                 f"psnr={self._psnr:g} saves nothing until an ordinary call or cfgcache.compare has measured it",
             )
         context.state(Fact.NOTE, f"for the target of {self._psnr:g} dB, {cause} {outcome}")
-        if choice.best is not None and self._quiet_twin:
-            context.state(
-                Fact.NOTE, f"the scheduler adds noise, which is hard to predict; {self._quiet_twin} would be cheaper"
-            )
+        if choice.best is not None and self._call and self._call.noisy:
+            context.state(Fact.NOTE, QUIET_ADVICE)

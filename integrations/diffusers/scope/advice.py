@@ -1,8 +1,7 @@
 """The one thing that a report suggests trying next."""
 
+from cfgcache.budget.planning import SURE_STEPS
 from cfgcache.report import Report
-
-from ..layers.budget.planner import SURE_STEPS
 
 
 def next_step(report: Report, steps: int) -> str | None:

@@ -1,21 +1,15 @@
 """Reads what a pipeline returned, and measures one result against another."""
 
-import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from PIL import Image
 from torch import Tensor
 
-from cfgcache.budget.psnr import decibels
-
+from ...common.closeness import sample_psnr
 from ..passes.batching import Arguments
 from .signature import FIELDS, IMAGES, LATENT_FIELDS, SOUND, VIDEO, result_fields
-
-CHUNK = 2**22  # values that are widened at once, so that a video needs no second copy
 
 
 class Made(NamedTuple):
@@ -41,11 +35,6 @@ def read_result(result: Any, pipe: Any, arguments: Arguments) -> dict[str, Made]
     return outputs
 
 
-def peak_of(low: float, high: float) -> float:
-    """Returns the peak for a PSNR: 1 for pixels, which run from 0 to 1, and for any other values their range."""
-    return 1.0 if (low >= 0 and high <= 1) or low == high else high - low
-
-
 def can_measure(outputs: dict[str, Made]) -> bool:
     return bool(outputs) and all(_dimensions(made.value) for made in outputs.values())
 
@@ -58,7 +47,8 @@ def psnr_by_sample(ours: dict[str, Made], stock: dict[str, Made]) -> dict[str, l
     found = {}
     for name, expected in stock.items():
         pairs = zip(_samples(ours[name]), _samples(expected), strict=True)
-        found[name] = [_psnr(own, other, is_sound=name == SOUND and not expected.is_latent) for own, other in pairs]
+        is_sound = name == SOUND and not expected.is_latent
+        found[name] = [sample_psnr(own, other, is_sound) for own, other in pairs]
     count = len(next(iter(found.values())))
     for name, each in found.items():
         if len(each) != count:  # it is not laid out by sample, so its worst part speaks for all
@@ -80,41 +70,3 @@ def _dimensions(value: Any) -> int:
     if isinstance(value, Image.Image):
         return 3
     return value.ndim if isinstance(value, (Tensor, np.ndarray)) else 0
-
-
-@dataclass
-class _Sums:
-    count: int = 0
-    error: float = 0
-    power: float = 0
-    low: float = math.inf
-    high: float = -math.inf
-
-
-def _psnr(ours: Any, stock: Any, is_sound: bool) -> float | None:
-    sums = _Sums()
-    for own, expected in zip(_chunks(ours), _chunks(stock), strict=True):
-        sums.count += len(expected)
-        sums.error += (own - expected).square().sum().item()
-        sums.power += expected.square().sum().item()
-        sums.low = min(sums.low, expected.min().item())
-        sums.high = max(sums.high, expected.max().item())
-    if not (math.isfinite(sums.power) and sums.low < sums.high):
-        return None
-    if not math.isfinite(sums.error):
-        return 0.0
-    squared_peak = sums.power / sums.count if is_sound else peak_of(sums.low, sums.high) ** 2
-    return decibels(sums.error / sums.count / squared_peak)
-
-
-def _chunks(value: Any) -> Iterator[Tensor]:
-    """Yields its values on the host, in fp64."""
-    if isinstance(value, (list, tuple)):
-        for part in value:
-            yield from _chunks(part)
-        return
-    values = (
-        value.detach() if isinstance(value, Tensor) else torch.from_numpy(np.require(value, requirements=["C", "W"]))
-    )
-    for chunk in values.flatten().split(CHUNK) if values.numel() else ():
-        yield chunk.cpu().double() / (255 if values.dtype == torch.uint8 else 1)

@@ -178,13 +178,18 @@ class Search:
             passes = self._candidates.passes(recipe, budget)
             is_paid_for = self._pays_for(self._rows_to_fit(budget) + reserved_rows)
             if passes and passes not in self._fits and (is_paid_for or not fits):
-                entry, before = Entry(self._setting, passes, self._candidates.restarts), self._runner.rows
-                self._fits[passes] = self._runner.fit(entry, self._stock)
+                before = self._runner.rows
+                self._fits[passes] = self._runner.fit(self._unfitted(passes), self._stock)
                 self._fit_cost *= max(1, (self._runner.rows - before) / self._rows_to_fit(budget))
             if passes in self._fits and passes not in fits.values():
                 fits[recipe] = passes
         ranked = sorted(fits, key=lambda recipe: -self._fits[fits[recipe]][1])
         return {recipe: self._fits[fits[recipe]][0] for recipe in ranked}
+
+    def _unfitted(self, passes: str) -> Entry:
+        """Returns an entry that predicts as the default rule does."""
+        has_windows = self._setting.noisy and self._first.loop.queryable
+        return Entry(self._setting, passes, self._candidates.restarts, predictor="windows" if has_windows else "curves")
 
     def _score(self, entry: Entry, samples: list[Sample], method: str = "this profile") -> Entry:
         return self._runner.score(method, replace(entry, misses=()), samples)
@@ -194,8 +199,7 @@ class Search:
         self._announce("measuring")
         entry = self._score(entry, self._scored)
         if passes := self._candidates.passes(None, budget):
-            rule = Entry(self._setting, passes, self._candidates.restarts)
-            rule = self._score(rule, self._scored, RULE)
+            rule = self._score(self._unfitted(passes), self._scored, RULE)
             if rule.score.is_clearly_above(entry.score, standard_errors=1):  # a choice takes less than a ranking
                 scores = replace(rule.score, method="this profile"), replace(entry.score, method="the best fit")
                 note = "No fit was shown to beat the default rule at this cost, so this profile runs the rule."

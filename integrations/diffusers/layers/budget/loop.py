@@ -1,21 +1,24 @@
-"""Follows a pipeline's denoising loops, and has a policy answer the denoiser calls that are not to run.
+"""Adapts the budget's engine to a pipeline: which call is which branch, and what the user's code has changed.
 
-The scheduler's first `step` tells how long the loop is. Until then, and for as long as it has no policy, all run.
+The scheduler's first `step` tells what the loop is. So the first step runs without an engine, which then starts late.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from cfgcache.budget import OffCourse, Policy
+from cfgcache.budget import Engine, Policy
+from cfgcache.budget.planning import QUIET_EXCESS
+from cfgcache.budget.policy import Replan
 from cfgcache.budget.schedule import CONDITIONAL, FULL, SKIPPED
 from cfgcache.context import Context
 from cfgcache.distributed import Group
 from cfgcache.facts import Fact
 
-from ....common.fallback import Unsupported, as_unsupported, attempt
+from ....common.fallback import as_unsupported, attempt
 from ....common.trees import fill, tensors
 from ...model import obstacles
 from ...model.spec import DenoiserSpec
@@ -30,16 +33,16 @@ from .history import BranchHistory
 from .mix import ONE_BRANCH, ConditionalBranch, check_plain, find_conditional
 from .observer import Observer, SchedulerStep
 from .planner import Planner
-from .sampler import OFF_SCHEDULE, Sampler
+from .sampler import Sampler
 from .streams import Streams
 
-QUIET_EXCESS = 0.15  # over the budget, which covers a restart or two
 NO_STEPS = "the pipeline has no loop in which a scheduler steps after a model that takes a timestep"
 
 
 class _Ended(NamedTuple):
     """The step that the schedulers are taking."""
 
+    engine: Engine
     place: int
     kind: str
     restart: str | None
@@ -47,7 +50,7 @@ class _Ended(NamedTuple):
 
 
 class Budget(Layer):
-    """For all the models of a loop. It spends more, and says so, where another layer would be dropped."""
+    """Serves all the models of a loop. It spends more, and says so, where another layer would be dropped."""
 
     def __init__(self, context: Context, planner: Planner, observer: Observer | None, group: Group | None) -> None:
         super().__init__(context)
@@ -94,10 +97,12 @@ class Budget(Layer):
             self._give_up(scheduler, reason)
 
     def after_step(self, scheduler: Any, arguments: Arguments, output: Any) -> Any:
-        """The output of any scheduler's `step`, with its latents where the policy wants them."""
+        """Returns the output of any scheduler's `step`, with its latents where the policy wants them."""
         if self._ended is None or not {"sample", "model_output"} <= arguments.keys():
             return output
-        (index, kind, restart, policy), stream, self._streams = self._ended, self._streams, self._streams + 1
+        engine, index, kind, restart, policy = self._ended
+        stream = self._streams
+        self._streams += 1
         result, *others = tensors(output)
         given = arguments["sample"], crop(arguments["model_output"], arguments["sample"].shape), result
         step = SchedulerStep(index, stream, restart, *given)
@@ -107,7 +112,10 @@ class Budget(Layer):
             return output
         if self._observer:
             self._observer.on_step(step)
-        moved = self._on_course(partial(policy.move, index, stream, *given)) if policy else None
+        moved = None
+        if policy:
+            with engine.on_course():
+                moved = policy.move(index, stream, *given)
         if not stream and self._edits:
             self._edits.after_step(result if moved is None else moved)
         return output if moved is None or moved is result else fill(output, [moved, *others])
@@ -117,22 +125,18 @@ class Budget(Layer):
             self._ended = None  # a solver's latents, before the decoder needs the memory
 
     def close(self) -> None:
-        """Forget the loop."""
+        """Forgets the loop."""
         self._sampler: Sampler | None = None
-        self._policy: Policy | None = None
+        self._engine: Engine | None = None
         self._conditional: ConditionalBranch | None = None
         self._controlnets = ControlNets(self.report)
         self._edits: LatentEdits | None = None
         self._histories: dict[Branch, BranchHistory] = {}  # of this step's branches and the last one's
         self._made: list[Branch] = []
-        self._index, self._kind = 0, FULL  # of this step
-        self._kind_before = FULL
-        self._restarted: str | None = None  # in this step, and why
-        self._has_restarted = False
         self._ended = None
 
     def finish(self, delivered: int | None) -> None:
-        """The call has returned so many samples, if that is known."""
+        """Is told that the call has returned so many samples, if that is known."""
         allowed = min(self.context.options.budget + QUIET_EXCESS, 1)
         if self._obstacle and not self._given_up and self._rows_run >= allowed * self._rows_asked:
             self._overspend(self._obstacle)
@@ -141,9 +145,8 @@ class Budget(Layer):
             self._observer.on_readings(self._loops[0].read())
 
     @property
-    def _ahead(self) -> str:
-        """The passes that are planned from this step on."""
-        return self._policy.passes[self._index :] if self._policy else ""
+    def _kind(self) -> str:
+        return self._engine.kind if self._engine else FULL
 
     def _overspend(self, reason: str) -> None:
         if self._observer:
@@ -152,18 +155,11 @@ class Budget(Layer):
 
     def _give_up(self, scheduler: Any, reason: str) -> None:
         self._given_up.add(scheduler)
-        self._kind, self._made, self._histories, self._policy = FULL, [], {}, None
+        self._made = []
+        self._histories = {}
+        self._engine = None
         self._planner.give_up()
         self._overspend(reason)
-
-    def _on_course(self, follow_policy: Any) -> Any:
-        try:
-            return follow_policy()
-        except OffCourse as error:
-            self._policy, self._kind = None, FULL
-            for history in self._histories.values():
-                history.notes = None
-            return self._planner.leave_policy(error)
 
     def _follow(self, call: DenoiserCall) -> BranchHistory | None:
         if None not in self._given_up and (reason := obstacles.to_skipping(call.survey)):
@@ -172,44 +168,40 @@ class Budget(Layer):
             return None
         if self._sampler and self._sampler.scheduler.timesteps is not self._sampler.timesteps:
             self.close()
-        if self._policy and not self._made:
-            self._open_step(self._policy)
+        engine = self._engine
+        if engine and engine.policy and not self._made:
+            self._open_step(engine)
         # A profile that was fitted with a restart at this step needs it.
-        if call.recast_from in self._histories and not (self._policy and self._index in self._policy.restarts):
+        needs_restart = engine and engine.policy and engine.index in engine.policy.restarts
+        if call.recast_from in self._histories and not needs_restart:
             self._histories[call.branch] = self._histories.pop(call.recast_from)
         if (history := self._histories.get(call.branch)) is None:
             self._restart(call.change or BRANCH_ADDED)
             history = self._histories[call.branch] = BranchHistory(call)
         elif history.state is not None and history.state != _glance(call):
             self._restart(WEIGHTS_CHANGED)
-        if self._index == 1 and self._kind != FULL and history.repeats_first_time(call):
-            self._kind = FULL  # no step has yet shown that the loop follows the timesteps
+        if engine and engine.index == 1 and engine.kind != FULL and history.repeats_first_time(call):
+            engine.kind = FULL  # no step has yet shown that the loop follows the timesteps
         if call.user_code.between_steps and not call.spec.is_controlnet:
             self._edits = self._edits or LatentEdits(call.user_code, self._restart)
-            self._edits.before_pass(call.latents, self._sampler, self._index)
+            self._edits.before_pass(call.latents, self._sampler, engine.index if engine else 0)
         self._made.append(call.branch)
         return history
 
-    def _open_step(self, policy: Policy) -> None:
-        """Decide what it computes, now that every scheduler has taken the last one."""
-        if self._kind_before == FULL:
-            policy.review(self._index - 1, self._loops[-1].read)
-        self._on_course(self._planner.check_course)
-        self._on_course(partial(policy.begin, self._index))
-        needs = policy.needs if self._has_restarted else 1  # the passes were placed for an unbroken run
-        is_ready = all(len(each.computed) >= needs for each in self._histories.values() if not each.spec.is_controlnet)
-        kind = self._ahead[:1] if is_ready and self._policy else FULL
-        self._kind = FULL if kind == CONDITIONAL and not self._can_run_alone() else kind
+    def _open_step(self, engine: Engine) -> None:
+        """Decides what it computes, now that every scheduler has taken the last one."""
+        with engine.on_course():
+            self._planner.check_course()
+        if engine.begin(self._loops[-1].read) == CONDITIONAL and not self._can_run_alone():
+            engine.kind = FULL
 
     def _restart(self, reason: str) -> None:
-        """Forget every branch's past, since a mix of predicted and computed branches would amplify the error."""
-        if self._sampler:
-            self._restarted, self._has_restarted = self._restarted or reason, True
-            self.report.restarts.setdefault(self._index, reason)
+        if self._engine:
+            self._engine.restart(reason)
+            self.report.restarts.setdefault(self._engine.index, reason)
         for history in self._histories.values():
-            history.forget()
             history.state = None
-        self._kind, self._conditional = FULL, None
+        self._conditional = None
 
     def _run(self, call: DenoiserCall, forward: Forward) -> Any:
         self._controlnets.deliver(call.arguments)
@@ -219,10 +211,13 @@ class Budget(Layer):
         return output
 
     def _predicted(self, history: BranchHistory, call: DenoiserCall, forward: Forward) -> Any:
-        assert self._sampler and self._policy
-        self.context.state(Fact.SAVING, self._policy.saving)
+        engine = self._engine
+        assert engine and engine.policy
+        self.context.state(Fact.SAVING, engine.policy.saving)
         self.report.exact = False
-        values = history.estimate(self._policy, self._sampler.steps[self._index], self._sampler, call.latents)
+        values = engine.predicted(history, call.latents)
+        if engine.loop.queryable:
+            history.keep_time(call, engine.index)
         conditional = self._conditional if self._kind == CONDITIONAL else None
         if conditional and history is conditional.history:
             conditional.pin(values, tensors(self._run(call.for_rows(conditional.rows), forward)))
@@ -235,27 +230,29 @@ class Budget(Layer):
         return history.output(values)
 
     def _computed(self, history: BranchHistory, call: DenoiserCall, forward: Forward) -> Any:
-        conditional, sampler, alone = self._conditional, self._sampler, None
+        conditional, engine = self._conditional, self._engine
+        alone = None
         # The check costs a pass, so it waits for a step that is followed by one that needs it.
-        is_due = not self._can_run_alone() and self._ahead[1:].lstrip(SKIPPED).startswith(CONDITIONAL)
+        is_due = engine and not self._can_run_alone() and engine.ahead[1:].lstrip(SKIPPED).startswith(CONDITIONAL)
         if conditional and history is conditional.history and is_due:
             alone = call.for_rows(conditional.rows)  # taken first, since the UNet empties a list that it is given
-        output = self._run(call, forward)
-        if reason := attempt(lambda: history.keep(output, call, sampler), None)[1]:
+        output = self._run(self._queried(history, call), forward)
+        if reason := attempt(partial(history.keep, output, call, engine is None or engine.loop.noisy), None)[1]:
             self._restart(reason)
             self._obstacle = reason
             return output
         if conditional and alone:
             output = history.output(history.values)  # a CUDA graph writes the next output over the last
-            run, expected = partial(self._run, forward=forward), conditional.views(history.values)
+            run = partial(self._run, forward=forward)
+            expected = conditional.views(history.values)
             if reason := attempt(partial(check_rows, alone, run, expected), None)[1]:
                 self._give_up(None, reason)
             else:
                 self._checked.add(alone.spec)
                 self.report.passes_shrunk += 1
-        if sampler is None or self._policy is None:
+        if self._engine is None:
             return output
-        values = self._policy.correct(history, sampler.steps[self._index], history.values)
+        values = self._engine.computed(history, history.latents, history.values)
         if values is history.values:
             return output
         if conditional:
@@ -264,57 +261,79 @@ class Budget(Layer):
             conditional.move(history, values)
         return history.output(values)
 
+    def _queried(self, history: BranchHistory, call: DenoiserCall) -> DenoiserCall:
+        """Returns the call that the policy wants made. Its timestep is one that the pipeline itself has passed."""
+        if not (self._engine and history.times):
+            return call
+        step, latents = self._engine.query(history, call.latents)
+        time = history.times.get(step.place, call.arguments[call.spec.time])
+        return replace(call, arguments=call.arguments | {call.spec.latents: latents, call.spec.time: time})
+
     def _can_run_alone(self) -> bool:
         conditional = self._conditional
         return conditional is not None and (not conditional.shares_call or conditional.history.spec in self._checked)
 
     def _advance(self, scheduler: Any, arguments: Arguments) -> None:
+        calls = [self._histories[branch] for branch in self._made if not branch.spec.is_controlnet]
         with as_unsupported(f"{type(scheduler).__name__} is not a scheduler that cfgcache can read"):
-            sampler = self._sampler = self._sampler or self._planner.sampler(scheduler, arguments)
-            timestep, mixed, sample = arguments["timestep"], arguments["model_output"], arguments["sample"]
-        if scheduler is not sampler.scheduler or not sampler.is_at(self._index, timestep):
-            raise Unsupported(OFF_SCHEDULE)
+            mixed, sample = arguments["model_output"], arguments["sample"]
+            sampler = self._sampler = self._sampler or self._planner.sampler(scheduler, arguments, calls, sample)
+        engine = self._engine or self._start(sampler, calls)
+        index = engine.index
+        sampler.check_step(index, scheduler, arguments)
         if self._edits:
-            self._edits.before_step(sample, sampler, self._index)
+            self._edits.before_step(sample, sampler, index)
         if len(self._histories) > len(self._made):
             self._restart("a branch was dropped")
-        self._histories, self._made = {branch: self._histories[branch] for branch in self._made}, []
-        calls = [history for history in self._histories.values() if not history.spec.is_controlnet]
-        index, restart, self._restarted = self._index, self._restarted, None
-        if not index:
-            is_gauged = self._observer is not None or self.context.options.profile is not None
-            self._loops.append(Streams(sampler, calls, is_gauged, self._group))
-        if self._policy:
-            self._on_course(partial(self._policy.check, index, restart))
-        if calls and all(history.values for history in calls):
-            self._learn(sampler, calls, mixed, sample)
-        is_expected = self._policy and (index in self._policy.restarts or set(self._policy.passes) == {FULL})
-        if restart and not is_expected:
+        self._histories = {branch: self._histories[branch] for branch in self._made}
+        self._made = []
+
+        kind, restart = engine.kind, engine.outcome().restarts.get(index)
+        engine.end(calls, sample.shape[1:], partial(self._learn, engine, sampler, calls, mixed, sample))
+        policy = engine.policy
+        if restart and not (policy and (index in policy.restarts or set(policy.passes) == {FULL})):
             self._obstacle = f"its history kept restarting: {restart}"
         self._planner.note_step(index)
-        self.report.steps += " " * bool(self.report.steps and not index) + self._kind
+        if self.report.steps and not index:
+            self.report.steps += " "  # between two loops
+        self.report.steps += kind
 
+        for history in calls:
+            history.end_step()
         self._controlnets.end_step()
         if self._conditional:
             self._conditional.end_step()
-        ended, self._index = _Ended(index, self._kind, restart, self._policy), index + 1
-        self._kind_before, self._kind = self._kind, FULL
-        if self._index == len(sampler.steps):
+        if engine.index == len(engine.loop.steps):
             self.close()
-        self._ended, self._streams = ended, 0
+        self._ended = _Ended(engine, index, kind, restart, policy)
+        self._streams = 0
 
-    def _learn(self, sampler: Sampler, calls: list[BranchHistory], mixed: Tensor, sample: Tensor) -> None:
-        """From a step that was computed in full: the policy, which branch is the conditional one, and the history."""
-        if sampler.noisy and not all(history.computed for history in calls):
+    def _start(self, sampler: Sampler, calls: list[BranchHistory]) -> Engine:
+        """Returns an engine that has been told of the first step's passes."""
+        self._engine = Engine(sampler.loop, on_off_course=self._planner.leave_policy)
+        for history in calls:
+            if history.values:
+                self._engine.computed(history, history.latents, history.values)
+        is_gauged = self._observer is not None or self.context.options.profile is not None
+        self._loops.append(Streams(sampler, calls, is_gauged, self._group))
+        return self._engine
+
+    def _learn(
+        self, engine: Engine, sampler: Sampler, calls: list[BranchHistory], mixed: Tensor, sample: Tensor
+    ) -> None:
+        """Learns from a step that was computed in full: the policy, and which branch is the conditional one."""
+        if engine.loop.noisy and not all(map(engine.knows, calls)):
             check_plain(calls, mixed, sample)
-        if self._policy is None:
-            self._policy = self._planner.choose(sampler, self._index, calls, sample)
-            self._obstacle = None if self._policy else ONE_BRANCH
-        if CONDITIONAL in self._ahead and not self._conditional:  # a later step may tell what this one cannot
+        if engine.loop.queryable and not all(history.is_queryable for history in calls):  # since a restart
+            sampler.loop = engine.loop = replace(engine.loop, queryable=False)
+            with engine.on_course():
+                raise Replan
+        if engine.policy is None:
+            engine.policy = self._planner.choose(sampler, engine.index, calls, sample)
+            self._obstacle = None if engine.policy else ONE_BRANCH
+        if CONDITIONAL in engine.ahead and not self._conditional:  # a later step may tell what this one cannot
             self._conditional, reason = attempt(lambda: find_conditional(calls, mixed, sample), None)
             self._obstacle = reason or self._obstacle
-        for history in calls:
-            history.settle(sampler.steps[self._index], sampler, sample, self._policy.memory if self._policy else 2)
 
 
 def _glance(call: DenoiserCall) -> bytes | None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,11 +13,10 @@ from cfgcache.audits.store import Key
 from cfgcache.budget import Loop, OffCourse, Policy, Profile
 from cfgcache.budget.calibrated import Calibrated
 from cfgcache.budget.entry import Entry, Setting
-from cfgcache.budget.placement import computed_steps
+from cfgcache.budget.planning import plan_budget, plan_to_target
 from cfgcache.budget.policy import MissesDiffer, Replan
 from cfgcache.budget.profile import find_entry
-from cfgcache.budget.rule import Rule
-from cfgcache.budget.schedule import CONDITIONAL, FULL, MIN_COMPUTED_STEPS, SKIPPED, as_passes, computed_count
+from cfgcache.budget.schedule import FULL
 from cfgcache.context import Context
 from cfgcache.facts import Fact
 
@@ -28,15 +28,11 @@ from ...passes.batching import Arguments
 from ...scope.signature import IMAGES
 from .history import BranchHistory
 from .sampler import Sampler, own_config
-from .setting import inherited_settings, named_arguments, read_setting
+from .setting import as_fitted, inherited_settings, named_arguments, read_setting
 
 # With fewer full steps, predict="guidance" loses to a shorter run. The second is a share, for multistep solvers.
 GUIDANCE_STEPS, MULTISTEP_GUIDANCE = 10, 0.45
-SURE_STEPS = 6  # with fewer computed, a run of that many steps came closer to stock on some of the trained models
 SAME_GUIDANCE = 1.1  # the ratio of guidance scales within which a profile's PSNR is still to be expected
-FEW_STEPS = "only {0} steps are computed, so a shorter run may be closer to stock; cfgcache.compare shows both"
-NOISE_WARNING = "the scheduler adds noise, so under a budget the result can differ much from stock's"
-
 
 ChoosePolicy = Callable[[Loop, Callable[[], Setting]], Policy]
 
@@ -53,66 +49,73 @@ class Planner:
     ) -> None:
         self._pipe, self._context, self._given, self._target = pipe, context, given, target
         self._is_by_hand = args is None
-        self._arguments, self._keywords = named_arguments(pipe, args, keywords), keywords
+        self._arguments = named_arguments(pipe, args, keywords)
+        self._keywords = keywords
         self._is_withdrawn = False  # every figure of the PSNR, for the whole call
         self._scale: Any = None
         self._estimates: list[dict[str, float]] = []  # for each loop, by output; empty where nothing stands behind one
 
-    def sampler(self, scheduler: Any, arguments: Arguments) -> Sampler:
+    def sampler(self, scheduler: Any, arguments: Arguments, calls: list[BranchHistory], sample: Tensor) -> Sampler:
+        """Returns the loop that begins with these calls and with this `step` of the scheduler."""
         pipe = None if self._is_by_hand else self._pipe  # by hand, its step count is an earlier call's
         read = partial(Sampler, pipe, scheduler, arguments, self._arguments.get("denoising_end"))
-        sampler, profile = read(), self._context.options.profile
-        if profile and (inherited := inherited_settings(profile, sampler)):
-            sampler = read(own_config(scheduler) | inherited)
-        sound = vars(self._pipe).get("audio_scheduler", scheduler)
-        if sound is not scheduler and (times := getattr(sound, "timesteps", None)) is not None:
-            sampler.second = Sampler(None, sound, {"timestep": times[0]}, None)
+        sampler = read()
+        if profile := self._context.options.profile:
+            if inherited := inherited_settings(profile, sampler):
+                sampler = read(own_config(scheduler) | inherited)
+            sampler.loop = as_fitted(profile, sampler, self._profile_setting(profile, sampler, calls, sample))
+        loop = sampler.loop
+        conditioned = any(call.is_conditioned for call in calls)
+        queryable = loop.noisy and loop.response is not None and all(call.is_queryable for call in calls)
+        second = self._sound_loop(sampler)
+        second = second and replace(second, conditioned=conditioned)
+        sampler.loop = replace(loop, conditioned=conditioned, queryable=queryable, second=second)
         return sampler
 
     def choose(self, sampler: Sampler, index: int, calls: list[BranchHistory], sample: Tensor) -> Policy | None:
-        """After a computed step, which made these calls. None if a later step must tell."""
-        rows, loop = [call.rows for call in calls], sampler.loop(any(call.is_conditioned for call in calls))
-        branches, profile = sum(rows) / len(sample), self._context.options.profile
+        """Returns the policy after a computed step that made these calls, or None if a later step must tell."""
+        loop, profile = sampler.loop, self._context.options.profile
+        rows = [call.rows for call in calls]
+        branches = sum(rows) / len(sample)
         setting = partial(read_setting, self._pipe, sampler=sampler, branches=branches, sample=sample)
         if self._given:
             return self._given(loop, partial(setting, self._arguments))
         entry = None
         if profile and not index:
-            # Version 2 recorded none of a modular pipeline's defaults.
-            is_bare = modular_blocks(self._pipe) and not any(entry.misses for entry in profile.entries)
-            found = setting(self._keywords if is_bare else self._arguments)
+            found = self._profile_setting(profile, sampler, calls, sample)
             entry = self._entry_for(profile, found)
         if self._target and not index:
             trusted = entry if entry and self._holds_for_target(entry, found) else None
-            self._target.begin_loop(loop, setting(self._arguments), trusted, sampler.quiet_twin, sample)
+            self._target.begin_loop(loop, setting(self._arguments), trusted, sample)
         if entry and (self._target is None or self._target.uses_profile):
             return self._calibrated(loop, entry, found)
         if self._target:
-            return self._to_target(loop, self._target)
+            return plan_to_target(self._context, loop, self._target.share)
         if self._context.options.predict == "all":
-            rule = self._rule(loop, self._context.options.budget * len(loop.steps))
+            rule = plan_budget(self._context, loop, self._context.options.budget * len(loop.steps))
             if not index:
                 self._estimates.append(self._audited(loop, setting(self._arguments), rule.passes.count(FULL)))
             return rule
         if branches < 2:  # a guider may bring its other branches in later
             return None
-        check = (max(rows) > len(sample)) / (branches - 1)  # that batched rows can run alone, in full steps
-        affordable = (self._context.options.budget * branches - 1) * len(sampler.steps) / (branches - 1)
-        least = max(GUIDANCE_STEPS, math.ceil(MULTISTEP_GUIDANCE * len(loop.steps) * sampler.multistep))
-        return self._rule(loop, affordable - check, check, least)
+        # The check that batched rows can run alone costs this much, in full steps.
+        check = 1 / (branches - 1) if max(rows) > len(sample) else 0
+        affordable = (self._context.options.budget * branches - 1) * len(loop.steps) / (branches - 1)
+        least = max(GUIDANCE_STEPS, math.ceil(MULTISTEP_GUIDANCE * len(loop.steps)) if loop.higher_order else 0)
+        return plan_budget(self._context, loop, affordable - check, check, least)
 
     def check_course(self) -> None:
         if self._target and self._target.has_changed_course():
             raise Replan
 
     def give_up(self) -> None:
-        """A loop runs every pass after all."""
+        """Is told that a loop runs every pass after all."""
         self.withdraw_psnr()
         if self._target:
             self._target.give_up()
 
     def estimate(self, samples_by_loop: list[int], delivered: int | None) -> None:
-        """Put each sample's estimate in the report. The call returned `delivered` samples, if that is known."""
+        """Puts each sample's estimate in the report. The call returned `delivered` samples, if that is known."""
         report = self._context.report
         if report.exact or not report.passes_predicted or not samples_by_loop:
             return
@@ -144,7 +147,8 @@ class Planner:
         self._context.state(Fact.ODD_SAMPLE if isinstance(cause, MissesDiffer) else Fact.FALLBACK, reason, outcome)
 
     def withdraw_psnr(self) -> None:
-        self._is_withdrawn, self._context.report.expected_psnr = True, None
+        self._is_withdrawn = True
+        self._context.report.expected_psnr = None
         self._context.report.expected_psnr_by_output = {}
 
     def note_step(self, index: int) -> None:
@@ -160,6 +164,22 @@ class Planner:
                 Fact.NOTE, "the guidance scale changed: the profile's PSNR holds only if it was calibrated so"
             )
 
+    def _sound_loop(self, sampler: Sampler) -> Loop | None:
+        """Returns the loop of the pipeline's scheduler for sound, if it has one with noise levels of its own."""
+        sound = vars(self._pipe).get("audio_scheduler", sampler.scheduler)
+        if sound is sampler.scheduler or (times := getattr(sound, "timesteps", None)) is None:
+            return None
+        loop = Sampler(None, sound, {"timestep": times[0]}, None).loop
+        return loop if loop.steps != sampler.loop.steps and len(loop.steps) == len(sampler.loop.steps) else None
+
+    def _profile_setting(
+        self, profile: Profile, sampler: Sampler, calls: list[BranchHistory], sample: Tensor
+    ) -> Setting:
+        # Version 2 recorded none of a modular pipeline's defaults.
+        is_bare = modular_blocks(self._pipe) and not any(entry.misses for entry in profile.entries)
+        branches = sum(call.rows for call in calls) / len(sample)
+        return read_setting(self._pipe, self._keywords if is_bare else self._arguments, sampler, branches, sample)
+
     def _entry_for(self, profile: Profile, setting: Setting) -> Entry | None:
         if isinstance(entry := find_entry(profile, setting), Entry):
             return entry
@@ -167,7 +187,7 @@ class Planner:
         return None
 
     def _holds_for_target(self, entry: Entry, setting: Setting) -> bool:
-        """Whether the entry was measured on calls like this one, so that it can stand in for audits."""
+        """Returns whether the entry was measured on calls like this one, so that it can stand in for audits."""
         fitted = entry.fitted_for
         doubts = {
             "it runs every step": set(entry.passes) == {FULL},
@@ -182,16 +202,6 @@ class Planner:
 
     def _has_output_of(self, entry: Entry) -> bool:
         return entry.is_of_latents == (self._arguments.get("output_type") == "latent")
-
-    def _to_target(self, loop: Loop, target: Target) -> Policy:
-        length = len(loop.steps)
-        if target.share * length + 1e-6 < min(MIN_COMPUTED_STEPS, length):
-            self._context.state(
-                Fact.OVERSPEND, f"a run of {length} steps needs {min(MIN_COMPUTED_STEPS, length)} of them in full"
-            )
-        rule = Rule(loop, as_passes(computed_steps(loop, computed_count(target.share * length, length)), length))
-        rule.saving = "steps predicted to a target"
-        return rule
 
     def _audited(self, loop: Loop, setting: Setting, computed: int) -> dict[str, float]:
         """Returns what earlier audits say of a plain budget. No weight is read unless there may be some."""
@@ -230,21 +240,3 @@ class Planner:
         else:
             self._estimates.append(dict(entry.score.outputs) or {IMAGES: entry.score.psnr})
         return Calibrated(loop, entry)
-
-    def _rule(self, loop: Loop, affordable: float, overhead: float = 0, least: int = MIN_COMPUTED_STEPS) -> Policy:
-        context, length, is_guidance = self._context, len(loop.steps), self._context.options.predict == "guidance"
-        when = ' with predict="guidance", which also runs the conditional branch in all others' * is_guidance
-        count = computed_count(affordable, length, least)
-        full = computed_steps(loop, count if count + overhead < length else length)
-        if is_guidance and 1 not in full:  # it shows whether the conditional branch can run alone
-            full = computed_steps(loop, count - 1) | {1}
-        if affordable + 1e-6 < least:
-            context.state(Fact.OVERSPEND, f"a run of {length} steps needs {len(full)} of them in full{when}")
-        if len(full) < min(length, SURE_STEPS) and not is_guidance:
-            context.state(Fact.DOUBT, FEW_STEPS.format(len(full)))
-        if len(full) < length and loop.noisy:
-            context.state(Fact.SAVING, "estimates held")
-            context.state(Fact.CAUTION, NOISE_WARNING)
-        rule = Rule(loop, as_passes(full, length, CONDITIONAL if is_guidance else SKIPPED))
-        rule.saving = "guidance predicted" if is_guidance else rule.saving
-        return rule

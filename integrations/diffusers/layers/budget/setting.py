@@ -4,6 +4,7 @@ import inspect
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,8 @@ import torch
 from diffusers import SchedulerMixin
 from torch import Tensor, nn
 
-from cfgcache.budget import Profile
-from cfgcache.budget.entry import Setting
+from cfgcache.budget import Loop, Profile
+from cfgcache.budget.entry import GUIDANCE_RATIOS, MAX_TOLERANCE, Setting
 
 from ....common.modules import library_class
 from ...families import specs_of
@@ -27,12 +28,12 @@ UNRECORDED = re.compile(r"_.*|quantization_config|.*(name_or|_)path")
 
 
 def denoisers(pipe: Any) -> tuple[str, ...]:
-    """Their classes."""
+    """Returns the names of their classes."""
     return tuple(sorted({_class_name(model) for model in _models(pipe).values()}))
 
 
 def named_arguments(pipe: Any, args: tuple[Any, ...] | None, keywords: Arguments) -> Arguments:
-    """With the pipeline's defaults. A loop written by hand has no `args`, and none of those."""
+    """Returns the call's arguments with the pipeline's defaults, of which a loop by hand, with no `args`, has none."""
     if args is None:
         return keywords
     return call_defaults(pipe) | dict(zip(inspect.signature(pipe.__call__).parameters, args, strict=False)) | keywords
@@ -53,9 +54,9 @@ def read_setting(pipe: Any, arguments: Arguments, sampler: Sampler, branches: fl
     if (guider := getattr(pipe, "guider", None)) is not None:
         call["the guider"], parts["guider"] = _class_name(guider), guider
     configs = {name: _config(part) for name, part in parts.items()}
-    levels = tuple(round(step.noise_level, 6) for step in sampler.steps)
+    levels = tuple(round(step.noise_level, 6) for step in sampler.loop.steps)
     adapters = max((len(getattr(model, "peft_config", ())) for model in models.values()), default=0)
-    return Setting(denoisers(pipe), call, configs, sampler.noisy, levels, tuple(sample.shape[1:]), adapters)
+    return Setting(denoisers(pipe), call, configs, sampler.loop.noisy, levels, tuple(sample.shape[1:]), adapters)
 
 
 def inherited_settings(profile: Profile, sampler: Sampler) -> dict[str, Any]:
@@ -63,14 +64,30 @@ def inherited_settings(profile: Profile, sampler: Sampler) -> dict[str, Any]:
 
     Only an older profile records these. It was fitted as if they were read, so its weights hold only on that reading.
     """
-    scheduler, own = sampler.scheduler, own_config(sampler.scheduler)
-    unread = {key: _plain(value) for key, value in scheduler.config.items() if key not in own}
-    for fitted in (entry.fitted_for for entry in profile.entries):
+    own = own_config(sampler.scheduler)
+    unread = {key: _plain(value) for key, value in sampler.scheduler.config.items() if key not in own}
+    for fitted in _older_settings(profile, sampler):
         recorded = {key: value for key, value in fitted.configs.get("scheduler", {}).items() if key in unread}
-        is_alike = fitted.call.get("the scheduler") == _class_name(scheduler) and recorded.items() <= unread.items()
-        if recorded and is_alike and len(fitted.levels) == len(sampler.steps):
+        if recorded and recorded.items() <= unread.items():
             return recorded
     return {}
+
+
+def as_fitted(profile: Profile, sampler: Sampler, setting: Setting) -> Loop:
+    """Returns the loop as the profile's entry saw it. Before version 4, a scheduler was judged by its name."""
+    for fitted in _older_settings(profile, sampler):
+        if fitted.noisy and not fitted.difference(replace(setting, noisy=True), MAX_TOLERANCE, GUIDANCE_RATIOS):
+            return replace(sampler.loop, noisy=True)  # which it was for any `eta`, even one that does nothing
+        if fitted.call["the scheduler"] == "HeliosScheduler":  # whose UniPC mode was taken for Euler's method
+            return replace(sampler.loop, response=None)
+    return sampler.loop
+
+
+def _older_settings(profile: Profile, sampler: Sampler) -> list[Setting]:
+    """Returns those of the entries from before version 4 that have this scheduler's class and count of steps."""
+    older = (entry.fitted_for for entry in profile.entries if not entry.weights_digest)
+    shape = _class_name(sampler.scheduler), len(sampler.loop.steps)
+    return [fitted for fitted in older if (fitted.call.get("the scheduler"), len(fitted.levels)) == shape]
 
 
 def _models(pipe: Any) -> dict[str, nn.Module]:
@@ -82,7 +99,7 @@ def _class_name(part: Any) -> str:
 
 
 def _dtype(model: Any, device: torch.device) -> str:
-    """That of its arithmetic, since weights fitted in a wide one may amplify the rounding of a narrow one."""
+    """Returns that of its arithmetic, since weights fitted in a wide one may amplify the rounding of a narrow one."""
     is_cast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
     return str(torch.get_autocast_dtype(device.type) if is_cast else getattr(model, "dtype", "")).removeprefix("torch.")
 
@@ -94,7 +111,7 @@ def _config(part: Any) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """As it comes back from a profile's file."""
+    """Returns the value as it comes back from a profile's file."""
 
     def convert(other: Any) -> Any:
         return other.tolist() if isinstance(other, (np.ndarray, np.generic, Tensor)) else type(other).__name__

@@ -18,12 +18,12 @@ from .sampler import Sampler
 
 
 class Streams:
-    """Of one loop. It outlasts the loop, since it is read once the call has ended."""
+    """Holds those of one loop. It outlasts the loop, since it is read once the call has ended."""
 
     def __init__(self, sampler: Sampler, calls: list[BranchHistory], is_gauged: bool, group: Group | None) -> None:
         """`calls` are the first step's. Only a profile needs its misses gauged."""
         self._scheduler, self._is_gauged, self._group = sampler.scheduler, is_gauged, group
-        self._loop = sampler.loop(any(call.is_conditioned for call in calls))
+        self._loop = sampler.loop
         self._rows = sum(call.rows for call in calls)
         outputs = ((output, 1 if call.listed else call.rows) for call in calls for output in tensors(call.form))
         self._sample_sizes = [output.numel() // rows for output, rows in outputs]
@@ -34,9 +34,11 @@ class Streams:
     def observe(self, scheduler: Any, arguments: Arguments, step: SchedulerStep, is_computed: bool) -> None:
         """Raises `Unsupported` for a scheduler whose steps cannot be predicted."""
         if not step.index and step.output.shape == step.latents.shape and step.latents.numel():
-            loop, samples = self._loop_of(scheduler, arguments, step.stream), self._count_samples(step.latents)
+            loop = self._loop_of(scheduler, arguments, step.stream)
+            samples = self._count_samples(step.latents)
             if not step.stream:
-                self.samples, self._device = samples, step.latents.device
+                self.samples = samples
+                self._device = step.latents.device
             if self._is_gauged:
                 self._gauges[step.stream] = Gauge(loop, samples)
         if gauge := self._gauges.get(step.stream):
@@ -51,7 +53,7 @@ class Streams:
         loop = self._loop.second if stream == 1 and self._loop.second else self._loop
         if scheduler is not self._scheduler:
             with as_unsupported(f"{type(scheduler).__name__} is not a scheduler that cfgcache can read"):
-                own = Sampler(None, scheduler, arguments, None)
+                own = Sampler(None, scheduler, arguments, None).loop
             if own.noisy != self._loop.noisy or own.steps[: len(loop.steps) - 1] != loop.steps[:-1]:
                 raise Unsupported("the loop steps another scheduler, whose noise cannot be followed")
         return loop

@@ -1,0 +1,98 @@
+"""The default rule for a sampler that adds noise.
+
+Fresh noise cannot be extrapolated, but it is known once it has been added. And to first order, the mean of several
+outputs is the output at the mean of their inputs. So one pass speaks for a whole window:
+
+    steps:     F   .   .   .   F   .   .   F
+    windows:       [-----------]   [-------]
+
+The skipped steps get the last clean estimate. The computed one asks about the mean of the window's latents, and
+returns that estimate, plus what makes up for the skipped steps having had the older one.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from torch import Tensor
+
+from .constants import NOISY
+from .policy import History, Policy, Query, Values
+from .schedule import SKIPPED, Loop, Step, inner_level
+
+MAX_LEVERAGE = 200  # some schedules have a step of size 0, or nearly
+
+
+@dataclass
+class _Window:
+    """One branch's open window."""
+
+    held: Tensor  # the clean estimate that its skipped steps get
+    steps: list[Step] = field(default_factory=list)
+    total: Tensor | None = None  # the weighted sum of their latents, as `clean + sigma * noise`
+
+
+class Windows(Policy):
+    """A step's weight is its clean estimate's effect on later latents, over its sigma squared."""
+
+    def __init__(self, loop: Loop, passes: str, lead: float = NOISY.lead) -> None:
+        super().__init__(passes)
+        self._loop = loop
+        self._lead = lead
+        levels = np.array([inner_level(step) for step in loop.steps])
+        self._sigmas = levels / (1 - levels)
+        # latents = response @ velocities and clean = latents - level * velocity, solved for the clean estimates
+        scaled = np.pad(loop.response / levels, ((0, 0), (0, 1)))
+        effects = np.linalg.solve(scaled - np.eye(len(scaled)), scaled)
+        # A multistep solver reads an output once more in the next step, so the effect is taken after that one.
+        ends = [place + len(passes[place:]) - len(passes[place:].lstrip(SKIPPED)) for place in range(len(passes))]
+        self._effects = effects[np.minimum(np.add(ends, 2), len(passes)), np.arange(len(passes))]
+        self._weights = self._effects.clip(0) / self._sigmas**2
+
+    def predict(self, history: History, step: Step) -> Values:
+        _, *others = history.computed[-1][1]
+        return [value.clone() for value in (self._window(history).held, *others)]
+
+    def observe(self, history: History, step: Step, latents: Tensor) -> None:
+        window = self._window(history)
+        term = latents.to(window.held.dtype) * float(self._weights[step.place] * self._scale(step))
+        window.total = term if window.total is None else window.total.add_(term)
+        window.steps.append(step)
+
+    def query(self, history: History, step: Step, latents: Tensor) -> Query | None:
+        window = self._window(history)
+        places = [each.place for each in (*window.steps, step)]
+        weights = self._weights[places]
+        # A sampler that draws all its noise anew, as LCM does, keeps nothing of the skipped steps.
+        if weights[:-1].sum() <= 1e-3 * weights[-1] or not self._can_mend(places):
+            return None
+        self.observe(history, step, latents)
+        assert window.total is not None
+        # The nearest of the window's own levels did as well as the mean one, and needs no new timestep.
+        mean_sigma = np.sqrt(np.average(self._sigmas[places] ** 2, weights=weights))
+        nearest = window.steps[np.abs(np.log(self._sigmas[places] / mean_sigma)).argmin()]
+        return Query(nearest, window.total / float(weights.sum() * self._scale(nearest)))
+
+    def correct(self, history: History, step: Step, values: Values) -> Values:
+        window, history.notes = history.notes, None
+        if window is None or window.steps[-1:] != [step]:  # the pass was about this step alone
+            return values
+        places = [each.place for each in window.steps]
+        clean, *others = values
+        change = clean - window.held
+        lag = 1 - self._weights[step.place] / self._weights[places].sum()
+        history.notes = _Window(clean.add(change, alpha=self._lead * lag))
+        owed = self._effects[places[:-1]].sum() / self._effects[step.place]
+        return [clean.add(change, alpha=owed), *others]
+
+    def _window(self, history: History) -> _Window:
+        history.notes = history.notes or _Window(history.computed[-1][1][0])
+        return history.notes
+
+    def _can_mend(self, places: list[int]) -> bool:
+        """Returns whether the last of these steps has enough effect to make up for the others."""
+        return abs(self._effects[places[:-1]].sum()) < MAX_LEVERAGE * self._effects[places[-1]]
+
+    def _scale(self, step: Step) -> float:
+        """Returns the factor from the denoiser's input to `clean + sigma * noise`."""
+        level = inner_level(step)
+        return self._loop.input_scale(level) / (1 - level)

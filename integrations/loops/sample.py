@@ -1,0 +1,66 @@
+"""One call of `cfgcache.sample`, from its arguments to its report."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from cfgcache.budget.planning import QUIET_EXCESS, plan_budget, plan_to_target
+from cfgcache.context import Context
+from cfgcache.facts import Fact
+from cfgcache.options import Options
+
+from .reading import Reading, read
+from .request import Request
+from .run import Run
+from .start import Start
+from .target import Target
+
+RUN_AGAIN = "that showed only as the loop ended, so it was run again with every pass"
+
+
+def sample(
+    sampler: Callable[..., Any],
+    model: Callable[..., Tensor],
+    x: Tensor,
+    sigmas: Any,
+    keywords: dict[str, Any],
+    prediction: str,
+    name: str | None,
+    given_options: dict[str, Any],
+) -> Any:
+    options = Options().changed(**given_options)
+    if name is not None and not (isinstance(name, str) and name):
+        raise ValueError(f"name must be a string that is not empty, or None, got {name!r}")
+    request = Request(sampler, model, x, sigmas, keywords, prediction)
+    context = Context.begin(request.title, options, warned=set())
+    with context.reporting():
+        reading = read(request) if options.predicts else Reading(obstacle="has no budget")
+        if reading.obstacle is None:
+            return _sample_with_budget(request, reading, context, name)
+        if options.predicts:
+            context.state(Fact.OVERSPEND, f"{request.title} {reading.obstacle}")
+        return Run(request, reading, None, context).sample(x, keywords)
+
+
+def _sample_with_budget(request: Request, reading: Reading, context: Context, name: str | None) -> Any:
+    loop, report = reading.loop, context.report
+    target = Target(request, reading, context, name) if context.options.psnr else None
+    if target:
+        policy = plan_to_target(context, loop, target.share)
+    else:
+        policy = plan_budget(context, loop, context.options.budget * len(loop.steps))
+    start = Start(request)
+    run = Run(request, reading, policy, context)
+    result = run.sample(request.x, request.keywords)
+    if run.has_strayed_unseen():
+        wasted = report.spent
+        context.start_over(RUN_AGAIN)
+        context.state(Fact.OVERSPEND, f"{request.title} {reading.obstacle}")
+        result = start.again(Run(request, reading, None, context))
+        report.spent = report.work = 1 + wasted
+    elif target:
+        target.end(start, run, result)
+    elif report.restarts and report.spent > context.options.budget + QUIET_EXCESS:
+        context.state(Fact.OVERSPEND, f"its history kept restarting: {next(iter(report.restarts.values()))}")
+    return result

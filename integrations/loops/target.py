@@ -1,0 +1,129 @@
+"""A request under `psnr=`: it goes by the audits of its model, or is one."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cfgcache.audits import Audit, Record
+from cfgcache.audits.choice import AUDITED, SLOWER, choose
+from cfgcache.budget.planning import QUIET_ADVICE, plan_to_target
+from cfgcache.budget.psnr import MAX_PSNR
+from cfgcache.budget.schedule import computed_count
+from cfgcache.context import Context
+from cfgcache.facts import Fact
+from cfgcache.report import first_line
+
+from ..common.closeness import sample_psnr
+from ..common.fallback import is_out_of_memory
+from ..common.trees import tensors
+from .identity import call_of, shelf_of
+from .reading import Reading
+from .request import Request
+from .run import Run
+from .start import Start
+
+OUTPUT = "latents"
+UNNAMED = "these audits last only as long as this very function object; give sample a name= to keep them"
+
+
+class _Lost(Exception):
+    """The audit is of no use. The text says why."""
+
+
+class Target:
+    def __init__(self, request: Request, reading: Reading, context: Context, name: str | None) -> None:
+        assert context.options.psnr
+        self._request, self._reading, self._context = request, reading, context
+        self._psnr = float(context.options.psnr)
+        self._shelf = shelf_of(request, reading, name)
+        self._on_disk = self._shelf.is_lasting and context.options.audits == "disk"
+        self._call = call = call_of(request, reading)
+        most = computed_count(context.options.ceiling * call.steps, call.steps)
+        self._choice = choose(self._shelf.store.get(self._shelf.key, self._on_disk), call, self._psnr, most)
+        context.report.audits = self._choice.images
+
+    @property
+    def share(self) -> float:
+        """Returns the share of the steps that the run which the user sees is to compute."""
+        if self._choice.audit_at:
+            return 1
+        return self._choice.computed / self._call.steps if self._choice.computed else self._context.options.ceiling
+
+    def end(self, start: Start, run: Run, result: Any) -> None:
+        """Is told of the run that the user saw, and makes the audit's second run if one is due."""
+        context, choice = self._context, self._choice
+        if not run.has_followed:
+            context.report.audits = 0
+        elif choice.audit_at:
+            try:
+                self._audit(start, run, result, choice.audit_at)
+            except _Lost as error:
+                self._update(Record.after_failed_audit)
+                context.state(Fact.NOTE, f"this call could not be audited, since {error}")
+                context.state(Fact.SLOW_CALL, f"psnr={self._psnr:g} saves nothing without an audit, and {error}")
+        else:
+            self._update(Record.after_call)
+            self._explain()
+
+    def _audit(self, start: Start, first: Run, result: Any, computed: int) -> None:
+        context = self._context
+        pairs = zip(self._second_run(start, first, computed), tensors(result)[0], strict=True)
+        measured = [sample_psnr(ours, stock) for ours, stock in pairs]
+        if not (shown := tuple(psnr for psnr in measured if psnr is not None)):
+            raise _Lost("its result is blank or not finite")
+        self._update(lambda record: record.after_audit(Audit(self._call, computed, {OUTPUT: shown})))
+        context.report.measured_psnr = [MAX_PSNR if psnr is None else round(psnr, 2) for psnr in measured]
+        context.state(Fact.NOTE, AUDITED.format(computed, self._call.steps))
+        if not self._choice.images:
+            context.state(Fact.SLOW_CALL, SLOWER.format(self._psnr))
+        if not self._shelf.is_lasting:
+            context.state(Fact.NOTE, UNNAMED)
+            if not self._choice.images:
+                context.state(Fact.SLOW_CALL, UNNAMED)
+
+    def _second_run(self, start: Start, first: Run, computed: int) -> Tensor:
+        report = self._context.report
+        trial = Context.begin(report.target, replace(self._context.options, strict=False), None)
+        policy = plan_to_target(trial, self._reading.loop, computed / self._call.steps)
+        run = Run(self._request, self._reading, policy, trial)
+        try:
+            ours = tensors(start.again(run))[0]
+        except Exception as error:
+            cause = "ran out of memory" if is_out_of_memory(error) else f"failed with {first_line(error)}"
+            raise _Lost(f"its second run {cause}") from None
+        finally:
+            report.spent += trial.report.passes / report.passes
+            report.work = report.spent
+        if not (run.has_followed and trial.report.passes_predicted) or run.has_strayed_unseen():
+            raise _Lost("its second run went another way than its dry run")
+        assert run.first_noisy is not None and first.first_noisy is not None
+        if (
+            not torch.dist(run.first_noisy.float(), first.first_noisy.float())
+            <= 0.02 * first.first_noisy.float().norm()
+        ):
+            raise _Lost("its noise could not be drawn again; give the sampler a generator of its own")
+        return ours
+
+    def _explain(self) -> None:
+        context, choice = self._context, self._choice
+        if context.report.passes_predicted and choice.estimates:
+            estimates = [choice.estimates[OUTPUT]] * len(self._request.x)
+            context.report.estimated_psnr = estimates
+            context.report.estimated_psnr_by_output = {OUTPUT: list(estimates)}
+        if choice.computed is not None:
+            return
+        outcome = "every pass ran" if context.options.ceiling == 1 else "the budget was spent, and it may be missed"
+        if choice.best is None:
+            cause = "no audit matches this call, and the loop is too short for one or one has just failed"
+        else:
+            cause = f"by the audits so far, prediction is sure of {math.floor(choice.best)} dB at best"
+        context.state(Fact.NOTE, f"for the target of {self._psnr:g} dB, {cause}, so {outcome}")
+        if choice.best is not None and self._call.noisy:
+            context.state(Fact.NOTE, QUIET_ADVICE)
+
+    def _update(self, change: Callable[[Record], Record]) -> None:
+        self._shelf.store.update(self._shelf.key, change, self._on_disk)
