@@ -218,7 +218,7 @@ def test_packing_stacks_with_a_budget():
     assert (report.passes, report.passes_packed, report.passes_predicted) == (24, 11, 24)
 
 
-def test_nothing_is_held_after_a_failure():
+def test_no_patch_stays_after_a_failure():
     case = build("flux")
     with cfgcache.enable(case.pipe), pytest.raises(ZeroDivisionError):
         case(callback_on_step_end=at_step(1, lambda *_: 1 / 0))

@@ -11,6 +11,14 @@ MODULAR = {f"{name}Modular": recipe for name, recipe in modular.RECIPES.items()}
 RECIPES = ORDINARY | MODULAR
 _NEED_TORCHVISION = expand("OmniGen Cosmos{TextToWorld,VideoToWorld,2TextToImage,2VideoToWorld,2_5_PredictBase}")
 
+# Guided pipelines with no recipe. LongCat-Image and Kandinsky 6 are of supported families, and have fixtures.
+NOT_SWEPT = {
+    "of no family; tests/tools/test_sound.py runs them, exact and under a budget": "AceStep AudioLDM2 StableAudio{,3}",
+    "they need a working vision-language processor": "DreamLite{,Mobile} JoyImageEditPlus LongCatImage{,Edit}",
+    "their configs or inputs need a recipe of their own": "BriaFibo2 Cosmos2_5_Transfer Kandinsky6TI2VA SanaWM",
+    "stock raises TypeError, passing encode_prompt a keyword that it lacks": "EasyAnimateControl",
+}
+
 
 def lacking(name):
     """Why it cannot run here, if so."""

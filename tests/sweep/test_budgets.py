@@ -1,9 +1,15 @@
 """Each swept pipeline takes a budget, or its report says why not."""
 
+import re
+from pathlib import Path
+
 import pytest
 
+from .assembly import expand
 from .budgets import IN_PART, REFUSED, STEPS, under_budget
-from .catalogue import MODULAR, ORDINARY, classes, lacking
+from .catalogue import MODULAR, NOT_SWEPT, ORDINARY, classes, lacking
+
+ROOT = Path(__file__).parents[2]
 
 pytestmark = pytest.mark.slow
 
@@ -21,6 +27,16 @@ def test_pipeline_takes_a_budget_or_says_why_not(name):
         assert report.spent <= (STEPS / 2 + 2) / STEPS  # with one restart
 
 
-@pytest.mark.parametrize(("recipes", "taken", "swept"), [(ORDINARY, 204, 212), (MODULAR, 42, 46)])
-def test_the_counts_that_the_docs_quote(recipes, taken, swept):
-    assert (len(classes(recipes) - REFUSED.keys()), len(classes(recipes))) == (taken, swept)
+def test_the_counts_that_the_docs_quote():
+    """Each "N of the M" in a paragraph that names the sweep must be one of the catalogue's counts."""
+    ordinary = classes(ORDINARY)
+    modular = classes(MODULAR)
+    guided = ordinary | set(expand(" ".join(NOT_SWEPT.values())))
+    counts = {(len(swept - REFUSED.keys()), len(swept)) for swept in (ordinary, modular)}
+    counts.add((len(ordinary), len(guided)))
+
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    paragraphs = [each for page in pages for each in page.read_text().split("\n\n") if re.search(r"tests.sweep", each)]
+    quoted = re.findall(r"(\d+)\s+of\s+(?:the\s+|diffusers'\s+)?(\d+)", " ".join(paragraphs))
+    assert quoted, "the docs no longer quote the sweep's counts"
+    assert {(int(part), int(whole)) for part, whole in quoted} <= counts

@@ -9,7 +9,7 @@ import cfgcache
 from tests.fixtures.harness import predictions, worst_error
 
 from .assembly import expand
-from .catalogue import MODULAR, ORDINARY, RECIPES, build, classes, lacking
+from .catalogue import MODULAR, NOT_SWEPT, ORDINARY, RECIPES, build, classes, lacking
 from .discovery import guided_pipelines, modular_pipelines
 from .sensitivity import unheeded_inputs
 
@@ -18,13 +18,6 @@ pytestmark = pytest.mark.slow
 THIS_RELEASE = pytest.mark.skipif(
     not diffusers.__version__.startswith("0.43."), reason="the lists are those of diffusers 0.43"
 )
-# Of these, LongCat-Image and Kandinsky 6 are of supported families, and have cases in the fixtures.
-NOT_SWEPT = {
-    "of no family; tests/tools/test_sound.py runs them, exact and under a budget": "AceStep AudioLDM2 StableAudio{,3}",
-    "they need a working vision-language processor": "DreamLite{,Mobile} JoyImageEditPlus LongCatImage{,Edit}",
-    "their configs or inputs need a recipe of their own": "BriaFibo2 Cosmos2_5_Transfer Kandinsky6TI2VA SanaWM",
-    "stock raises TypeError, passing encode_prompt a keyword that it lacks": "EasyAnimateControl",
-}
 
 
 def _latents(case):
