@@ -124,9 +124,8 @@ def _dry_run(run: Run, form: Loop, sources: Tensor, dimensions: int) -> FakeMode
     except Unreadable:
         raise
     except Exception as error:  # the sampler is anyone's code, and its real run is yet to come
-        raise Unreadable(
-            f"failed in a dry run on small latents ({type(error).__name__}: {first_line(error)})"
-        ) from None
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise Unreadable(f"failed in a dry run on small latents ({cause})") from None
     if not model.levels:
         raise Unreadable("does not call the model")
     return model

@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from tqdm import TMonitor
 
 from cfgcache.patching import unpatched
 from cfgcache.undo import Undoing
@@ -152,8 +153,9 @@ def _judge(code: CodeType, module_name: str) -> tuple[bool, bool]:
 
 def _other_threads() -> list[tuple[FrameType, int]]:
     """Returns where each other thread stands. One that has moved may have made an edit."""
-    own = threading.get_ident()
-    return [(frame, frame.f_lasti) for thread, frame in sys._current_frames().items() if thread != own]
+    # tqdm's monitor wakes every few seconds, and only redraws its bars.
+    harmless = {threading.get_ident(), *(each.ident for each in threading.enumerate() if isinstance(each, TMonitor))}
+    return [(frame, frame.f_lasti) for thread, frame in sys._current_frames().items() if thread not in harmless]
 
 
 def _blocks(builtin: Any) -> bool:

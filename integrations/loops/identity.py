@@ -19,7 +19,7 @@ from .request import Request
 
 SCALES = re.compile(r"eta|s_churn|s_noise|\w*(guidance|cfg|scale)\w*")
 
-_store = AuditStore()
+store = AuditStore()
 _stores_of_functions: weakref.WeakKeyDictionary[Any, AuditStore] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
@@ -40,7 +40,7 @@ def shelf_of(request: Request, reading: Reading, name: str | None) -> Shelf:
     model = name, getattr(request.model, "__name__", None) if weights else None, request.prediction
     key = Key(Key.part(repr([sampler, model, request.x.dtype, autocasts()])), Key.part(weights))
     if name or weights:
-        return Shelf(_store, key, is_lasting=True)
+        return Shelf(store, key, is_lasting=True)
     with _lock, suppress(TypeError):  # not every object can be referred to weakly
         return Shelf(_stores_of_functions.setdefault(owner, AuditStore()), key, is_lasting=False)
     return Shelf(AuditStore(), key, is_lasting=False)

@@ -17,7 +17,7 @@ from ..common.trees import leaves, tensors
 from .ingredients import description
 from .request import Request, StandIn
 
-_readings: cachetools.LRUCache = cachetools.LRUCache(32)
+readings: cachetools.LRUCache = cachetools.LRUCache(32)
 _lock = threading.Lock()
 
 
@@ -43,14 +43,14 @@ def read(request: Request) -> Reading:
     sigmas = tuple(request.schedule), type(request.sigmas), getattr(request.sigmas, "dtype", None)
     key = description(request.sampler), description(keywords), sigmas, request.prediction, request.x.ndim
     with _lock:
-        if key in _readings:
-            return _readings[key]
+        if key in readings:
+            return readings[key]
     try:
         reading = _read(request)
     except Unreadable as error:
         reading = Reading(obstacle=str(error))
     with _lock:
-        return _readings.setdefault(key, reading)
+        return readings.setdefault(key, reading)
 
 
 def first_value(sigma: Any) -> float:

@@ -27,6 +27,7 @@ from .run import Run
 from .start import Start
 
 OUTPUT = "latents"
+SAME_START = 0.02  # of the latents' norm
 UNNAMED = "these audits last only as long as this very function object; give sample a name= to keep them"
 
 
@@ -101,10 +102,8 @@ class Target:
         if not (run.has_followed and trial.report.passes_predicted) or run.has_strayed_unseen():
             raise _Lost("its second run went another way than its dry run")
         assert run.first_noisy is not None and first.first_noisy is not None
-        if (
-            not torch.dist(run.first_noisy.float(), first.first_noisy.float())
-            <= 0.02 * first.first_noisy.float().norm()
-        ):
+        expected = first.first_noisy.float()
+        if not torch.dist(run.first_noisy.float(), expected) <= SAME_START * expected.norm():
             raise _Lost("its noise could not be drawn again; give the sampler a generator of its own")
         return ours
 

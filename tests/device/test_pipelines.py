@@ -11,7 +11,9 @@ from peft import LoraConfig
 
 import cfgcache
 from cfgcache.attention.memory import upload
+from cfgcache.budget import gauge
 from cfgcache.budget.calibrated import CHECKS
+from cfgcache.integrations.common import digests
 from cfgcache.integrations.diffusers import offload_modulation
 from cfgcache.integrations.diffusers.layers import modulation
 from tests.fixtures import prompted
@@ -144,7 +146,7 @@ def test_a_budget_under_a_scheduler_that_adds_noise():
     case = build("sd", **SHALLOW["sd"])
     case.pipe.scheduler = diffusers.EulerAncestralDiscreteScheduler()
     with warnings.catch_warnings(), without_float64():
-        warnings.filterwarnings("ignore", "the scheduler adds noise")
+        warnings.filterwarnings("ignore", "the sampler adds noise")
         assert_budget_as_on_the_host(case, (16, 20), 0.75)
 
 
@@ -163,7 +165,8 @@ def test_a_profile_is_fitted_there_and_waits_only_to_check_its_misses():
             report = handle.report()
             assert_close(got, predictions(case.to("cpu", torch.float32), **call), 1e-3)
     assert entry.weights and report.steps == entry.passes and not report.fallbacks, str(report)
-    assert waits.total() <= budgets_waits.total() + len(CHECKS), waits - budgets_waits
+    # The denoiser's and the decoder's weights are recognised once in a call.
+    assert_no_wait_added(waits, budgets_waits, {gauge.__name__: len(CHECKS), digests.__name__: 2})
 
 
 @pytest.mark.parametrize(("make", "way"), [(prompted.stable_diffusion, None), (prompted.flux, "model")])

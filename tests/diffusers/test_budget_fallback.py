@@ -1,11 +1,17 @@
 """Where a budget spends more than it was given, and says so."""
 
+import inspect
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
 import diffusers
 import pytest
 import torch
 from diffusers.hooks import FirstBlockCacheConfig
 
 import cfgcache
+from cfgcache.integrations.diffusers.layers.budget import sampler
 from tests.fixtures import joint_pipelines as joint
 from tests.fixtures.harness import build, worst_error
 from tests.fixtures.probes import NOT_EXACT, budgeted, frozen, stock, wrapped
@@ -56,15 +62,48 @@ def test_guidance_under_a_multistep_solver_keeps_more_steps():
         assert budgeted(build("wan"), 0.65, "guidance", num_inference_steps=40)[1].passes == 40 + 18
 
 
-def test_an_unknown_scheduler():
+class Negating(diffusers.FlowMatchEulerDiscreteScheduler):
+    def step(self, model_output, timestep, sample, return_dict):
+        return super().step(-model_output, timestep, sample, return_dict=False)
+
+
+class Clipping(diffusers.FlowMatchEulerDiscreteScheduler):
+    def step(self, model_output, timestep, sample, return_dict):
+        return super().step(model_output.clamp(-3, 3), timestep, sample, return_dict=False)
+
+
+class Remembering(diffusers.FlowMatchEulerDiscreteScheduler):
+    def step(self, model_output, timestep, sample, return_dict):
+        self.memory.steps += 1
+        return super().step(model_output, timestep, sample, return_dict=False)
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [
+        (Negating, "does not move its latents as"),
+        (Clipping, "is not linear"),
+        (Remembering, "keeps an object in memory"),
+    ],
+)
+def test_a_scheduler_that_a_dry_run_cannot_read(kind, reason):
     case = joint.flux()
+    case.pipe.scheduler = kind()
+    if kind is Remembering:
+        case.pipe.scheduler.memory = SimpleNamespace(steps=0)
+    assert_spends_all(case, f"{kind.__name__} {reason}")
 
-    class Mine(type(case.pipe.scheduler)):
-        def step(self, model_output, *args, **kwargs):
-            return super().step(-model_output, *args, **kwargs)
 
-    case.pipe.scheduler = Mine()
-    assert_spends_all(case, "Mine is not a scheduler")
+def test_a_copy_of_a_solver_under_another_name_gets_its_budget():
+    """Wan's repository ships such a copy of UniPC."""
+    case = build("wan")
+    expected, _ = budgeted(case)
+    source = inspect.getsource(sys.modules[type(case.pipe.scheduler).__module__])
+    copy = {"__name__": "wan.solvers"}
+    exec(source.replace("from ..", "from diffusers.").replace("from .", "from diffusers.schedulers."), copy)
+    case.pipe.scheduler = copy["UniPCMultistepScheduler"].from_config(case.pipe.scheduler.config)
+    got, report = budgeted(case)
+    assert worst_error(got, expected) < 1e-4 and report.spent == 0.5 and not report.fallbacks
 
 
 def test_a_subclass_that_steps_as_its_base_does_is_known():
@@ -160,12 +199,14 @@ def test_a_profile_that_was_fitted_under_an_inherited_setting_gives_the_same_ima
         for module in ("sampler", "setting"):
             path = f"cfgcache.integrations.diffusers.layers.budget.{module}.own_config"
             patch.setattr(path, lambda scheduler: dict(scheduler.config))
-        profile = calibrated(case, runs=8)
+        if "algorithm_type" in inherited:  # and so took it for noisy, and held its estimates
+            patch.setattr(sampler, "probe_scheduler", lambda _, start, form, *__, **___: replace(form, noisy=True))
+        profile = cfgcache.Profile(tuple(replace(x, weights_digest="") for x in calibrated(case, runs=8).entries))
         expected = drawn()
     assert torch.equal(drawn(), expected)
 
 
-@pytest.mark.filterwarnings("ignore:the scheduler adds noise")
+@pytest.mark.filterwarnings("ignore:the sampler adds noise")
 def test_kdpm2_ancestral_gets_a_budget():
     case = build("sd")
     settings = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}

@@ -13,6 +13,7 @@ from unittest import mock
 
 import pytest
 import torch
+import tqdm
 from peft import LoraConfig
 from tqdm import tqdm
 
@@ -54,6 +55,17 @@ def test_a_progress_callback_costs_no_checksum_and_no_second_survey(name, way, o
         case(num_inference_steps=10, output_type="latent", callback_on_step_end=progress)
     assert progress.updates.qsize() == 10 and handle.report().applied
     assert (checksum.call_count, survey.call_count, glance.call_count) == (0, 1, len(options))
+
+
+def test_tqdms_monitor_may_wake_during_a_callback():
+    case = build("sana")
+    monitor = tqdm.TMonitor(tqdm.tqdm, 1e-4)
+    try:
+        with cfgcache.enable(case.pipe), mock.patch.object(changes, "checksum") as checksum:
+            case(output_type="latent", callback_on_step_end=lambda *_: sum(range(10**6)) and {})
+    finally:
+        monitor.exit()
+    assert not checksum.called
 
 
 def test_a_preview_costs_no_checksum_either(tmp_path):

@@ -10,18 +10,19 @@ import pytest
 import torch
 
 import cfgcache
-from cfgcache.budget import History, Loop, steps_between
+from cfgcache.budget import Loop, steps_between
 from cfgcache.budget.rule import Rule
 from cfgcache.cli import main
 from cfgcache.integrations.tools.outputs import Sound
 from tests.fixtures import bounce
 from tests.fixtures.audio_pipelines import AUDIO, RATE, ace_step
 from tests.fixtures.harness import build, predictions, rewritten, worst_error
+from tests.fixtures.loops import euler
 from tests.fixtures.offloaded_pipelines import minimax_h3
 from tests.fixtures.probes import NOT_EXACT, wrapped
 from tests.fixtures.profiles import calibrated
 
-pytestmark = [pytest.mark.filterwarnings("ignore:the scheduler adds noise"), pytest.mark.filterwarnings(NOT_EXACT)]
+pytestmark = [pytest.mark.filterwarnings("ignore:the sampler adds noise"), pytest.mark.filterwarnings(NOT_EXACT)]
 slow = pytest.mark.slow
 BALL = bounce.inputs(torch.tensor([1])) | {"num_inference_steps": 16}
 
@@ -142,14 +143,10 @@ def test_each_stream_is_predicted_on_its_own_noise_levels(monkeypatch):
     with cfgcache.enable(case.pipe, budget=0.4) as handle:
         given = [each.flatten()[0] for each in predictions(case, num_inference_steps=21)[1::2]]
 
-    rule, history = Rule(Loop(steps_between(sound.sigmas.tolist())), handle.report().steps), History()
-    assert not torch.equal(sound.sigmas, case.pipe.scheduler.sigmas) and "." in rule.passes
-    for step, kind, found in zip(rule.loop.steps, rule.passes, given, strict=True):
-        values = [torch.tensor(step.noise_level).sin()]
-        expected = rule.correct(history, step, values) if kind == "F" else rule.predict(history, step)
-        assert found == pytest.approx(expected[0].item(), abs=1e-4)
-        if kind == "F":
-            history.record(step, values, rule.memory)
+    loop = Loop(steps_between(sound.sigmas.tolist()))
+    assert not torch.equal(sound.sigmas, case.pipe.scheduler.sigmas) and "." in handle.report().steps
+    run = euler(loop, Rule(loop, handle.report().steps), lambda x, step: torch.full_like(x, step.noise_level).sin())
+    assert given == pytest.approx(run.given[:, 0, 0].tolist(), abs=1e-4)
 
 
 def test_a_second_scheduler_that_cannot_be_followed_runs_every_pass():

@@ -23,20 +23,8 @@ STEP_INPUTS = "model_output", "timestep", "sample", "generator", "return_dict"
 DISPENSABLE = "variance_noise", "per_token_timesteps"
 # Clipping seldom acts, and a learnt variance scales only the noise, so a budget allows them and the copy goes without.
 LINEAR = {"clip_sample": False, "thresholding": False, "variance_type": "fixed_small"}
-COPYABLE = (
-    Tensor,
-    np.ndarray,
-    np.generic,
-    int,
-    float,
-    str,
-    type(None),
-    set,
-    deque,
-    SchedulerMixin,
-    torch.dtype,
-    torch.device,
-)
+PLAIN = int, float, str, type(None), np.generic, torch.dtype, torch.device
+COPYABLE = *PLAIN, Tensor, np.ndarray, set, deque, SchedulerMixin
 
 
 def step_settings(arguments: Arguments) -> dict[str, Any]:
@@ -52,7 +40,7 @@ def probe_scheduler(scheduler: Any, start: int, form: Loop, arguments: Arguments
             raise Unreadable(f"takes {name} in its step, which a dry run cannot supply")
     if not is_diffusers_own:
         _check_copyable(scheduler)
-    return _probe(scheduler, start, form, settings, is_diffusers_own)
+    return probe_once(scheduler, start, form, settings, is_diffusers_own)
 
 
 def _check_copyable(scheduler: Any) -> None:
@@ -71,7 +59,9 @@ def _key(scheduler: Any, start: int, form: Loop, settings: dict[str, Any], is_di
 
 
 @cachetools.cached(cachetools.LRUCache(16), _key, threading.Lock())
-def _probe(scheduler: Any, start: int, form: Loop, settings: dict[str, Any], is_diffusers_own: bool) -> Loop:
+def probe_once(scheduler: Any, start: int, form: Loop, settings: dict[str, Any], is_diffusers_own: bool) -> Loop:
+    """Does the same, or returns what an equal scheduler showed."""
+
     def run(model: FakeModel) -> Tensor:
         solver = _copy(scheduler, model)
         take_step = unpatched(type(solver).step)

@@ -1,15 +1,15 @@
-"""What is measured of a higher-order solver, against a run of the solver itself."""
+"""What a dry run reads from a scheduler, against a run of the scheduler itself."""
 
 import copy
+from unittest import mock
 
 import diffusers
 import numpy as np
 import pytest
 import torch
 
-from cfgcache.budget.curve import output_mix
 from cfgcache.integrations.common.fallback import Unsupported
-from cfgcache.integrations.diffusers.layers.budget.response import measure_response
+from cfgcache.integrations.diffusers.layers.budget import dry_run
 from cfgcache.integrations.diffusers.layers.budget.sampler import Sampler
 from cfgcache.integrations.tools.schedulers import scheduler_like
 
@@ -31,7 +31,7 @@ SOLVERS = [
 def started(name, settings, steps=12):
     scheduler = getattr(diffusers, f"{name}Scheduler")(**settings)
     scheduler.set_timesteps(steps)
-    return scheduler, Sampler(None, scheduler, {"timestep": scheduler.timesteps[0]}, None).loop(conditioned=True)
+    return scheduler, Sampler(None, scheduler, {"timestep": scheduler.timesteps[0]}, None).loop
 
 
 @pytest.mark.parametrize(("name", "settings"), SOLVERS)
@@ -42,7 +42,7 @@ def test_the_response_gives_what_the_denoiser_is_shown(name, settings):
     for step, timestep in zip(loop.steps, scheduler.timesteps, strict=True):
         given = scheduler.scale_model_input(sample, timestep) if hasattr(scheduler, "scale_model_input") else sample
         shown.append(given * (1 if "flow" in loop.prediction else np.hypot(step.noise_level, 1 - step.noise_level)))
-        of_latents, of_velocity = output_mix(loop.prediction, step.noise_level)
+        of_latents, of_velocity = loop.output_mix(step)
         sample = scheduler.step(of_latents * shown[-1] + of_velocity * velocities[step.place], timestep, sample)[0]
     expected = loop.response[:-1] @ velocities.flatten(1).numpy()
     assert np.abs(torch.stack(shown).flatten(1).numpy() - expected).max() < 1e-4
@@ -56,7 +56,7 @@ def test_measuring_leaves_the_scheduler_and_the_random_state_as_they_were(name, 
     scheduler = getattr(diffusers, f"{name}Scheduler")(**settings)
     scheduler.set_timesteps(7)
     before, random_state = repr(vars(copy.deepcopy(scheduler))), torch.get_rng_state()
-    assert Sampler(None, scheduler, {"timestep": scheduler.timesteps[0]}, None).loop(True).response is not None
+    assert Sampler(None, scheduler, {"timestep": scheduler.timesteps[0]}, None).loop.response is not None
     assert repr(vars(scheduler)) == before and torch.equal(torch.get_rng_state(), random_state)
 
 
@@ -67,8 +67,8 @@ def test_a_solver_is_measured_alike_after_an_earlier_loop(name, settings):
     for timestep in scheduler.timesteps:
         sample = scheduler.step(torch.ones_like(sample), timestep, sample)[0]
     scheduler.set_timesteps(12)
-    measure_response.cache_clear()
-    second = Sampler(None, scheduler, {"timestep": scheduler.timesteps[0]}, None).loop(True)
+    dry_run.probe_once.cache_clear()
+    second = Sampler(None, scheduler, {"timestep": scheduler.timesteps[0]}, None).loop
     assert np.array_equal(second.response, first.response)
 
 
@@ -78,15 +78,53 @@ def test_runge_kutta_steps_from_an_input_image_are_refused():
         Sampler(None, scheduler, {"timestep": scheduler.timesteps[-5]}, None)
 
 
-def test_a_solver_that_is_under_way_is_not_measured():
-    scheduler, _ = started("UniPCMultistep", {})
+def test_a_solver_that_is_under_way_is_measured_from_there_on():
+    scheduler, whole = started("DPMSolverMultistep", {})
     scheduler.step(torch.ones(1, 2, 3, 3), scheduler.timesteps[0], torch.ones(1, 2, 3, 3))
-    assert Sampler(None, scheduler, {"timestep": scheduler.timesteps[1]}, None).loop(True).response is None
+    held = scheduler.model_outputs[-1].clone()
+    rest = Sampler(None, scheduler, {"timestep": scheduler.timesteps[1]}, None).loop
+    assert rest.higher_order and rest.steps[0].noise_level == whole.steps[1].noise_level
+    assert torch.equal(scheduler.model_outputs[-1], held) and scheduler.step_index == 1
 
 
-def test_a_first_order_or_noisy_solver_is_not_measured():
-    assert started("EulerDiscrete", {})[1].response is None
-    assert started("DPMSolverMultistep", {"algorithm_type": "sde-dpmsolver++"})[1].response is None
+@pytest.mark.parametrize(
+    ("name", "settings", "step", "noisy", "higher_order"),
+    [
+        ("EulerDiscrete", {}, {}, False, False),
+        ("EulerDiscrete", {}, {"s_churn": 2.0}, True, False),
+        ("FlowMatchEulerDiscrete", {}, {"s_churn": 2.0}, False, False),  # it takes that, and ignores it
+        ("FlowMatchEulerDiscrete", {"stochastic_sampling": True}, {}, True, False),
+        ("FlowMatchLCM", {}, {}, True, False),
+        ("DDIM", {"thresholding": True}, {}, False, False),
+        ("DDIM", {}, {"eta": 0.3}, True, False),
+        ("DDPM", {"variance_type": "learned_range"}, {}, True, False),
+        ("LCM", {}, {}, True, False),
+        ("TCD", {}, {"eta": 0.0}, False, False),
+        ("TCD", {}, {}, True, False),
+        ("EulerAncestralDiscrete", {}, {}, True, False),
+        ("DPMSolverMultistep", {"solver_order": 1}, {}, False, False),
+        ("DPMSolverMultistep", {"algorithm_type": "sde-dpmsolver++"}, {}, True, True),
+        ("DPMSolverSDE", {}, {}, True, True),
+        ("SASolver", {}, {}, True, True),
+        ("PNDM", {"skip_prk_steps": True}, {}, False, True),
+        ("LMSDiscrete", {}, {}, False, True),
+    ],
+)
+@pytest.mark.parametrize("steps", [4, 25])
+def test_a_dry_run_tells_the_kind_of_sampler(name, settings, step, noisy, higher_order, steps):
+    scheduler = getattr(diffusers, f"{name}Scheduler")(**settings)
+    scheduler.set_timesteps(steps)
+    random_state = torch.get_rng_state()
+    loop = Sampler(None, scheduler, {"timestep": scheduler.timesteps[0], **step}, None).loop
+    assert (loop.noisy, loop.higher_order) == (noisy, higher_order)
+    assert (loop.response is None) == (not noisy and not higher_order)
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_a_schedule_is_run_dry_once():
+    started("UniPCMultistep", {}, steps=9)
+    with mock.patch.object(dry_run, "probe", side_effect=AssertionError):
+        assert started("UniPCMultistep", {}, steps=9)[1].higher_order
 
 
 @pytest.mark.parametrize("ends_clean", [True, False])
@@ -100,7 +138,7 @@ def test_the_last_step_ends_where_the_scheduler_does(ends_clean):
 def described(scheduler):
     scheduler.set_timesteps(12)
     sampler = Sampler(None, scheduler, {"timestep": scheduler.timesteps[0]}, None)
-    return sampler.loop(conditioned=True), sampler.multistep
+    return sampler.loop
 
 
 @pytest.mark.parametrize("name", ["EulerDiscrete", "DDIM", "UniPCMultistep", "FlowMatchEulerDiscrete", "PNDM"])
@@ -131,7 +169,7 @@ def test_a_subclass_reads_its_bases_settings():
         def __init__(self):
             super().__init__(algorithm_type="sde-dpmsolver++")
 
-    assert described(Mine())[0].noisy
+    assert described(Mine()).noisy
 
 
 @pytest.mark.parametrize("name", ["KDPM2AncestralDiscrete", "KDPM2Discrete"])
@@ -157,7 +195,7 @@ def test_a_level_that_truly_rises_is_refused(name):
 @pytest.mark.parametrize(("name", "settings"), [("FlowMatchEulerDiscrete", {}), ("UniPCMultistep", FLOW)])
 def test_a_loop_past_the_limit_is_refused_before_it_is_measured(name, settings, monkeypatch):
     measured = []
-    monkeypatch.setattr(f"{Sampler.__module__}.measure_response", lambda *arguments: measured.append(arguments))
+    monkeypatch.setattr(f"{Sampler.__module__}.probe_scheduler", lambda *given, **_: measured.append(given) or given[2])
     with pytest.raises(Unsupported, match="has 1,201 steps, and at most 1,200"):
         started(name, settings, 1201)
     assert not measured and len(started(name, settings, 1200)[1].steps) == 1200
