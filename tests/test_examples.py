@@ -57,7 +57,12 @@ def test_modular_sound(run, capsys):
 
 def test_own_model(run):
     printed = run("own_model.py")
-    for text in ("text stages computed once", "image stages shared", "branches packed", "agrees with stock: True"):
+    for text in (
+        "prompt-only layers run once",
+        "image-only layers shared",
+        "guidance run in one pass",
+        "agrees with stock: True",
+    ):
         assert text in printed
 
 

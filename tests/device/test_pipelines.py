@@ -24,7 +24,7 @@ from .comparing import LATENT, assert_close, assert_no_wait_added, enabled_calls
 pytestmark = pytest.mark.slow
 
 STEPS = 4, 5  # by then every comparison is trusted
-TEXT, TABLES, PACKED = "text K/V computed once", "modulation computed ahead", "branches packed"
+TEXT, TABLES, PACKED = "prompt prepared for attention once", "timestep layers run ahead", "guidance run in one pass"
 # The documented cost of a table: a step reads its timestep, and uploads each branch's rows. That upload blocks here as
 # on MPS, and does not on CUDA.
 LOOK_UP = {modulation.__name__: 1, upload.__module__: 2}
@@ -45,7 +45,7 @@ FLAVOURS = {"float64": nullcontext, "no float64": without_float64}
 @pytest.mark.parametrize(
     ("name", "saving", "flavour"),
     [
-        ("omnigen-edit", "prefix K/V computed once", "no float64"),
+        ("omnigen-edit", "prompt and input images read once", "no float64"),
         ("sd", TEXT, "no float64"),
         ("sdxl", TEXT, "float64"),
         ("sana", TEXT, "no float64"),

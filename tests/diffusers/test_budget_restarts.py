@@ -23,7 +23,7 @@ def test_a_timestep_that_changes_its_dtype_costs_no_restart():
     expected = predictions(case, num_inference_steps=4)
     with cfgcache.enable(case.pipe, tables=True, pack=True, strict=True) as handle:
         assert worst_error(predictions(case, num_inference_steps=4), expected) < 2e-2
-    assert "modulation computed ahead" in handle.report().applied
+    assert "timestep layers run ahead" in handle.report().applied
 
 
 def test_nor_do_latents_that_autocast_narrows():

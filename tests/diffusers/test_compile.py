@@ -93,33 +93,37 @@ def ten_prompts(name, slots=24):
 @pytest.mark.parametrize(
     ("name", "how", "options", "savings"),
     [
-        ("qwen-image", "blocks", {"tables": True}, {"branches packed", "modulation computed ahead"}),
+        ("qwen-image", "blocks", {"tables": True}, {"guidance run in one pass", "timestep layers run ahead"}),
         pytest.param(
             "qwen-image",
             "in place",
             {"tables": True},
-            {"branches packed", "modulation computed ahead"},
+            {"guidance run in one pass", "timestep layers run ahead"},
             marks=pytest.mark.exhaustive,
         ),
         pytest.param(
             "flux",
             "blocks",
             {"tables": True},
-            {"branches packed", "modulation computed ahead"},
+            {"guidance run in one pass", "timestep layers run ahead"},
             marks=pytest.mark.exhaustive,
         ),
-        ("flux", "wrapped", {"tables": True}, {"branches packed", "modulation computed ahead"}),
+        ("flux", "wrapped", {"tables": True}, {"guidance run in one pass", "timestep layers run ahead"}),
         pytest.param(
             "krea2",
             "blocks",
             {},
-            {"branches packed", "padding dropped", "text stages computed once"},
+            {"guidance run in one pass", "padding dropped", "prompt-only layers run once"},
             marks=pytest.mark.exhaustive,
         ),
-        ("krea2", "forward", {}, {"branches packed", "padding dropped", "text stages computed once"}),
-        ("ideogram4", "blocks", {}, {"padding dropped", "text stages computed once"}),
+        ("krea2", "forward", {}, {"guidance run in one pass", "padding dropped", "prompt-only layers run once"}),
+        ("ideogram4", "blocks", {}, {"padding dropped", "prompt-only layers run once"}),
         pytest.param(
-            "ideogram4", "in place", {}, {"padding dropped", "text stages computed once"}, marks=pytest.mark.exhaustive
+            "ideogram4",
+            "in place",
+            {},
+            {"padding dropped", "prompt-only layers run once"},
+            marks=pytest.mark.exhaustive,
         ),
     ],
 )
@@ -144,11 +148,11 @@ def test_ten_prompts_add_at_most_two_graphs(name, how, options, savings):
 @pytest.mark.parametrize(
     ("name", "how", "saving"),
     [
-        ("auraflow", "in place", "identical tokens folded"),
-        ("sd", "in place", "image stages shared"),
-        pytest.param("z-image", "blocks", "image stages shared", marks=pytest.mark.exhaustive),
+        ("auraflow", "in place", "repeated prompt tokens computed once"),
+        ("sd", "in place", "image-only layers shared"),
+        pytest.param("z-image", "blocks", "image-only layers shared", marks=pytest.mark.exhaustive),
         pytest.param("hunyuan-video", "blocks", "padding dropped", marks=pytest.mark.exhaustive),
-        pytest.param("wan", "in place", "branches packed", marks=pytest.mark.exhaustive),
+        pytest.param("wan", "in place", "guidance run in one pass", marks=pytest.mark.exhaustive),
     ],
 )
 def test_other_savings_survive_compiling(name, how, saving):

@@ -96,11 +96,32 @@ def test_autocast(name, device):
 @pytest.mark.parametrize(
     ("name", "applied"),
     [
-        ("omnigen-edit", ["prefix K/V computed once", "padding dropped"]),
-        ("sana", ["text K/V computed once", "masked keys dropped", "one-key branch answered by a constant"]),
-        ("sd", ["image stages shared", "text K/V computed once"]),
-        ("sdxl", ["text K/V computed once", "identical keys folded", "one-key branch answered by a constant"]),
-        ("wan-image", ["text K/V computed once", "identical keys folded", "image K/V computed once"]),
+        ("omnigen-edit", ["prompt and input images read once", "padding dropped"]),
+        (
+            "sana",
+            [
+                "prompt prepared for attention once",
+                "the prompt's padding skipped",
+                "an empty prompt needed no attention",
+            ],
+        ),
+        ("sd", ["image-only layers shared", "prompt prepared for attention once"]),
+        (
+            "sdxl",
+            [
+                "prompt prepared for attention once",
+                "repeated prompt tokens read once",
+                "an empty prompt needed no attention",
+            ],
+        ),
+        (
+            "wan-image",
+            [
+                "prompt prepared for attention once",
+                "repeated prompt tokens read once",
+                "input image prepared for attention once",
+            ],
+        ),
     ],
 )
 def test_the_report_says_what_applied(name, applied):

@@ -86,7 +86,7 @@ def test_a_mask_that_is_a_bias():
 
 def test_sd3_with_skip_layer_guidance_and_with_t5():
     assert (
-        "identical tokens folded"
+        "repeated prompt tokens computed once"
         in assert_exact(build("sd3"), skip_guidance_layers=[1], num_inference_steps=12).applied
     )
     case = build("sd3")
@@ -122,7 +122,7 @@ def test_a_stage_runs_once_for_each_input(name, path, rows):
 
 def test_one_folded_prompt_for_two_images():
     assert assert_exact(build("sd3"), guidance_scale=1.0, num_images_per_prompt=2).applied == [
-        "identical tokens folded"
+        "repeated prompt tokens computed once"
     ]
 
 
@@ -152,11 +152,11 @@ def test_unet_weights_that_change_between_two_branches():
 
 
 def test_z_image_does_not_share_a_padded_image():
-    assert assert_exact(build("z-image", size=64)).applied == ["text stages computed once"]
+    assert assert_exact(build("z-image", size=64)).applied == ["prompt-only layers run once"]
 
 
 def test_instruct_pix2pix_rows_differ_by_their_image():
-    assert assert_exact(instruct_pix2pix()).applied == ["text K/V computed once"]
+    assert assert_exact(instruct_pix2pix()).applied == ["prompt prepared for attention once"]
 
 
 def test_an_editing_hook_in_a_shared_unet_layer_sees_every_row():

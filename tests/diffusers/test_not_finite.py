@@ -61,7 +61,7 @@ def test_a_nan_in_cross_attention_shows_as_it_does_in_stock(name, projection):
     assert predictions(case, output_type="latent")[0].isnan().all()
     with cfgcache.enable(case.pipe, strict=True) as handle:
         assert predictions(case, output_type="latent")[0].isnan().all()
-    assert "text K/V computed once" in handle.report().applied
+    assert "prompt prepared for attention once" in handle.report().applied
 
 
 def test_a_branch_of_one_key_shows_a_nan_in_that_key():

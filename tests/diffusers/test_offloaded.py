@@ -18,7 +18,7 @@ from tests.fixtures.probes import at_step, budgeted
 from tests.fixtures.prompted import lora
 from tests.fixtures.weights import WAYS, bytes_read, enlarged, loads, modulation, offload
 
-TABLES, PACKED, BY_BLOCK = "modulation computed ahead", "branches packed", "branches run block by block"
+TABLES, PACKED, BY_BLOCK = "timestep layers run ahead", "guidance run in one pass", "weights loaded once a step"
 TABLED = ["flux", "flux-kontext", "flux-controlnet", "qwen-image", "qwen-image-edit", "modular-qwen-image", "sd3"]
 TABLED += ["hunyuan-video", "longcat", "glm-image", "hunyuan-video-1", "kandinsky5", "kandinsky6"]
 ONE_BRANCH = ["minimax-h3", "minimax-h3-image"]

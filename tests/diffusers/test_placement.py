@@ -45,7 +45,7 @@ def test_loras_come_and_go_with_modulation_on_the_host(name, device):
         change(resident), change(ours)
         expected = predictions(resident)
         assert worst_error(predictions(ours), expected) < 1e-4 < worst_error(before, expected)
-        assert "modulation computed ahead" in handle.report().applied
+        assert "timestep layers run ahead" in handle.report().applied
         before = expected
 
 
@@ -59,5 +59,5 @@ def test_the_hosts_own_weights_return_though_moving_makes_new_ones(make, monkeyp
     monkeypatch.setattr(torch.nn.Parameter, "to", lambda weight, *_: weight.detach().clone())
     with cfgcache.enable(case.pipe, strict=True) as handle:
         assert worst_error(predictions(case, callback_on_step_end=lambda *_: {}), expected) < 1e-4
-    assert {"modulation computed ahead", "branches packed"} <= set(handle.report().applied)
+    assert {"timestep layers run ahead", "guidance run in one pass"} <= set(handle.report().applied)
     assert list(map(id, case.denoiser.parameters())) == list(map(id, weights))

@@ -81,7 +81,7 @@ def test_after_misplaced_trust_the_call_is_made_again(monkeypatch):
         assert worst_error(predictions(case, num_inference_steps=10)[10:], expected) < 1e-4
         assert "ran twice" in str(handle.report()) and handle.report().passes == 10
         assert worst_error(predictions(case, num_inference_steps=10), expected) < 1e-4
-    assert "image stages shared" in handle.report().applied
+    assert "image-only layers shared" in handle.report().applied
 
 
 @pytest.mark.parametrize("given", ["a generator", "the global seed", "latents"])

@@ -50,7 +50,7 @@ def test_a_callback_writes_to_the_weights_where_no_count_shows_it(name, how):
         got, report = edited_in_mid_call(name, WRITES[how])
         untouched, _ = edited_in_mid_call(name, lambda weight: None, enabled=False)
     assert worst_error(got, expected) < 1e-4 < 1e-3 < worst_error(untouched, expected)
-    assert report.exact and (report.passes_from_cache or "modulation computed ahead" in report.applied)
+    assert report.exact and (report.passes_from_cache or "timestep layers run ahead" in report.applied)
 
 
 @pytest.mark.exhaustive

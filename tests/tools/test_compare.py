@@ -44,7 +44,7 @@ def compare(capsys, *arguments):
 def test_the_first_run():
     arguments = [sys.executable, "-m", "cfgcache", "compare", "A red house, at night.", "--steps", "4"]
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)
-    for expected in ("speed-up", "difference", "masked keys dropped", "not a real model's"):
+    for expected in ("speed-up", "difference", "the prompt's padding skipped", "not a real model's"):
         assert expected in done.stdout
     assert "it/s" not in done.stderr and len(done.stderr) < 2000  # it is a log, not a terminal
     assert Image.open("compare.png").width > 3 * 256

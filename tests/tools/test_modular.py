@@ -42,9 +42,9 @@ def offloaded(case, device="cpu"):
 @pytest.mark.parametrize(
     ("name", "options", "saving"),
     [
-        ("modular-qwen-image", {"pack": True}, "branches packed"),
+        ("modular-qwen-image", {"pack": True}, "guidance run in one pass"),
         ("modular-qwen-image", {"tables": True}, "modulation"),
-        ("modular-wan", {}, "text K/V computed once"),
+        ("modular-wan", {}, "prompt prepared for attention once"),
     ],
 )
 def test_the_exact_mode_works_under_the_managers_offload(name, options, saving, device):
@@ -127,7 +127,10 @@ def test_the_commands_load_one(tmp_path, monkeypatch, capsys):
     capsys.readouterr()
     assert main(["compare", "w1 w2", *flags, "--profile", "profile.json", "--rounds", "1", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
-    assert result["exact"]["max_difference"] < 0.05 and "text K/V computed once" in result["exact"]["report"]["applied"]
+    assert (
+        result["exact"]["max_difference"] < 0.05
+        and "prompt prepared for attention once" in result["exact"]["report"]["applied"]
+    )
     assert "steps predicted by a profile" in result["budgets"][0]["report"]["applied"]
 
     next(Path("model/unet").glob("*.safetensors")).unlink()

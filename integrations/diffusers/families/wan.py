@@ -30,7 +30,7 @@ class WanImagePlan(WanPlan):
     def __init__(self, call: DenoiserCall) -> None:
         super().__init__(call)
         self.image_cache = self.new_cache()
-        self.applied.append("image K/V computed once")
+        self.applied.append("input image prepared for attention once")
 
     def select(self, text: Tensor, mask: Tensor | None, may_bias: bool) -> TextKeys:
         # With any other length stock cuts its context in the wrong place. To cut it likewise, move no slot.

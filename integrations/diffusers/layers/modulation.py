@@ -210,7 +210,7 @@ class PrecomputedModulation(Layer):
                 output = forward(call)
         if due:
             raise Unsupported("the denoiser does not call the modulation layers that it did")
-        self.context.note("modulation computed ahead")
+        self.context.note("timestep layers run ahead")
         return output
 
 

@@ -48,7 +48,7 @@ class Packing(Layer):
 
         outputs = self._run(calls, forward, by_block)
         results.update((part.branch, output) for part, output in zip(calls, outputs, strict=True))
-        self.context.note("branches packed")
+        self.context.note("guidance run in one pass")
         return results.pop(call.branch)
 
     def fall_back(self, call: DenoiserCall, reason: str) -> None:
@@ -107,7 +107,7 @@ class Packing(Layer):
             if not (by_block and family.blockwise and all(family.blockwise(call.arguments) for call in calls)):
                 raise Unsupported(reason or "they are given an object that may change between them")
             outputs = block_by_block(calls, forward)
-            self.context.note("branches run block by block")
+            self.context.note("weights loaded once a step")
             return outputs
         moving = {name: repeat_rows(x, first.rows, len(calls), first.listed) for name, x in first.moving.items()}
         key, rows = tuple(call.branch for call in calls), first.rows

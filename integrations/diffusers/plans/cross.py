@@ -58,13 +58,13 @@ class CrossPlan(AttentionPlan):
         self._biases: dict[torch.device, Tensor] = {}
         self._layouts: dict[tuple[Any, ...], Layout] = {}
 
-        self.applied.append("text K/V computed once")
+        self.applied.append("prompt prepared for attention once")
         if keys.masked:
-            self.applied.append("masked keys dropped")
+            self.applied.append("the prompt's padding skipped")
         if keys.folded:
-            self.applied.append("identical keys folded")
+            self.applied.append("repeated prompt tokens read once")
         if not all(self.attends):
-            self.applied.append("one-key branch answered by a constant")
+            self.applied.append("an empty prompt needed no attention")
 
     def select(self, text: Tensor, mask: Tensor | None, may_bias: bool) -> TextKeys:
         return select_keys(text, mask, may_bias)

@@ -54,7 +54,7 @@ class JointPlan(AttentionPlan):
         if self.counts.sum() < self.stock_tokens:
             self.applied.append("padding dropped")
         if (self.counts > 1).any():
-            self.applied.append("identical tokens folded")
+            self.applied.append("repeated prompt tokens computed once")
 
     def obstacle(self, call: DenoiserCall) -> str | None:
         return Plan.obstacle(self, call)

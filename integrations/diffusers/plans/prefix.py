@@ -20,7 +20,7 @@ class PrefixPlan(AttentionPlan):
         self.cache.key_values_lens = self.lengths = lengths
         self._layouts: dict[tuple[int, torch.device], Layout] = {}
         self._rotaries: dict[tuple[int, torch.device], Rotary] = {}
-        self.applied.append("prefix K/V computed once")
+        self.applied.append("prompt and input images read once")
         if sum(lengths) < slots:
             self.applied.append("padding dropped")
 

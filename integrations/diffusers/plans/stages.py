@@ -74,9 +74,9 @@ class Stages:
             text, image = ([chain for chain in chains if inside.isdisjoint(chain)] for chains in (text, image))
         found = {} if stages is None else self._share(call, image, plan.family.image_inputs)
         if self.sharing:
-            self._context.note("image stages shared")
+            self._context.note("image-only layers shared")
         for chain in text:
-            self._context.note("text stages computed once")
+            self._context.note("prompt-only layers run once")
             if chain in plan.stages:
                 found |= {module: partial(_reuse, plan.stages[chain], chain, module) for module in chain}
             else:
