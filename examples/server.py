@@ -4,6 +4,7 @@
     curl localhost:8000/images -H 'content-type: application/json' -d '{"prompt": "a red boat", "psnr": 30}'
 
 The answer has the PNG in base64, its estimated PSNR (null for stock's image, or with no audits) and cfgcache's report.
+`missed_target` is true if the request's budget is too low for its `psnr`. A request whose client leaves is interrupted.
 A hit in the prompt cache shows in the time and the report, so a request uses the cache only if it brings a secret
 `cache_salt`, and shares it only with those that bring the same. A body of over 32 KiB is refused with status 413.
 """
@@ -15,7 +16,6 @@ import inspect
 import io
 import logging
 import os
-import threading
 from typing import Any
 
 import torch
@@ -30,13 +30,16 @@ import cfgcache
 from cfgcache.integrations.diffusers import demo
 
 MAX_BODY_BYTES = 32 * 1024  # twice the longest job, with every letter escaped
-MAX_CAUSES, MAX_NAME_LENGTH = 3, 60  # in the answer to a bad request
+MAX_CAUSES = 3  # in the answer to a bad request
+MAX_NAME_LENGTH = 60  # of a field that it names
 
 log = logging.getLogger("uvicorn.error")
-model, device = os.environ.get("CFGCACHE_MODEL"), torch.accelerator.current_accelerator(check_available=True)
+model = os.environ.get("CFGCACHE_MODEL")
+device = torch.accelerator.current_accelerator(check_available=True)
 dtype = torch.bfloat16 if model and device else torch.float32
 pipe = (DiffusionPipeline.from_pretrained(model, dtype=dtype) if model else demo.load()).to(device)
-settings, parameters = {} if model else demo.SETTINGS, inspect.signature(pipe.__call__).parameters
+settings = {} if model else demo.SETTINGS
+parameters = inspect.signature(pipe.__call__).parameters
 pipe.set_progress_bar_config(disable=True)
 handle = cfgcache.enable(pipe, prompt_cache="1GB", on_report=lambda report: log.debug("%s", report))
 workers = asyncio.Semaphore(1 if device else 2)  # one call keeps a GPU busy
@@ -59,23 +62,12 @@ class Job(BaseModel, extra="forbid", strict=True):
         return {name: value for name, value in named.items() if value is not None}
 
 
-class Abandoned(Exception):
-    """The client has gone."""
-
-
-def draw(job: Job, gone: threading.Event) -> str:
-    def stop_if_gone(*_: Any) -> dict[str, Any]:
-        if gone.is_set():
-            raise Abandoned
-        return {}
-
+def draw(own: Any, job: Job) -> str:
     # As in stock, calls that run at once share the weights, and each needs schedulers and tokenizers of its own.
-    own = copy.copy(pipe)
     stateful = {name: part for name, part in pipe.components.items() if "scheduler" in name or "tokenizer" in name}
     vars(own).update(copy.deepcopy(stateful))
     handle.add(own)
-    callback = {"callback_on_step_end": stop_if_gone} if "callback_on_step_end" in parameters else {}
-    image = own(**job.arguments, generator=torch.Generator().manual_seed(job.seed), **callback, **settings).images[0]
+    image = own(**job.arguments, generator=torch.Generator().manual_seed(job.seed), **settings).images[0]
     image.save(png := io.BytesIO(), "PNG")
     return base64.b64encode(png.getvalue()).decode()
 
@@ -84,20 +76,21 @@ def draw(job: Job, gone: threading.Event) -> str:
 async def images(job: Job, request: Request) -> Any:
     if unknown := job.arguments.keys() - parameters.keys():
         return JSONResponse({"detail": f"this model takes no {min(unknown)}"}, 422)
-    gone = threading.Event()
+    own = copy.copy(pipe)
     async with workers:
         cache = {"cache_salt": job.cache_salt} if job.cache_salt else {"prompt_cache": None}
         with handle.options(psnr=job.psnr, budget=job.budget, **cache):
-            drawing = asyncio.create_task(asyncio.to_thread(draw, job, gone))
+            drawing = asyncio.create_task(asyncio.to_thread(draw, own, job))
             while not drawing.done():
                 if await request.is_disconnected():
-                    gone.set()
+                    own._interrupt = True  # diffusers' own switch, which all but a few pipelines obey
                 await asyncio.wait([drawing], timeout=0.05)
-            if isinstance(drawing.exception(), Abandoned):
-                return JSONResponse({"detail": "the client closed the request"}, 499)
-            png, report = drawing.result(), handle.report()
-            estimate = min(report.estimated_psnr, default=None)
-            return {"png": png, "estimated_psnr": estimate, "report": report.to_dict()}
+            png = drawing.result()
+            report = handle.report()
+    if report.cancelled:
+        return JSONResponse({"detail": "the client closed the request"}, 499)
+    estimate = min(report.estimated_psnr, default=None)
+    return {"png": png, "estimated_psnr": estimate, "missed_target": report.missed_target, "report": report.to_dict()}
 
 
 @app.exception_handler(RequestValidationError)

@@ -48,7 +48,9 @@ def live_bytes():
 
 
 def test_200_mixed_requests(service, monkeypatch):
-    (example, url), rng, reports = service, random.Random(0), []
+    example, url = service
+    rng = random.Random(0)
+    reports = []
     monkeypatch.setattr(example["log"], "debug", lambda _, report: reports.append(report))
     stock = copy.copy(example["pipe"])
 
@@ -87,7 +89,8 @@ def test_200_mixed_requests(service, monkeypatch):
                 assert report["exact"] and abs(np.array(Image.open(io.BytesIO(png))) - twin(**sent)).max() <= 1
         held.append(live_bytes())
     assert held[1] <= held[0] and reports[-1].prompt_cache_bytes == reports[99].prompt_cache_bytes
-    assert any(report.error for report in reports) and all("Abandoned" in r.error for r in reports if r.error)
+    cancelled = [report for report in reports if report.cancelled]
+    assert cancelled and min(report.passes for report in cancelled) < 100 and not any(each.error for each in reports)
     assert sum(report.prompt_cache_misses for report in reports) <= 2 * 2 * (len(PROMPTS) + 1)
 
 
@@ -99,6 +102,7 @@ def test_a_request_may_ask_for_a_quality(service):
     assert first["report"]["measured_psnr"] and first["estimated_psnr"] is None
     assert low["report"]["spent"] < high["report"]["spent"] and 20 < low["estimated_psnr"] < high["estimated_psnr"]
     assert ask(steps=2)["estimated_psnr"] is None
+    assert ask(psnr=80, budget=0.3)["missed_target"] and not low["missed_target"]
 
 
 def test_it_serves_the_model_that_it_is_given(tmp_path, monkeypatch):
@@ -149,7 +153,9 @@ def test_a_bad_request_is_told_the_cause(service, body, cause):
 
 @pytest.mark.parametrize("is_chunked", [False, True])
 def test_a_body_over_the_limit_is_not_read(service, is_chunked):
-    example, chunk, read, sent = service[0], b" " * 1024, [], []
+    example = service[0]
+    chunk = b" " * 1024
+    read, sent = [], []
     headers = [(b"content-type", b"application/json")]
     if not is_chunked:
         headers.append((b"content-length", b"%d" % (1000 * len(chunk))))

@@ -28,6 +28,7 @@ from .comparisons import Comparisons
 from .encoders import Encoders
 from .families import specs_of
 from .interception import Interception
+from .internals import is_interrupted
 from .layers import blockwise
 from .layers.budget.loop import Budget
 from .layers.budget.observer import Observer
@@ -116,6 +117,7 @@ class Run:
             del self._interception  # a cycle would keep the pipeline alive
 
     def note_result(self, result: Any) -> None:
+        self._context.report.cancelled = is_interrupted(self.pipe)
         first: Any = result[0] if isinstance(result, (tuple, BaseOutput)) and len(result) else None
         self._delivered = len(first) if isinstance(first, list) or getattr(first, "ndim", 0) > 0 else None
 

@@ -185,7 +185,7 @@ def test_group_offload_runs_every_stage(name, tmp_path):
     case.denoiser.enable_group_offload(torch.device("cpu"), num_blocks_per_group=2, offload_to_disk_path=str(tmp_path))
     with cfgcache.enable(case.pipe, strict=True) as handle:
         assert worst_error(predictions(case), expected) < 1e-4
-    assert not any("stages" in saving for saving in handle.report().applied)
+    assert not any("-only layers" in saving for saving in handle.report().applied)
 
 
 @pytest.mark.parametrize("name", [*JOINT, *STAGED])

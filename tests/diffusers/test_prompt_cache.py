@@ -70,7 +70,7 @@ def test_a_repeated_prompt_runs_no_encoder(name, device):
             rows.clear()
             assert worst_error(predictions(case), expected) < 1e-4
         assert not rows and uses(handle) == (hits + misses, 0)
-    assert f"{hits + misses} hits, 0 misses, {handle.report().prompt_cache_bytes:,} bytes" in str(handle.report())
+    assert f"{hits + misses} hits, 0 misses" in str(handle.report()) and handle.report().prompt_cache_bytes > 0
 
 
 def test_it_is_off_by_default():

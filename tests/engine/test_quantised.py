@@ -122,7 +122,7 @@ def test_a_pipeline_loses_a_little_and_says_so(name):
     assert errors[0] < errors[1] < errors[2] / 4 and errors[1] < 0.01
     assert [report.exact for report in reports] == [True, False, False]
     assert reports[0].cache_bytes > reports[1].cache_bytes > reports[2].cache_bytes
-    assert "not exact" in str(reports[1]) and "K/V stored in 4 bits" in reports[2].applied
+    assert "not the same" in str(reports[1]) and "K/V stored in 4 bits" in reports[2].applied
 
 
 def test_a_family_that_keeps_no_keys_stays_exact_and_a_budget_does_not():

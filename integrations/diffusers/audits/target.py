@@ -227,6 +227,7 @@ class Target:
         context, choice = self._context, self._choice
         if self.uses_profile or (choice.computed is not None and not self._has_strayed):
             return
+        context.report.missed_target = context.options.ceiling < 1 and context.report.passes_predicted > 0
         outcome = "every pass ran" if context.options.ceiling == 1 else "the budget was spent, and it may be missed"
         if self._has_strayed:
             cause = "a callback changed the settings or the weights that the audits are of, so from then on"
