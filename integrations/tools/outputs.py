@@ -1,4 +1,4 @@
-"""What a call made: a set of named outputs, each with its own measure and its own picture."""
+"""Reads what a call made as a set of named outputs, each with its own measure and its own picture."""
 
 import functools
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ SPECTROGRAM = 256  # columns at most
 
 @dataclass(eq=False)
 class Output:
-    """Latents, or other numbers. Their PSNR's peak is their range."""
+    """Holds latents, or other numbers. Their PSNR's peak is their range."""
 
     values: Tensor  # on the host, in fp32
     measure: ClassVar[str] = "PSNR"
@@ -44,11 +44,11 @@ class Output:
         return bool(self.values.min() == self.values.max())
 
     def error(self, stock: "Output") -> float:
-        """The mean squared error over the squared peak, which `decibels` turns into the measure."""
+        """Returns the mean squared error over the squared peak, which `decibels` turns into the measure."""
         return (self.values - stock.values).square().mean(dtype=torch.float64).item() / stock.peak**2
 
     def frames(self, stock: "Output") -> np.ndarray | None:
-        """[frames, height, width, channels], from 0 to 1. None if it cannot be drawn."""
+        """Returns [frames, height, width, channels], from 0 to 1, or None if it cannot be drawn."""
         return None
 
 
@@ -63,14 +63,14 @@ class Video(Images):
 
 @dataclass(eq=False)
 class Sound(Output):
-    """[clips, channels, samples]"""
+    """Its values are [clips, channels, samples]."""
 
     rate: int
     measure: ClassVar[str] = "SNR"
 
     @property
     def peak(self) -> float:
-        """The signal's root mean square."""
+        """The peak is the signal's root mean square."""
         return self.values.square().mean().sqrt().item() or 1.0
 
     @functools.cached_property
@@ -78,12 +78,12 @@ class Sound(Output):
         return sound.log_mel(self.values.flatten(0, 1).numpy(), self.rate)
 
     def log_mel_distance(self, stock: "Sound") -> float:
-        """The mean difference in dB. Unlike the SNR it forgives a shift of phase, as the ear mostly does."""
+        """Returns the mean difference in dB. Unlike the SNR it forgives a shift of phase, as the ear mostly does."""
         own, expected = (sound.audible(each.log_mel, stock.log_mel) for each in (self, stock))
         return float(sound.RANGE * np.abs(own - expected).mean())
 
     def frames(self, stock: Any) -> np.ndarray:
-        """The first channel's spectrogram."""
+        """Returns the first channel's spectrogram."""
         bands = torch.from_numpy(sound.audible(self.log_mel, stock.log_mel)[:1]).flip(1)
         return torch.nn.functional.adaptive_avg_pool1d(bands, SPECTROGRAM).repeat_interleave(2, 1)[..., None].numpy()
 

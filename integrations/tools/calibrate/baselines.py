@@ -1,4 +1,4 @@
-"""What the same cost buys with no cfgcache: fewer steps, with the pipeline's own scheduler or a better solver."""
+"""Measures what the same cost buys without cfgcache: fewer steps, of the same scheduler or a better one."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,8 +14,9 @@ from .runner import Runner
 
 
 def beside_baselines(runner: Runner, entry: Entry, samples: list[Sample], is_paid_for: Callable[[], bool]) -> Entry:
-    """With their scores, and with advice if one wins. Call it after a run of stock's length."""
-    ours, own = entry.score, runner.working.pipe.scheduler
+    """Returns the entry with their scores, and with advice if one wins. Call it after a run of stock's length."""
+    ours = entry.score
+    own = runner.working.pipe.scheduler
     if not (fewer := runner.working.fewer_steps(samples[0], ours.budget)):
         note = "Fewer steps were not measured, since num_inference_steps does not set this call's steps."
         return replace(entry, notes=(*entry.notes, note))
@@ -23,7 +24,8 @@ def beside_baselines(runner: Runner, entry: Entry, samples: list[Sample], is_pai
         return replace(entry, notes=(*entry.notes, "Fewer steps were not measured; more runs= would pay for that."))
     passes = max(1, round(ours.budget * len(own.timesteps)))  # Heun and PNDM have more passes than steps
     baselines: dict[str, Score] = {}  # by how to run it
-    notes, advice = list(entry.notes), list[str]()
+    notes = list(entry.notes)
+    advice = []
 
     def measure(method: str, count: int, scheduler: Any, how: str) -> bool:
         try:

@@ -44,7 +44,7 @@ def grouped(samples: list[Sample], first_step: Callable[[Sample], Trajectory]) -
 
 
 def _outline(sample: Sample) -> str:
-    """Equal for calls that differ only in what their text and images show."""
+    """Returns a text that is equal for calls that differ only in what their text and images show."""
 
     def form(leaf: Any) -> Any:
         if hasattr(leaf, "shape"):  # a scale or a schedule counts by its values

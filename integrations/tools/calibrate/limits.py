@@ -1,4 +1,4 @@
-"""What `calibrate` takes. The command checks it before it imports diffusers."""
+"""Checks what `calibrate` is given. The command does so before it imports diffusers."""
 
 import math
 import reprlib

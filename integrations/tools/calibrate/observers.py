@@ -1,4 +1,4 @@
-"""What calibrating sees of a call: the passes, and what the scheduler is given and returns."""
+"""Observes a call for calibrating: its passes, and what the scheduler is given and returns."""
 
 import io
 from collections import defaultdict
@@ -34,7 +34,7 @@ class Stop(BaseException):
 
 @dataclass
 class Trajectory:
-    """Stock's first loop on one sample. The tensors are `points`, with one for each step."""
+    """Holds stock's first loop on one sample. The tensors are `points`, with one for each step."""
 
     setting: Setting
     loop: Loop
@@ -50,7 +50,8 @@ class Meter(Observer):
     """Counts the rows that the denoiser computes."""
 
     def __init__(self, on_rows: Callable[[int], None]) -> None:
-        self._on_rows, self.rows = on_rows, 0
+        self._on_rows = on_rows
+        self.rows = 0
         self.readings: list[Reading] = []
 
     def __call__(self, call: DenoiserCall, forward: Forward) -> Any:
@@ -75,7 +76,9 @@ class Recorder(Meter):
     def __init__(self, on_rows: Callable[[int], None], kept: int, stop: bool, pipe: Any) -> None:
         super().__init__(on_rows)
         self._pipe = pipe
-        self._kept, self._stops, self._loops = kept, stop, 0
+        self._kept = kept
+        self._stops = stop
+        self._loops = 0
         self.trajectory: Trajectory
 
     def policy(self, loop: Loop, setting: Callable[[], Setting]) -> Policy:
@@ -91,7 +94,8 @@ class Recorder(Meter):
     def on_step(self, step: SchedulerStep) -> None:
         if not self._loops:
             return
-        trajectory, is_first = self.trajectory, self._loops == 1
+        trajectory = self.trajectory
+        is_first = self._loops == 1
         if step.restart:
             trajectory.restarts.setdefault(step.index, step.restart)
         if is_first and not step.stream:
@@ -121,13 +125,17 @@ class Fitter(Meter):
         self, on_rows: Callable[[int], None], entry: Entry, segment: int, stock: Trajectory, outputs: list[bytes]
     ) -> None:
         super().__init__(on_rows)
-        self._passes, self._segment, self._stock, self._outputs = entry.passes, segment, stock, outputs
+        self._passes = entry.passes
+        self._segment = segment
+        self._stock = stock
+        self._outputs = outputs
         self._solvers = [Solver(entry.fitted_for.noisy) for _ in stock.results]
         self._place = 0
         self.grams: list[np.ndarray] = []  # by stream
 
     def __call__(self, call: DenoiserCall, forward: Forward) -> Any:
-        place, self._place = self._place, self._place + 1
+        place = self._place
+        self._place += 1
         # Qwen-Image 2.1 hands its denoiser a K/V cache, which the first step fills.
         if place < len(self._outputs) and (call.step or first_object(call.arguments) is None):
             return copied(torch.load(io.BytesIO(self._outputs[place]), weights_only=False))  # our own bytes

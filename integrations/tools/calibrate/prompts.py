@@ -1,4 +1,4 @@
-"""The command's prompts: a file of them, or a built-in set."""
+"""The command reads its prompts from a file, or takes a built-in set."""
 
 import io
 import random
@@ -40,7 +40,8 @@ BUILT_IN = [
 
 
 def demo_prompts() -> list[str]:
-    pick, kinds = random.Random(0).choice, ("colours", "subjects", "grounds", "times")
+    pick = random.Random(0).choice
+    kinds = ("colours", "subjects", "grounds", "times")
     return ["a {} {} on the {} at {}".format(*(pick(WORDS[kind]) for kind in kinds)) for _ in range(SAMPLES)]
 
 

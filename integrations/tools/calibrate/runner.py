@@ -1,4 +1,4 @@
-"""Every kind of call that calibrating makes, with a count of their cost."""
+"""Makes every kind of call that calibrating needs, and counts their cost."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -30,7 +30,8 @@ ENCODING_BYTES = 2 * 10**9  # 8 fitted prompts of Flux2's, which are the largest
 
 class Runner:
     def __init__(self, working: WorkingCopy, progress: tqdm) -> None:
-        self.working, self.progress = working, progress
+        self.working = working
+        self.progress = progress
         self.rows = 0  # that the denoiser has computed
         self._options = Options(prompt_cache=PromptCache(ENCODING_BYTES, is_for_fixed_models=True))
         self._first_outputs: dict[Sample, Tensor] = {}
@@ -52,7 +53,8 @@ class Runner:
 
     def stock(self, sample: Sample, held_out: bool) -> Trajectory:
         recorder = Recorder(self._count, 1 if held_out else MAX_STEPS, stop=False, pipe=self.working.pipe)
-        outputs, trajectory = self._draw(sample, recorder, recorder.policy), recorder.trajectory
+        outputs = self._draw(sample, recorder, recorder.policy)
+        trajectory = recorder.trajectory
         self._stock_rows[sample] = recorder.rows
         first = self._first_outputs.pop(sample, trajectory.outputs[0])
         if not (trajectory.outputs[0] - first).norm() <= 0.02 * first.norm():
@@ -69,11 +71,11 @@ class Runner:
         return sum(self._stock_rows[sample] for sample in samples)
 
     def can_score(self, sample: Sample) -> bool:
-        """Not if stock's image is blank, as a safety checker leaves it, since every method would match that."""
+        """A blank image, as a safety checker leaves it, cannot be scored, since every method would match it."""
         return sample in self._references
 
     def fit(self, entry: Entry, stock: dict[Sample, Trajectory]) -> tuple[Entry, float]:
-        """The entry with weights, and how close its worst stream ends to stock's latents.
+        """Returns the entry with weights, and how close its worst stream ends to stock's latents.
 
         Each segment is fitted on the latents and outputs that the earlier weights lead to. So every sample is called
         once a segment, and the denoiser runs only in that one.
@@ -102,7 +104,7 @@ class Runner:
         return replace(entry, scores=(score,), misses=tuple(Misses(tuple(x.round(2).tolist())) for x in roughness))
 
     def score_shorter(self, method: str, steps: int, scheduler: Any, samples: list[Sample]) -> Score:
-        """A run of fewer steps, with this scheduler."""
+        """Scores a run of fewer steps, with this scheduler."""
         own = self.working.pipe.scheduler
         self.working.use_scheduler(scheduler if scheduler is own else lenient(scheduler))
         try:

@@ -36,7 +36,8 @@ def calibrate(
 ) -> Profile:
     check_pipeline(pipe)
     check_goal(budget, psnr)
-    runs, calls = checked_runs(runs, budget), call_arguments(prompts, call)
+    runs = checked_runs(runs, budget)
+    calls = call_arguments(prompts, call)
     check_count(len(calls))
     samples = [Sample(arguments, Sample({}, seed).seed + index) for index, arguments in enumerate(calls)]
     with borrowed(pipe, samples) as working:
@@ -57,11 +58,15 @@ def calibrate(
 
 
 class Search:
-    """For one entry. Costs are in the rows that the denoiser computes."""
+    """Finds one entry. Costs are in the rows that the denoiser computes."""
 
     def __init__(self, runner: Runner, group: Group, budget: float | None, psnr: float | None, runs: float) -> None:
-        self._runner, self._budget, self._target, first = runner, budget, psnr, group.first_steps[0]
-        self._setting, self._length = first.setting, len(first.loop.steps)
+        self._runner = runner
+        self._budget = budget
+        self._target = psnr
+        first = group.first_steps[0]
+        self._setting = first.setting
+        self._length = len(first.loop.steps)
         self._spread = max(self._setting.distance(each.setting) for each in group.first_steps)
         self._runs = runs - len(group.first_steps) / self._length
         self._split = Split.of(group.samples, self._runs, budget and float(budget))
@@ -73,27 +78,32 @@ class Search:
 
     def run(self) -> Entry:
         self._announce("running stock")
-        start, split, spare = self._runner.rows, self._split, iter(self._split.spare[: len(self._split.scored)])
+        start = self._runner.rows
+        split = self._split
         self._stock = self._run_fitted()
         self._choosing = [sample for sample in split.choosing if self._run_scored(sample)]
         self._scored = [sample for sample in split.scored if self._run_scored(sample)]
         tried = len(split.scored)
-        while (len(self._scored) < MIN_SCORED or len(self._choosing) < bool(split.choosing)) and (
-            sample := next(spare, None)
-        ):
-            tried += (is_short := len(self._scored) < MIN_SCORED)
-            (self._scored if is_short else self._choosing).extend([sample] * self._run_scored(sample))
+        for sample in split.spare[: len(split.scored)]:  # they stand in for blank ones
+            if len(self._scored) < MIN_SCORED:
+                tried += 1
+                if self._run_scored(sample):
+                    self._scored.append(sample)
+            elif split.choosing and not self._choosing and self._run_scored(sample):
+                self._choosing.append(sample)
         if len(self._scored) < MIN_SCORED or (self._target and not self._choosing):
             raise CannotCalibrate("stock's images are blank, as a safety checker or too narrow a dtype leaves them")
         self._limit = start + self._runs * self._runner.stock_rows(split.fitted) / len(split.fitted)
         self._candidates = Candidates(list(self._stock.values()))
         entry = self._at_budget(float(self._budget)) if self._budget else self._at_psnr(float(self._target or 0))
-        call, blank = split.fitted[0].arguments, tried - len(self._scored)
+        call = split.fitted[0].arguments
         numbers = {name: x for name, x in call.items() if REPEATED.fullmatch(name) and type(x) in (int, float)}
         kind = "latents" if call.get("output_type") == "latent" else "samples"
         measured_on = f"mean of {len(self._scored)} {kind} that the fit did not see"
-        measured_on += f", without {blank} that stock left blank" * bool(blank)
-        measured_on += "; more runs= would score more" * bool(split.spare)
+        if blank := tried - len(self._scored):
+            measured_on += f", without {blank} that stock left blank"
+        if split.spare:
+            measured_on += "; more runs= would score more"
         tolerance = max(level_tolerance(entry.score.psnr), self._spread)
         digest = self._first.weights_digest
         return replace(entry, measured_on=measured_on, tolerance=tolerance, arguments=numbers, weights_digest=digest)
@@ -131,9 +141,11 @@ class Search:
 
     def _at_psnr(self, target: float) -> Entry:
         """Narrows the count of full steps between one that is known to miss the target and one that meets it."""
-        length, recipes = self._length, RECIPES[:3]
+        length = self._length
+        recipes = RECIPES[:3]
         low, high = max(1, len(self._candidates.restarts)), length
-        count, tried = max(round(length / 3), low + 1), dict[int, Entry]()
+        count = max(round(length / 3), low + 1)
+        tried: dict[int, Entry] = {}
         while low < count < high:
             budget = count / length
             reserved = budget * self._runner.stock_rows(self._choosing)
@@ -142,7 +154,8 @@ class Search:
                 break
             self._announce(f"trying {count} of {length} steps")
             if ranked := self._rank(budget, recipes, reserved + 2 * self._rows_to_fit(budget)):
-                recipes, tried[count] = list(ranked)[:2], self._score(next(iter(ranked.values())), self._choosing)
+                recipes = list(ranked)[:2]
+                tried[count] = self._score(next(iter(ranked.values())), self._choosing)
             shortfall = target - tried[count].score.reached if ranked else 1
             low, high = (low, count) if shortfall <= 0 else (count, high)
             if ranked and len(tried) < 4:
@@ -172,13 +185,14 @@ class Search:
         return replace(best, passes=FULL * length, weights=(), scores=scores, notes=(), advice=(advice,))
 
     def _rank(self, budget: float, recipes: list[Recipe], reserved_rows: float) -> dict[Recipe, Entry]:
-        """The different fits that these recipes give, best first."""
+        """Returns the different fits that these recipes give, best first."""
         fits: dict[Recipe, str] = {}
         for recipe in recipes:
             passes = self._candidates.passes(recipe, budget)
             is_paid_for = self._pays_for(self._rows_to_fit(budget) + reserved_rows)
             if passes and passes not in self._fits and (is_paid_for or not fits):
-                entry, before = Entry(self._setting, passes, self._candidates.restarts), self._runner.rows
+                entry = Entry(self._setting, passes, self._candidates.restarts)
+                before = self._runner.rows
                 self._fits[passes] = self._runner.fit(entry, self._stock)
                 self._fit_cost *= max(1, (self._runner.rows - before) / self._rows_to_fit(budget))
             if passes in self._fits and passes not in fits.values():
@@ -190,7 +204,7 @@ class Search:
         return self._runner.score(method, replace(entry, misses=()), samples)
 
     def _measured(self, entry: Entry, budget: float) -> Entry:
-        """Beside its baselines. A few samples are a noisy judge, so only a clear loss hands over to the rule."""
+        """Scores it beside its baselines. A few samples are noisy, so only a clear loss hands over to the rule."""
         self._announce("measuring")
         entry = self._score(entry, self._scored)
         if passes := self._candidates.passes(None, budget):
@@ -211,7 +225,7 @@ class Search:
         return self._fit_cost * budget * self._runner.stock_rows(self._split.fitted)
 
     def _rows_to_measure(self, budget: float) -> float:
-        """The fit, the rule and fewer steps. Another solver is measured if enough is left."""
+        """Counts the fit, the rule and fewer steps. Another solver is measured if enough is left."""
         return 3 * budget * self._runner.stock_rows(self._scored)
 
     def _announce(self, stage: str) -> None:

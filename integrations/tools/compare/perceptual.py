@@ -1,4 +1,4 @@
-"""A perceptual distance in the manner of LPIPS, from DINOv2's features."""
+"""Measures a perceptual distance in the manner of LPIPS, from DINOv2's features."""
 
 from typing import Any
 
@@ -28,7 +28,8 @@ class Perceptual:
     @torch.no_grad()
     def features(self, images: Tensor) -> Tensor:
         """[images, height, width, channels], from 0 to 1, become unit vectors: [images, layers, patches, width]."""
-        pixels, patch = images[..., :3].permute(0, 3, 1, 2).expand(-1, 3, -1, -1), self._model.config.patch_size
+        pixels = images[..., :3].permute(0, 3, 1, 2).expand(-1, 3, -1, -1)
+        patch = self._model.config.patch_size
         longer = max(pixels.shape[2:])
         size = [
             patch * max(round(side * min(max(longer, MIN_SIDE), MAX_SIDE) / longer / patch), 1)
@@ -42,7 +43,7 @@ class Perceptual:
 
 
 def frames_of(outputs: Outputs) -> Tensor:
-    """A few images of a batch or a video, evenly spread."""
+    """Returns a few images of a batch or a video, evenly spread."""
     if not isinstance(output := next(iter(outputs.values())), Images):
         raise ValueError(f"a perceptual distance is for images and videos, not for {', '.join(outputs)} of this shape")
     frames = torch.from_numpy(output.frames(output))
@@ -50,5 +51,5 @@ def frames_of(outputs: Outputs) -> Tensor:
 
 
 def distances(features: Tensor, stock: Tensor) -> Tensor:
-    """For each image, the mean cosine distance between its patches and stock's. 0 is identical."""
+    """Returns each image's mean cosine distance between its patches and stock's. 0 is identical."""
     return (features - stock).square().sum(-1).mean((1, 2)) / 2

@@ -1,4 +1,4 @@
-"""A stock Sana pipeline of 4M parameters that draws simple scenes."""
+"""The demo is a stock Sana pipeline of 4M parameters that draws simple scenes."""
 
 import re
 from pathlib import Path
@@ -25,7 +25,7 @@ SETTINGS = {"height": SIZE, "width": SIZE, "use_resolution_binning": False, "com
 
 
 def load() -> Any:
-    """The demo pipeline, to be called with `**SETTINGS`."""
+    """Returns the demo pipeline, to be called with `**SETTINGS`."""
     from diffusers import SanaPipeline
 
     return SanaPipeline.from_pretrained(FOLDER, dtype=torch.float32, local_files_only=True)
