@@ -3,7 +3,7 @@
 import argparse
 import io
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import entry_points
 
@@ -14,15 +14,11 @@ from .report import first_line
 
 
 class CommandError(Exception):
-    """A failure that the user can mend, shown as one line with no traceback."""
-
-
-def table(rows: Mapping[str, str]) -> str:
-    return "\n".join(f"{label:<18}{value}" for label, value in rows.items())
+    """The user can mend this failure, so it is shown as one line with no traceback."""
 
 
 def pick_device(name: str | None) -> torch.device:
-    """The device of that name, or by default the accelerator if there is one."""
+    """Returns the device of that name, or by default the accelerator if there is one."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     try:
         device = torch.device(name or accelerator or "cpu")
@@ -43,8 +39,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     modules = {entry.name: entry.module for entry in entry_points(group="cfgcache.commands")}
     modules["check"] = "cfgcache.check.command"  # works in a bare checkout too
     # A command that is named is imported alone, since the others may need more than torch.
-    for name in () if "--version" in argv[:1] else argv[:1] if argv and argv[0] in modules else modules:
-        command = import_module(modules[name])
+    if argv and (argv[0] in modules or argv[0] == "--version"):
+        modules = {name: module for name, module in modules.items() if name == argv[0]}
+    for name, module in modules.items():
+        command = import_module(module)
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         subparser.set_defaults(run=command.run)
         command.configure(subparser)

@@ -52,7 +52,7 @@ def test_modular_sound(run, capsys):
     pipe, call = bounce.modular(torch.tensor([0]))
     runpy.run_path(str(EXAMPLES / "modular_sound.py"))["main"](pipe, **call, num_inference_steps=16)
     printed = capsys.readouterr().out
-    assert "sound SNR: " in printed and "video: about" in printed and Path("compare.2.cfgcache.wav").exists()
+    assert "sound: SNR " in printed and "video: about" in printed and Path("compare.2.cfgcache.wav").exists()
 
 
 def test_own_model(run):

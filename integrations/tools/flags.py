@@ -1,13 +1,14 @@
-"""The flags that `compare` and `calibrate` share: they name any pipeline, and become its own arguments."""
+"""`compare` and `calibrate` share these flags, which name any pipeline, and become its own arguments."""
 
 import argparse
 import math
 import os
 import reprlib
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image, ImageOps
@@ -20,19 +21,29 @@ from . import demo
 
 DEMO_STEPS = 40  # under a budget; its default of 20 leaves few steps to compute
 SEEDS = range(-(2**63), 2**64)  # that torch takes
+WEIGHT_FILES = (".safetensors", ".gguf", ".ckpt", ".bin", ".pt")
 LENGTHS = ("audio_end_in_s", "audio_length_in_s", "audio_duration", "audio_duration_s", "duration")
+
+
+class Lora(NamedTuple):
+    source: str  # a file, a folder or a Hub id
+    weight: float = 1.0
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", type=name, metavar="HUB_ID_OR_FOLDER", help="default: the bundled demo")
-    add("--lora", action="append", default=[], type=name, metavar="HUB_ID_OR_FILE", help="may be repeated")
-    add("--scheduler", type=name, metavar="NAME", help="another of diffusers' schedulers, such as DDIM or UniPC")
+    add("--model", type=name, help="a Hub id, a folder, or an SD or SDXL .safetensors file (default: the bundled demo)")
+    add("--config", type=name, metavar="HUB_ID_OR_FOLDER", help="the configs for a --model that is a single file")
+    swap = "a .gguf or .safetensors file to use as the model's transformer or UNet; give two for Wan 2.2"
+    add("--denoiser", action="append", default=[], type=file, metavar="FILE", help=swap)
+    add("--lora", action="append", default=[], type=lora, metavar="HUB_ID_OR_FILE[:WEIGHT]", help="may be repeated")
+    add("--scheduler", type=name, metavar="NAME", help='such as "Euler a", "DPM++ 2M Karras", uni_pc or DDIM')
     add("--offload", nargs="?", const="model", type=_offload, metavar="sequential", help="keep weights on the CPU")
     add("--dtype", choices=["float32", "float16", "bfloat16"], help="default: half for a --model on CUDA, else float32")
     add("--device", type=name, help="default: the accelerator, if there is one")
     add("--negative-prompt", metavar="TEXT")
     add("--image", action="append", default=[], type=file, metavar="FILE", help="an input image; may be repeated")
+    add("--strength", type=strength, help="how much of --image to redraw, up to 1; only that share of the steps runs")
     add("--frames", type=positive, help="for video pipelines")
     add("--seconds", type=seconds, help="for audio pipelines")
     add("--scale", type=finite, help="the guidance scale")
@@ -81,6 +92,26 @@ def seconds(text: str) -> float:
     return float(text)
 
 
+def strength(text: str) -> float:
+    if not 0 < finite(text) <= 1:
+        raise argparse.ArgumentTypeError(f"expected a number above 0 and at most 1, got {text!r}")
+    return float(text)
+
+
+def lora(text: str) -> Lora:
+    """Reads "x.safetensors:0.7". A colon may also be part of a path, as it is after the letter of a Windows drive."""
+    source, colon, weight = name(text).rpartition(":")
+    is_drive = len(source) == 1 and not os.path.exists(source)
+    if not colon or is_drive or os.path.exists(text) or "/" in weight or "\\" in weight:
+        return Lora(text)
+    try:
+        return Lora(name(source), finite(weight))
+    except argparse.ArgumentTypeError:
+        raise argparse.ArgumentTypeError(
+            f"expected a name and a weight, as in x.safetensors:0.7, got {text!r}"
+        ) from None
+
+
 def name(text: str) -> str:
     if not text.strip():  # as a shell's variable that is not set leaves it
         raise argparse.ArgumentTypeError("expected a name, got an empty string")
@@ -107,8 +138,17 @@ def check_input(options: argparse.Namespace, prompts: list[str], sizes: list[Any
     for text in texts:
         if any("\ud800" <= character <= "\udfff" for character in text):  # how Python keeps undecodable bytes
             raise CommandError(f"the prompt {text!a} is not valid text in this terminal's encoding")
-    for source in filter(None, [options.model, *options.lora]):
+    for source in filter(None, [options.model, options.config, *(each.source for each in options.lora)]):
         _check_source(source)
+    for path in options.denoiser:
+        if not os.path.isfile(path):
+            raise CommandError(f"cannot load the denoiser {path}: there is no such file")
+    if options.config and not os.path.isfile(options.model or ""):
+        raise CommandError("--config is for a --model that is a single file")
+    if options.config and os.path.isfile(options.config):
+        raise CommandError(f"--config takes a diffusers pipeline's folder or Hub id, and {options.config} is a file")
+    if options.strength and not options.image:
+        raise CommandError("--strength says how much of an input image to redraw; give one with --image")
     if options.model is not None:
         return
     if unknown := list(dict.fromkeys(demo.unknown_words(" ".join(texts)))):
@@ -126,6 +166,8 @@ def _check_source(source: str) -> None:
 
     if os.path.exists(source):
         return
+    if source.lower().endswith(WEIGHT_FILES):
+        raise CommandError(f"cannot load {source}: there is no such file")
     try:
         validate_repo_id(source)
     except ValueError:
@@ -164,15 +206,23 @@ def placement(options: argparse.Namespace) -> tuple[torch.device, torch.dtype]:
     return device, torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
+def input_files(options: argparse.Namespace) -> list[Path]:
+    """Returns the paths that `--out` must not overwrite."""
+    sources = filter(None, [options.model, *(each.source for each in options.lora)])
+    return [*options.image, *options.denoiser, *map(Path, sources)]
+
+
 def takes_prompt(pipe: Any) -> bool:
-    return "prompt" in _parameters(pipe)
+    return "prompt" in parameters_of(pipe)
 
 
 def call_arguments(
     pipe: Any, options: argparse.Namespace, images: list[Image.Image], size: Any, steps: int | None
 ) -> tuple[dict[str, Any], list[str]]:
-    """All but the prompt, and what to tell the user about them."""
-    parameters, negative, notes = _parameters(pipe), options.negative_prompt, []
+    """Returns all the call's arguments but the prompt, and what to tell the user about them."""
+    parameters = parameters_of(pipe)
+    negative = options.negative_prompt
+    notes = []
     width, height = size or (None, None)
     # Where both exist, `guidance_scale` is a distilled model's input, and a negative prompt turns real guidance on.
     config = getattr(getattr(pipe, "transformer", None), "config", {})
@@ -191,6 +241,7 @@ def call_arguments(
         ("--image", *(("input_images", images or None) if "input_images" in parameters else image)),
         ("--size", "width", width),
         ("--size", "height", height),
+        ("--strength", "strength", options.strength),
         ("--frames", "num_frames", options.frames),
         ("--steps", "num_inference_steps", steps),
         ("--scale", "true_cfg_scale" if true_cfg else "guidance_scale", None if has_guider else options.scale),
@@ -202,22 +253,32 @@ def call_arguments(
             if name not in parameters:
                 raise CommandError(f"{type(pipe).__name__} does not take {flag}")
             arguments[name] = value
+    count = steps or parameters.get("num_inference_steps")
+    if options.strength and count and count * options.strength < 1:
+        raise CommandError(f"--strength {options.strength:g} leaves none of the {count} steps to run; raise either")
     return arguments, notes
 
 
 @contextmanager
-def as_command_error() -> Iterator[None]:
+def as_command_error(scheduler: str | None = None) -> Iterator[None]:
+    """`scheduler` is what --scheduler named. Only a call shows whether a pipeline and a scheduler fit each other."""
     try:
         yield
-    except (ValueError, TypeError, OSError) as error:
+    except (ValueError, TypeError, OSError, AssertionError, NotImplementedError) as error:
+        places = {frame.name for frame in traceback.extract_tb(error.__traceback__)}
+        if scheduler and places & {"retrieve_timesteps", "set_timesteps"}:
+            raise CommandError(
+                f"this pipeline sets its timesteps in a way that diffusers' {scheduler!r} does not take ({error!r}); "
+                "leave out --scheduler, or try Euler or UniPC"
+            ) from error
+        if isinstance(error, (AssertionError, NotImplementedError)):
+            raise CommandError(f"the pipeline cannot run with these flags or this scheduler ({error!r})") from error
         raise CommandError(str(error)) from error
-    except (AssertionError, NotImplementedError) as error:  # how schedulers refuse a pipeline
-        raise CommandError(f"the pipeline cannot run with these flags or this scheduler ({error!r})") from error
     except torch.OutOfMemoryError as error:
         raise CommandError(f"{first_line(error)} Try --offload.") from error
 
 
-def _parameters(pipe: Any) -> dict[str, Any]:
+def parameters_of(pipe: Any) -> dict[str, Any]:
     from ..diffusers.signature import call_defaults  # here, so that --help and a mistyped flag are answered at once
 
     return call_defaults(pipe)

@@ -55,25 +55,30 @@ def check_pipeline(pipe: Any) -> None:
 class WorkingCopy(PipelineCopy):
     def __init__(self, pipe: Any) -> None:
         super().__init__(pipe)
-        self._defaults, self._is_modular = call_defaults(self.pipe), bool(internals.modular_blocks(pipe))
+        self._defaults = call_defaults(self.pipe)
+        self._is_modular = bool(internals.modular_blocks(pipe))
+        self.timesteps: int | None = None  # of the last loop of full length, if the pipeline tells
         # Some pipelines draw on the device with it, and FreeNoise on the host.
         self._noise_device = "cpu" if getattr(pipe, "free_noise_enabled", False) else internals.execution_device(pipe)
 
     def use_scheduler(self, scheduler: Any) -> None:
         vars(self.pipe)["scheduler"] = scheduler
 
+    def with_defaults(self, sample: Sample) -> Arguments:
+        return self._defaults | sample.arguments
+
     def steps(self, sample: Sample) -> int | None:
-        """The call's `num_inference_steps`, if that is what sets the length of its loop."""
-        steps = sample.arguments.get("num_inference_steps", self._defaults.get("num_inference_steps"))
+        """Returns the call's `num_inference_steps`, if that is what sets the length of its loop."""
+        steps = self.with_defaults(sample).get("num_inference_steps")
         is_explicit = any(sample.arguments.get(name) is not None for name in ("sigmas", "timesteps"))
         return int(steps) if isinstance(steps, Integral) and not is_explicit else None
 
     def fewer_steps(self, sample: Sample, share: float) -> int | None:
-        """The length of a stock run that costs this share of the sample's own: the baseline for any budget."""
+        """Returns the length of a stock run that costs this share of the sample's: the baseline for any budget."""
         return (steps := self.steps(sample)) and max(1, round(share * steps))
 
     def draw(self, sample: Sample, context: Context | None, steps: int | None = None, **tools: Any) -> Outputs:
-        """With no context, by stock's call."""
+        """Returns what the call makes. With no context, it is stock's call."""
         arguments = {name: value for name, value in sample.arguments.items() if name != "return_dict"}
         if self._is_modular and isinstance(arguments.get("output"), str):  # so that it comes with its name
             arguments["output"] = [arguments["output"]]
@@ -93,10 +98,12 @@ class WorkingCopy(PipelineCopy):
         except BaseException:
             self.restore_models()
             raise
+        if not steps:
+            self.timesteps = getattr(self.pipe, "num_timesteps", None)
         return read_outputs(result, self.pipe, sample.arguments)
 
     def offload(self) -> None:
-        """As the end of a call does. One that is cut short leaves its denoiser on the device."""
+        """Offloads as the end of a call does. One that is cut short leaves its denoiser on the device."""
         offload(self.pipe)
 
 

@@ -11,7 +11,7 @@ from tests.fixtures import joint_pipelines as joint
 from tests.fixtures import more_pipelines as more
 from tests.fixtures import offloaded_pipelines as offloaded
 from tests.fixtures import pipelines
-from tests.fixtures.composed_pipelines import ModularCase, _silence
+from tests.fixtures.composed_pipelines import ModularCase, silence
 
 from . import parts
 from .assembly import each, frames
@@ -55,7 +55,7 @@ def assemble(name, recipe):
     hints = {spec.name: spec.type_hint for spec in blocks.expected_components}
     for spare in blocks.sub_blocks.keys() - {"denoise", *recipe.keeps.split()}:
         blocks.sub_blocks.pop(spare)
-    _silence(blocks)
+    silence(blocks)
     pipe = kind(blocks)
 
     lent = base.pipe.components if base else {}

@@ -20,9 +20,9 @@ import cfgcache
 from cfgcache.cli import main
 from cfgcache.integrations.diffusers import demo
 from cfgcache.integrations.tools import flags
-from cfgcache.integrations.tools.compare import sheet, trial
+from cfgcache.integrations.tools.compare import sheet
 from cfgcache.integrations.tools.working_copy import Sample, WorkingCopy
-from tests.fixtures import language
+from tests.fixtures import language, prompted
 from tests.fixtures.counting import probe
 from tests.fixtures.harness import build
 from tests.fixtures.profiles import calibrated, psnr_of
@@ -44,7 +44,12 @@ def compare(capsys, *arguments):
 def test_the_first_run():
     arguments = [sys.executable, "-m", "cfgcache", "compare", "A red house, at night.", "--steps", "4"]
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)
-    for expected in ("speed-up", "difference", "the prompt's padding skipped", "not a real model's"):
+    for expected in (
+        "the same, up to rounding",
+        "reused a cache",
+        "the prompt's padding skipped",
+        "not a real model's",
+    ):
         assert expected in done.stdout
     assert "it/s" not in done.stderr and len(done.stderr) < 2000  # it is a log, not a terminal
     assert Image.open("compare.png").width > 3 * 256
@@ -69,7 +74,8 @@ def test_budgets_stand_beside_fewer_steps(capsys):
 @pytest.mark.filterwarnings("ignore::cfgcache.FallbackWarning")
 @pytest.mark.parametrize(("predict", "kept"), [("all", [0.33, 0.5]), ("guidance", [0.33])])
 def test_budgets_that_run_the_same_steps_run_once(predict, kept):
-    case, passes = build("sana", num_layers=1), []
+    case = build("sana", num_layers=1)
+    passes = []
     case.denoiser.proj_out.register_forward_hook(probe(lambda *_: passes.append(1)))
     call = case.inputs | {"num_inference_steps": 28, "predict": predict}
     result = cfgcache.compare(case.pipe, {}, budget=[0.33, 0.325, 0.5, 0.52], rounds=1, **call).to_dict()
@@ -92,7 +98,9 @@ def test_budgets_that_agree_in_one_loop_and_differ_in_another_both_run():
 @pytest.mark.parametrize("free_noise", [False, True])
 def test_the_generator_is_on_the_device_where_the_pipeline_draws(free_noise, monkeypatch):
     """Helios, LTX and EasyAnimate hand it to `torch.randn` on their device, and FreeNoise to `randperm` on the host."""
-    case, devices, generator = build("sana"), [], torch.Generator
+    case = build("sana")
+    devices = []
+    generator = torch.Generator
     case.pipe.free_noise_enabled = free_noise
     with mock.patch.object(type(case.pipe), "_execution_device", torch.device("cuda:1")):
         working = WorkingCopy(case.pipe)
@@ -150,7 +158,7 @@ def test_images_as_people_have_them():
 
 def test_letters_that_no_font_has_are_spelt_out(monkeypatch):
     monkeypatch.setattr(sheet, "FONTS", ())
-    assert sheet._lettering("a 家", 16)[1] == "a \\u5bb6"
+    assert sheet.lettering("a 家", 16)[1] == "a \\u5bb6"
 
 
 @pytest.mark.parametrize(
@@ -167,6 +175,11 @@ def test_letters_that_no_font_has_are_spelt_out(monkeypatch):
         (["a star", "--model", "no/such/folder"], "cannot load no/such/folder"),
         (["a star", "--model", "."], "model_index.json"),
         (["a star", "--model", ".", "--image", "missing.png"], "cannot read the image missing.png"),
+        (["a star", "--model", "x.safetensors"], "cannot load x.safetensors: there is no such file"),
+        (["a star", "--model", __file__], "a single file must be a .safetensors checkpoint"),
+        (["a star", "--denoiser", "x.gguf"], "x.gguf: there is no such file"),
+        (["a star", "--config", "."], "--config is for a --model that is a single file"),
+        (["a star", "--strength", "0.5"], "give one with --image"),
         (["a star", "--out", "missing/sheet.png"], "no folder missing"),
         (["a star", "--out", "sheet.txt"], "must name an image file"),
         (["a star", "--device", "toaster"], "cannot use the device 'toaster'"),
@@ -255,16 +268,20 @@ def test_latents_are_compared_but_not_drawn():
     ],
 )
 def test_a_scale_with_no_negative_prompt_guides(name, scale, expected, note):
-    options = argparse.Namespace(model=name, negative_prompt=None, frames=None, seconds=None, scale=scale)
+    unset = dict.fromkeys(("negative_prompt", "frames", "seconds", "strength"))
+    options = argparse.Namespace(model=name, scale=scale, **unset)
     arguments, notes = flags.call_arguments(build(name).pipe, options, [], None, None)
     assert arguments == expected and note in "".join(notes)
 
 
+@pytest.mark.filterwarnings("ignore::cfgcache.FallbackWarning")
 def test_a_profile_that_was_guided_by_a_negative_prompt_brings_a_blank_one():
-    profile = calibrated(build("qwen-image"), num_inference_steps=4, true_cfg_scale=3.0)
-    taken = trial._fitted_arguments(profile, {"prompt": "a fox"})
-    assert (taken["negative_prompt"], taken["true_cfg_scale"], taken["num_inference_steps"]) == (" ", 3, 4)
-    assert "negative_prompt" not in trial._fitted_arguments(profile, {"negative_prompt_embeds": None})
+    case = prompted.qwen_image()
+    profile = calibrated(case, num_inference_steps=4, true_cfg_scale=3.0)
+    taken = cfgcache.compare(case.pipe, "w1", profile=profile, rounds=1).notes[0]
+    assert all(text in taken for text in ("negative_prompt=' '", "true_cfg_scale=3", "num_inference_steps=4"))
+    given = cfgcache.compare(case.pipe, "w1", profile=profile, rounds=1, negative_prompt_embeds=None)
+    assert "negative_prompt" not in given.notes[0]
 
 
 @pytest.mark.filterwarnings("ignore::cfgcache.FallbackWarning")
@@ -274,4 +291,44 @@ def test_the_sheet_names_what_ran(steps, label):
     profile = calibrated(case, num_inference_steps=4, budget=0.75)
     call = case.inputs | {"num_inference_steps": steps}
     comparison = cfgcache.compare(case.pipe, {}, profile=profile, rounds=1, **call)
-    assert comparison._columns(comparison.rows[1], "images")[1].label.startswith(label)
+    exact, lossy = (columns[1].label for _, columns in comparison.sections())
+    assert lossy[0].startswith(label) and exact[0].startswith("exact mode: ") and exact[1] == "the same as stock"
+
+
+def demo_comparison(**settings):
+    """Its times are set to each run's share of stock's passes, so that the advice does not depend on the machine."""
+    call = demo.SETTINGS | {"height": 32, "width": 32, "rounds": 1}
+    comparison = cfgcache.compare(demo.load(), "a red star", **call, **settings)
+    comparison.stock.seconds = 1.0
+    for row in comparison.rows:
+        for take in filter(None, [row.ours, row.fewer]):
+            take.seconds = row.report.spent
+    return comparison
+
+
+@pytest.mark.filterwarnings("ignore::cfgcache.FallbackWarning")
+def test_a_budget_that_predicts_nothing_gets_no_advice():
+    comparison = demo_comparison(budget=0.9, num_inference_steps=2)
+    assert comparison.to_dict()["budgets"][0]["fewer_steps"]["steps"] == 2 and not comparison.next_steps()
+    assert "nothing was predicted" in str(comparison) and "num_inference_steps" not in str(comparison)
+    assert [len(columns) for _, columns in comparison.sections()] == [3, 3]
+
+
+@pytest.mark.filterwarnings("ignore::cfgcache.FallbackWarning")
+def test_the_advice_is_the_fastest_run_that_looks_the_same():
+    comparison = demo_comparison(budget=[0.9, 0.7, 0.2], num_inference_steps=20, backend="sdpa")
+    exact, slow, fast, fastest = comparison.rows
+    assert fastest.ours.psnr < 40 < min(slow.ours.psnr, fast.ours.psnr)
+    assert "cfgcache.enable(pipe, budget=0.7, backend='sdpa') was the fastest that looks the same" in str(comparison)
+    fast.fewer.errors = [fast.ours.errors[0] / 2]
+    assert comparison.next_steps()[0].startswith("num_inference_steps=14, with no budget")
+    exact.ours.seconds = 0.7
+    assert comparison.next_steps() == ["cfgcache.enable(pipe, backend='sdpa') gives the speed of exact mode"]
+    comparison.rows[1:] = [fastest]
+    assert "try a higher budget" in comparison.next_steps()[1]
+
+
+def test_a_quantised_cache_is_not_called_exact():
+    comparison = demo_comparison(kv_bits=4, num_inference_steps=2)
+    assert "kv_bits 4" in str(comparison) and "up to rounding" not in str(comparison)
+    assert comparison.sections()[0][1][1].label[1].endswith(" dB)")

@@ -12,7 +12,7 @@ from diffusers.modular_pipelines.components_manager import CustomOffloadHook, cu
 import cfgcache
 from cfgcache.cli import main
 from tests.fixtures import bounce, prompted
-from tests.fixtures.composed_pipelines import ModularCase, _silence
+from tests.fixtures.composed_pipelines import ModularCase, silence
 from tests.fixtures.harness import assert_exact, build, predictions, worst_error
 from tests.fixtures.offloaded_pipelines import minimax_h3
 from tests.fixtures.profiles import calibrated
@@ -22,7 +22,7 @@ slow = pytest.mark.slow
 
 def modular_sdxl():
     base, blocks = prompted.sdxl(), diffusers.StableDiffusionXLAutoBlocks()
-    _silence(blocks)
+    silence(blocks)
     pipe = blocks.init_pipeline()
     parts = {name: part for name, part in base.pipe.components.items() if part is not None}
     pipe.update_components(**parts)
@@ -43,7 +43,7 @@ def offloaded(case, device="cpu"):
     ("name", "options", "saving"),
     [
         ("modular-qwen-image", {"pack": True}, "guidance run in one pass"),
-        ("modular-qwen-image", {"tables": True}, "modulation"),
+        ("modular-qwen-image", {"tables": True}, "timestep layers"),
         ("modular-wan", {}, "prompt prepared for attention once"),
     ],
 )

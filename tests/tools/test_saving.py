@@ -81,6 +81,8 @@ def test_a_read_only_folder_is_found_before_the_run(command, out, capsys, monkey
         *(([flag, "9" * 400], f"{flag}: expected a whole number") for flag in ("--size", "--frames")),
         (["--steps", "9" * 400], "expected a whole number from 1 to"),
         (["--seed", str(2**64)], "--seed: expected a whole number"),
+        *((["--strength", text], "--strength: expected a") for text in ("0", "1.1", "nan")),
+        *((["--lora", f"x.safetensors:{text}"], "expected a name and a weight") for text in ("", "0,7", "inf")),
         (["--seconds", "nan"], "--seconds: expected a finite number"),
         (["--model", "./missing"], "cannot load ./missing: there is no such"),
         (["--lora", "./missing"], "cannot load ./missing: there is no such"),

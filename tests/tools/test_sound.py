@@ -63,7 +63,7 @@ def test_an_audio_pipeline_takes_a_budget_a_profile_and_compare(name, tmp_path):
     stock = case(**call)[0]
     with cfgcache.enable(case.pipe, budget=0.5):
         assert snr(case(**call)[0], stock) == pytest.approx(budget["outputs"]["sound"]["snr"], abs=0.01)
-    assert "SNR: " in str(result) and "log-mel distance" in str(result) and "looks the same" not in str(result)
+    assert "SNR " in str(result) and "log-mel distance" in str(result) and "looks the same" not in str(result)
     with wave.open(str(result.save(tmp_path / "a.png")[1])) as file:
         saved = np.frombuffer(file.readframes(10**6), np.int16).reshape(-1, file.getnchannels()).T / 32767
         assert file.getframerate() == RATE and np.abs(saved - stock.clip(-1, 1)).max() < 1e-4

@@ -52,12 +52,12 @@ def run(options: argparse.Namespace) -> None:
     device, dtype = flags.placement(options)
     settings = {"backend": options.backend, "predict": options.predict, "kv_bits": options.kv_bits}
 
-    with warnings.catch_warnings(), flags.as_command_error():
+    with warnings.catch_warnings(), flags.as_command_error(options.scheduler):
         warnings.filterwarnings("ignore", "cfgcache is ", FallbackWarning)  # the reports give these reasons
         if options.model is not None and language.is_language_model(options.model):
             return language.run(options, device, dtype, settings)
-        flags.check_output(sheet, "the sheet", options.image)  # a language model needs none
-        pipe = load_pipeline(options, device, dtype)
+        flags.check_output(sheet, "the sheet", flags.input_files(options))  # a language model needs none
+        pipe, loading_notes = load_pipeline(options, device, dtype)
         if bool(options.prompts) != flags.takes_prompt(pipe):
             raise CommandError(f"{type(pipe).__name__} {'does not take' if options.prompts else 'needs'} a prompt")
         is_short = options.model is None and (options.budget or options.psnr) and not options.profile
@@ -70,8 +70,11 @@ def run(options: argparse.Namespace) -> None:
         )
 
     exact = comparison.rows[0]
-    is_rounding = dtype.itemsize < 4 and exact.report.exact and exact.ours.max_difference > 0
-    comparison.notes += notes + [DEMO_NOTE] * (options.model is None) + [HALF_NOTE] * is_rounding
+    comparison.notes += [*loading_notes, *notes]
+    if options.model is None:
+        comparison.notes.append(DEMO_NOTE)
+    if dtype.itemsize < 4 and exact.report.exact and not exact.ours.is_the_same:
+        comparison.notes.append(HALF_NOTE)
     if not options.json:
         print(comparison)  # first, so that a failed save does not lose the figures
     with flags.as_command_error():

@@ -1,4 +1,4 @@
-"""`cfgcache compare` on a language model: guided greedy decoding, stock beside cfgcache."""
+"""Runs `cfgcache compare` on a language model: guided greedy decoding, stock beside cfgcache."""
 
 import argparse
 import json
@@ -12,10 +12,11 @@ from typing import Any
 import torch
 
 import cfgcache
-from cfgcache.cli import CommandError, table
-from cfgcache.report import first_line
+from cfgcache.cli import CommandError
+from cfgcache.report import first_line, table
 
-NEW_TOKENS, SCALE = 64, 1.5
+NEW_TOKENS = 64
+SCALE = 1.5
 IMAGE_FLAGS = (
     "psnr",
     "perceptual",
@@ -27,6 +28,7 @@ IMAGE_FLAGS = (
     "out",
     "profile",
     "lora",
+    "denoiser",
     "scheduler",
     "offload",
 )
@@ -36,6 +38,8 @@ def is_language_model(name: str) -> bool:
     from huggingface_hub import hf_hub_download
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
+    if Path(name).is_file():
+        return False
     try:  # a pipeline's repository may hold a language model's config too
         if (Path(name) / "model_index.json").exists() or (
             not Path(name).exists() and hf_hub_download(name, "model_index.json")
@@ -68,7 +72,8 @@ def run(options: argparse.Namespace, device: torch.device, dtype: torch.dtype, s
     if options.negative_prompt is not None:
         arguments["negative_prompt_ids"] = _encode(tokenizer, options.negative_prompt, "--negative-prompt").to(device)
 
-    seconds, tokens, scores = dict.fromkeys(("cfgcache", "stock"), math.inf), {}, {}
+    seconds = dict.fromkeys(("cfgcache", "stock"), math.inf)
+    tokens, scores = {}, {}
     for index in range(options.rounds):
         # cfgcache goes first, so that with one round the warm-up counts against it and not for it.
         for name in list(seconds)[:: -1 if index % 2 else 1]:
@@ -76,7 +81,8 @@ def run(options: argparse.Namespace, device: torch.device, dtype: torch.dtype, s
                 start = time.perf_counter()
                 output = _generate(model, arguments)
                 tokens[name] = output.sequences[0, prompt.shape[1] :].tolist()  # waits for the device
-                seconds[name], scores[name] = min(seconds[name], time.perf_counter() - start), output.scores
+                seconds[name] = min(seconds[name], time.perf_counter() - start)
+                scores[name] = output.scores
             if handle:
                 report = handle.report()
 
@@ -85,17 +91,22 @@ def run(options: argparse.Namespace, device: torch.device, dtype: torch.dtype, s
     ours, stock = (torch.stack(steps[: same + 1]) for steps in scores.values())
     difference = (ours - stock).masked_fill(ours == stock, 0).abs().max().item()
     texts = {name: tokenizer.decode(ids, skip_special_tokens=True) for name, ids in reversed(tokens.items())}
-    speedup, count = seconds["stock"] / seconds["cfgcache"], len(tokens["stock"])
+    speedup = seconds["stock"] / seconds["cfgcache"]
+    count = len(tokens["stock"])
     if options.json:
         summary: dict[str, Any] = {f"{name}_seconds": taken for name, taken in seconds.items()}
         summary |= {"speedup": speedup, "tokens": count, "same_tokens": same, "max_difference": difference}
         summary |= {f"{name}_text": text for name, text in texts.items()} | {"report": report.to_dict()}
         return print(json.dumps(summary, indent=2))
-    rows = {name: f"{seconds[name]:.2f} s  {text!r}" for name, text in texts.items()}
-    rows["speed-up"] = f"{speedup:.2f}x"
-    rows["same tokens"] = f"all {count}" if same == count else f"the first {same} of {count}"
-    rows["difference"] = f"at most {difference:.2g} in the guided log-probabilities"
-    print(table(rows), report, sep="\n\n")
+    rows = {
+        "speed": f"{speedup:.2f}x stock's: {seconds['cfgcache']:.2f} s against {seconds['stock']:.2f} s",
+        "result": f"the same text, in all {count} tokens"
+        if same == count
+        else f"the same for {same} of {count} tokens",
+        **{name: repr(text) for name, text in texts.items()},
+        "difference": f"at most {difference:.2g} in the guided log-probabilities",
+    }
+    print(table({**rows, "savings": report.applied or "none", "left on stock": report.fallbacks, "note": report.notes}))
 
 
 def _load(name: str, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:

@@ -1,4 +1,4 @@
-"""The labelled image sheet, and for a video the same as an animation."""
+"""Draws the labelled image sheet, and for a video the same as an animation."""
 
 import io
 import textwrap
@@ -22,7 +22,7 @@ FONTS = ("DejaVuSans.ttf", "NotoSansCJK-Regular.ttc", "Arial Unicode.ttf", "aria
 
 
 class Column(NamedTuple):
-    label: str
+    label: tuple[str, str]  # its two lines
     frames: np.ndarray  # [frames, height, width, channels], from 0 to 1
     less: np.ndarray | None = None  # makes it a difference
 
@@ -46,7 +46,8 @@ def sheet_files(sections: list[tuple[str, list[Column]]], is_video: bool, path: 
     """Returns the content of the sheet and of its animation, by path. Each section has a title and its columns."""
     check_name(path)
     count = max(len(columns[0].frames) for _, columns in sections)
-    moves, files = count > 1 and is_video, {}
+    moves = count > 1 and is_video
+    files = {}
     if not (moves and path.suffix.lower() in ANIMATED):
         files[path] = _encoded(_draw(sections, np.linspace(0, 1, min(count, MAX_FRAMES)).tolist(), None), path)
     if moves:
@@ -70,31 +71,38 @@ def _draw(sections: list[tuple[str, list[Column]]], times: Sequence[float], wide
     width = max(columns[0].frames.shape[2] for _, columns in sections)
     width = min(width * -(-MIN_TILE // width), widest or 2**31)
     text_size = width // 16
-    gap, line, font = text_size // 2 + 4, text_size * 3 // 2, ImageFont.load_default(text_size)
-    most, parts, last_title = max(len(columns) for _, columns in sections), [], ""
+    gap = text_size // 2 + 4
+    line = text_size * 3 // 2
+    font = ImageFont.load_default(text_size)
+    most = max(len(columns) for _, columns in sections)
+    parts = []
+    last_title = ""
     for title, columns in sections:
-        title_font, text = _lettering(title if title != last_title else "", text_size)
+        title_font, text = lettering(title if title != last_title else "", text_size)
         has_wide_letters = any(unicodedata.east_asian_width(letter) in "WF" for letter in text)
         lines = textwrap.wrap(text, width=most * (14 if has_wide_letters else 25), max_lines=3, placeholder=" ...")
         count, rows, across, _ = columns[0].frames.shape
         shown = times[:1] if count == 1 else times
-        height, top, last_title = max(1, rows * width // across), gap + line * len(lines), title
-        part = Image.new("RGB", (gap + most * (width + gap), top + line + len(shown) * (height + gap)), "white")
+        height = max(1, rows * width // across)
+        top = gap + line * len(lines) + (gap if lines else 0)
+        last_title = title
+        part = Image.new("RGB", (gap + most * (width + gap), top + 2 * line + len(shown) * (height + gap)), "white")
         draw = ImageDraw.Draw(part)
         for index, text in enumerate(lines):
             draw.text((gap, gap + index * line), text, "black", title_font)
         for place, column in enumerate(columns):
             left = gap + place * (width + gap)
-            draw.text((left, top), column.label, "dimgray", font)
+            draw.text((left, top), column.label[0], "black", font)
+            draw.text((left, top + line), column.label[1], "dimgray", font)
             for row, time in enumerate(shown):
                 tile = column.tile(round(time * (count - 1)), (width, height))
-                part.paste(tile, (left, top + line + row * (height + gap)))
+                part.paste(tile, (left, top + 2 * line + row * (height + gap)))
         parts.append(np.asarray(part))
     return Image.fromarray(np.concatenate(parts))
 
 
-def _lettering(text: str, size: int) -> tuple[Any, str]:
-    """The font that has most of the text's letters, and the text with escapes for those that it lacks."""
+def lettering(text: str, size: int) -> tuple[Any, str]:
+    """Returns the font that has most of the text's letters, and the text with escapes for those that it lacks."""
 
     def lacking(font: Any) -> set[str]:
         blank = bytes(font.getmask("\U0010ffff"))

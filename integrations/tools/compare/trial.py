@@ -18,6 +18,7 @@ from ...diffusers.batching import Arguments
 from ...diffusers.comparisons import same
 from ...diffusers.signature import SOUND, stream_names
 from ..outputs import Outputs
+from ..wording import as_keywords, strength_notes
 from ..working_copy import Sample, WorkingCopy, borrowed, call_arguments, check_pipeline
 from .comparison import Comparison, Row, Take
 from .perceptual import MODEL, Perceptual, distances, frames_of
@@ -44,17 +45,21 @@ def compare(
     exact = Options(**settings)
     lossy = {f"psnr {each.psnr:g}": each for each in (exact.changed(psnr=target) for target in _given(psnr))}
     lossy |= {f"budget {each.budget:g}": each for each in (exact.changed(budget=share) for share in _given(budget))}
+    paths: dict[str, str | None] = {}  # of the profiles
     for source in _given(profile):
         check_profile(pipe, options := exact.changed(profile=source))
         assert options.profile
         name = options.profile.name if isinstance(source, (str, os.PathLike)) else "profile"
-        lossy[f"{name} ({len(lossy) + 1})" if name in lossy else name] = options
-    calls, notes = call_arguments(_listed(prompts), call), []
+        name = f"{name} ({len(lossy) + 1})" if name in lossy else name
+        lossy[name] = options
+        paths[name] = os.fspath(source) if isinstance(source, (str, os.PathLike)) else None
+    calls = call_arguments(_listed(prompts), call)
+    notes = []
     if fitted := next((each.profile for each in lossy.values() if each.profile), None):
         defaults = [_fitted_arguments(fitted, arguments) for arguments in calls]
         calls = [given | arguments for given, arguments in zip(defaults, calls, strict=True)]
-        if taken := ", ".join(f"{name}={value!r}" for given in defaults[:1] for name, value in given.items()):
-            notes.append(f"As the profile was calibrated: {taken}.")
+        if defaults and defaults[0]:
+            notes.append(f"As the profile was calibrated: {as_keywords(defaults[0])}.")
     samples = [Sample(arguments, each) for arguments in calls for each in _listed(seed)]
     if not samples:
         raise ValueError("compare needs a prompt and a seed; for a pipeline that takes no prompt, give {}")
@@ -67,7 +72,8 @@ def compare(
         raise ValueError("a perceptual distance is for images and videos, not for latents or sound")
     judge = Perceptual(MODEL if perceptual is True else perceptual) if perceptual else None
 
-    rows = [Row(Take(name, options)) for name, options in {"cfgcache": exact, **lossy}.items()]
+    first = f"kv_bits {exact.kv_bits}" if exact.kv_bits else "exact mode"
+    rows = [Row(Take(name, options, paths.get(name))) for name, options in {first: exact, **lossy}.items()]
     comparison = Comparison(Take("stock"), rows, notes)
     # The first sample speaks for all, if they differ only in their prompts.
     is_uniform = all(same(calls[0] | {"prompt": None}, each | {"prompt": None}) for each in calls)
@@ -76,14 +82,17 @@ def compare(
         for row in rows:
             _audit(working, row.ours, samples, store)
         for index, sample in enumerate(samples):
-            place = f", sample {index + 1}/{len(samples)}" * (len(samples) > 1)
+            place = f", sample {index + 1}/{len(samples)}" if len(samples) > 1 else ""
             _try(working, store, comparison, sample, rounds, place, judge, may_merge=is_uniform and not index)
+            if not index and "strength" in (given := working.with_defaults(sample)):
+                notes += strength_notes(given, working.pipe.scheduler, working.timesteps)
     return comparison
 
 
 def _listed(value: Any) -> list[Any]:
-    is_several = isinstance(value, (Sequence, np.ndarray)) and not isinstance(value, (str, bytes))
-    return list(value) if is_several else [value] * (value is not None)
+    if isinstance(value, (Sequence, np.ndarray)) and not isinstance(value, (str, bytes)):
+        return list(value)
+    return [] if value is None else [value]
 
 
 def _given(value: Any) -> list[Any]:
@@ -92,9 +101,10 @@ def _given(value: Any) -> list[Any]:
 
 
 def _fitted_arguments(profile: Profile, given: Arguments) -> Arguments:
-    """The step count, size and scales that the call leaves open, from the entry that agrees with it best."""
+    """Returns the step count, size and scales that the call leaves open, from the entry nearest to it."""
     entry = min(profile.entries, key=lambda each: sum(given.get(k, v) != v for k, v in each.arguments.items()))
-    fitted, arguments = entry.fitted_for.call, dict[str, Any](entry.arguments)
+    fitted = entry.fitted_for.call
+    arguments = dict[str, Any](entry.arguments)
     needs_negative = "true_cfg_scale" in fitted and fitted.get("the number of branches") != 1
     if needs_negative and not any(name.startswith("negative_prompt") for name in given):
         arguments["negative_prompt"] = " "  # a profile holds no prompt
@@ -102,9 +112,10 @@ def _fitted_arguments(profile: Profile, given: Arguments) -> Arguments:
 
 
 def _runs_the_same(done: Take, other: Take) -> bool:
-    """Whether another budget would compute the steps that this one has."""
+    """Returns whether another budget would compute the steps that this one has."""
     assert done.options and other.options
-    report, budget = done.reports[-1], other.options.budget
+    report = done.reports[-1]
+    budget = other.options.budget
     if any(each.profile or each.psnr for each in (done.options, other.options)) or not report.steps or report.restarts:
         return False
     if done.options.predict == "all":
@@ -138,6 +149,7 @@ def _try(
     outputs: dict[Take, Outputs] = {}
     seconds: dict[Take, float] = {}
     steps: dict[Take, int] = {}  # of the shorter runs
+    as_stock: list[Take] = []  # the baselines of rows that saved no step, which need no run of their own
 
     def run(takes: list[Take], index: int) -> None:
         for take in takes:
@@ -167,12 +179,20 @@ def _try(
         if count := working.fewer_steps(sample, row.ours.reports[-1].spent):
             row.fewer = row.fewer or Take(f"{count} steps")
             row.fewer.name = row.fewer.name if row.fewer.name == f"{count} steps" else "fewer steps"
-            row.fewer_steps = steps[row.fewer] = count
+            row.fewer_steps = count
+            if count < (working.steps(sample) or 0):
+                row.is_shorter = True
+                steps[row.fewer] = count
+            else:
+                as_stock.append(row.fewer)
     run(list(steps), 0)
     for index in range(1, rounds):
         run(list(outputs)[:: -1 if index % 2 else 1], index)
 
     stock = outputs[comparison.stock]
+    for take in as_stock:
+        outputs[take] = stock
+        seconds[take] = seconds[comparison.stock]
     for take, output in outputs.items():
         take.add(seconds[take], output, stock)
     if judge:
@@ -183,7 +203,8 @@ def _try(
     for row in comparison.rows:
         if row.ours.errors[-1] >= max(row.ours.errors):  # only its worst sample's images are kept
             prompt = sample.arguments.get("prompt")
-            row.prompt, row.seed = prompt if isinstance(prompt, str) else None, sample.seed
+            row.prompt = prompt if isinstance(prompt, str) else None
+            row.seed = sample.seed
             row.worst = len(row.ours.errors) - 1
             takes = comparison.stock, row.ours, row.fewer
             row.outputs = {take: outputs[take] for take in takes if take in outputs and take}
