@@ -13,7 +13,8 @@ from ..generate import NEW_TOKENS, OURS, SHAPES, STOCK, UNGUIDED, cells, contend
 from ..measure import Ratio
 from .bench import Bench, Plan, Rows, goal
 
-ROUNDS, LEAST = 7, 0.9
+ROUNDS = 7
+LEAST = 0.9
 _LLAMA = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8, "initializer_range": 0.02}
 MODELS = {
     "Llama 1B": _LLAMA | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16},
@@ -43,12 +44,12 @@ def _measure(bench: Bench, name: str, config: dict[str, Any], shape: tuple[int, 
     calls = contenders(model, *shape, tokens, **settings)
     if compiled:  # pages do not compile, and the padded batch would be one more graph
         calls = {key: calls[key] for key in (STOCK, OURS, UNGUIDED)}
-    for call in [*calls.values()] * (1 + compiled):  # a second call has a new cache, which may be recorded anew
+    for call in [*calls.values()] * (2 if compiled else 1):  # a second call's new cache may be recorded anew
         call()
     times = bench.time(calls, ROUNDS)
     share = Ratio(times[UNGUIDED], times[OURS])
     yield {
-        "Model": name + ", compiled" * compiled,
+        "Model": f"{name}, compiled" if compiled else name,
         **cells(*shape, times),
         "cfgcache tokens/s": f"{shape[0] * tokens / median(times[OURS]):.0f}",
         "Share of unguided tokens/s": share,

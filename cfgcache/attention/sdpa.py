@@ -26,7 +26,10 @@ Batch = tuple[Group, Tensor | None]  # with what to hide from its scores, or add
 
 
 def takes_fp32_bias(device: torch.device, dtype: torch.dtype) -> bool:
-    """GPU kernels want the bias in the queries' dtype, where a bf16 log-count is off by up to 1.6%."""
+    """Returns whether a float32 bias costs nothing here.
+
+    GPU kernels want it in the queries' dtype, where a bf16 log-count is off by up to 1.6%.
+    """
     return dtype.itemsize >= 4 or device.type == "cpu"
 
 
@@ -40,7 +43,10 @@ def attend(
     groups: list[Group] | None = None,
     masks: Sequence[Tensor | None] | None = None,
 ) -> Tensor:
-    """`groups` say where the keys are, if they do not lie end to end. `masks` are [q_len or 1, k_len]."""
+    """Attends with one SDPA call for each group.
+
+    `groups` say where the keys are, if they do not lie end to end. `masks` are [q_len or 1, k_len].
+    """
     groups = groups or layout.groups
     if q.is_cuda:
         q, k, v = aligned(q), aligned(k), aligned(v)
@@ -60,21 +66,24 @@ def attend(
 
 
 def attend_fixed(q: Tensor, held: Sequence[Rows], layout: FixedLayout, scale: float | None) -> Tensor:
-    """Over every slot of the keys and values `held`, with the spare ones masked."""
-    parts, first, slot = [], 0, 0
+    """Attends over every slot of the keys and values `held`, with the spare ones masked."""
+    parts = []
+    first = 0
+    slot = 0
     for size, capacity in layout.batches:
         k, v = (_batch(dense(rows[slot : slot + size * capacity]).to(q.dtype), size, capacity) for rows in held)
         age = layout.lengths[first : first + size, None, None, None] - torch.arange(1, capacity + 1, device=q.device)
         visible = age >= 0 if layout.window is None else (age >= 0) & (age < layout.window)
         parts.append(kernel(q[first : first + size, :, None], k, v, visible, False, scale)[:, :, 0])
-        first, slot = first + size, slot + size * capacity
+        first = first + size
+        slot = slot + size * capacity
     return torch.cat(parts)
 
 
 def _singly(
     layout: Layout, batches: list[Batch], masks: Sequence[Tensor | None], dtype: torch.dtype
 ) -> Iterator[Batch]:
-    """A batch for each sequence, since each has a mask of its own."""
+    """Yields a batch for each sequence, since each has a mask of its own."""
     lengths = zip(masks, layout.q_lens, layout.k_lens, layout.prefix_lens, strict=True)
     grouped = iter([mask for mask, *counts in lengths if any(counts)])
     for group, bias in batches:
@@ -88,7 +97,7 @@ def _singly(
 
 
 def _both(a: Tensor | None, b: Tensor) -> Tensor:
-    """Two masks as one, each boolean or additive."""
+    """Combines two masks, each boolean or additive, into one."""
     if a is None:
         return b
     if a.dtype == torch.bool:
@@ -105,7 +114,8 @@ def _attend(
             if q_len:
                 parts.append(q.new_zeros(size * q_len, q.shape[1], v.shape[2]))
             continue
-        is_causal, windowed = False, layout.window is not None and layout.window < k_len
+        is_causal = False
+        windowed = layout.window is not None and layout.window < k_len
         if windowed or (layout.causal and seeing > 1):
             # SDPA's own causal flag is aligned top-left, so it serves squares only.
             is_causal = seeing == k_len and not windowed and mask is None
@@ -123,7 +133,8 @@ def _attend(
 def kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None) -> Tensor:
     (size, heads, q_len, head_dim), (_, kv_heads, k_len, _) = q.shape, k.shape
     # Only flash takes grouped heads. With a mask or in fp32, `enable_gqa` gets the math kernel, which keeps all scores.
-    grouped, takes_grouped = heads != kv_heads, mask is None
+    grouped = heads != kv_heads
+    takes_grouped = mask is None
     if q.is_cuda and mask is None:
         parameters = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, is_causal, grouped)
         takes_grouped = head_dim % 8 == 0 and torch.backends.cuda.can_use_flash_attention(parameters)
@@ -132,7 +143,8 @@ def kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool
     if q.is_cpu and mask is None and not is_causal and k_len < CPU_VECTOR:
         mask = _NO_BIAS[q.dtype]
     if grouped and (not takes_grouped or (q_len == 1 and q.is_cpu)):
-        sharing, grouped = heads // kv_heads, False
+        sharing = heads // kv_heads
+        grouped = False
         if q_len < FEW_QUERIES and not is_causal:  # the heads that share keys go in as queries, so keys are read once
             mask = mask.tile(sharing, 1) if mask is not None and mask.shape[-2] > 1 else mask
             out = F.scaled_dot_product_attention(q.reshape(size, kv_heads, -1, head_dim), k, v, mask, scale=scale)
@@ -146,7 +158,7 @@ def kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool
 
 
 def _batch(packed: Tensor, size: int, length: int, start: int = 0, stride: int | None = None) -> Tensor:
-    """A [size, heads, length, head_dim] view of sequences that begin every `stride` rows."""
+    """Returns a [size, heads, length, head_dim] view of sequences that begin every `stride` rows."""
     stride = stride or length
     if torch.compiler.is_compiling():
         rows = packed[start : start + (size - 1) * stride + length]
@@ -157,7 +169,7 @@ def _batch(packed: Tensor, size: int, length: int, start: int = 0, stride: int |
 
 
 def _packed(batch: Tensor) -> Tensor:
-    """From [size, heads, length, head_dim] to [tokens, heads, head_dim]."""
+    """Turns [size, heads, length, head_dim] into [tokens, heads, head_dim]."""
     (size, heads, length, head_dim), (sequence, head, token, dim) = batch.shape, batch.stride()
     if torch.compiler.is_compiling() or (size > 1 and sequence != length * token):
         return batch.transpose(1, 2).flatten(0, 1)

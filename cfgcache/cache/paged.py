@@ -12,7 +12,7 @@ from .slots import CacheFullError, SlotCache
 
 
 class PagedCache(SlotCache):
-    """Any number of sequences in `num_pages` pages. A copy shares its source's pages until one of them writes.
+    """Holds any number of sequences in `num_pages` pages. A copy shares its source's pages until it writes.
 
         block_tables = {0: [0, 1], 1: [0, 2]}        s s s s | a a . . | b . . .
 
@@ -31,7 +31,8 @@ class PagedCache(SlotCache):
         device: torch.device | str | None = None,
         kv_bits: int | None = None,
     ) -> None:
-        self.num_pages, self.page_size = as_count(num_pages, "num_pages"), as_count(page_size, "page_size", 1)
+        self.num_pages = as_count(num_pages, "num_pages")
+        self.page_size = as_count(page_size, "page_size", 1)
         super().__init__(Pool(num_layers, kv_heads, head_dim, num_pages * page_size, dtype, device, kv_bits))
         self._free = list(reversed(range(num_pages)))
         self._owners: Counter[int] = Counter()
@@ -49,13 +50,13 @@ class PagedCache(SlotCache):
         dtype: torch.dtype,
         kv_bits: int | None = None,
     ) -> int:
-        """The `nbytes` of a cache made with these arguments."""
+        """Return the `nbytes` of a cache made with these arguments."""
         slots = as_count(num_pages, "num_pages") * as_count(page_size, "page_size", 1)
         return slots * cls.bytes_per_token(num_layers, kv_heads, head_dim, dtype, kv_bits)
 
     @property
     def block_tables(self) -> dict[int, list[int]]:
-        """Each allocated sequence's pages, in order."""
+        """Return each allocated sequence's pages, in order."""
         return {sequence: list(self._tables[sequence]) for sequence in self._lengths}
 
     @property
@@ -80,8 +81,9 @@ class PagedCache(SlotCache):
         self._tables[sequence] = []
 
     def _reserve(self, lengths: Mapping[int, int]) -> None:
-        # A writer leaves a half-filled page that others hold. The last one to hold it stays.
-        leavers, left = [], Counter[int]()
+        # A sequence that writes to a shared, half-filled page gets a copy of it. The page's last holder keeps it.
+        leavers = []
+        left = Counter[int]()
         for sequence, length in lengths.items():
             if length > self._lengths[sequence] and self._lengths[sequence] % self.page_size:
                 page = self._tables[sequence][-1]
@@ -103,7 +105,8 @@ class PagedCache(SlotCache):
             self._tables[sequence] += [self._take() for _ in range(count)]
 
     def _release(self, sequence: int, length: int) -> None:
-        table, kept = self._tables[sequence], self._pages(length)
+        table = self._tables[sequence]
+        kept = self._pages(length)
         self._drop(table[kept:])
         del table[kept:]
 

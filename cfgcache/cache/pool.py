@@ -13,7 +13,7 @@ from .layers import as_range, no_such_layer
 
 
 class Pool:
-    """Per layer, [slots, kv_heads, head_dim] keys and values, or their words. Unwritten slots hold zeros."""
+    """Holds each layer's [slots, kv_heads, head_dim] keys and values, or their words. Unwritten slots hold zeros."""
 
     def __init__(
         self,
@@ -29,7 +29,10 @@ class Pool:
         self.shape = as_count(kv_heads, "kv_heads", 1), as_count(head_dim, "head_dim", 1)
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
-        self.slots, self.dtype, self.device, self.bits = slots, dtype, device, bits
+        self.slots = slots
+        self.dtype = dtype
+        self.device = device
+        self.bits = bits
         self.revision = 0  # counts the cache's changes, so that a step knows when its slots are no longer its own
         self.numbers = as_range(num_layers)
         self.layers: list[tuple[Tensor, Tensor] | None] = [None] * len(self.numbers)
@@ -52,19 +55,20 @@ class Pool:
     def write(self, layer: int, rows: Tensor, k: Tensor, v: Tensor) -> None:
         if not k.shape == v.shape == (len(rows), *self.shape):
             raise ValueError(f"k and v must be {[len(rows), *self.shape]}, got {list(k.shape)} and {list(v.shape)}")
-        fresh, index = self.stored(layer) is None, layer - self.numbers.start
+        fresh = self.stored(layer) is None
+        index = layer - self.numbers.start
         held = self.layers[index] or self._allocate(self.dtype or k.dtype, self.device or k.device, self.slots)
         if not k.device == v.device == held[0].device:
             raise ValueError(f"k and v are on {k.device} and {v.device}, but layer {layer} is on {held[0].device}")
         if fresh:
             self.layers[index] = held
             if self.bits and self.dtype is None:
-                self.dtype = k.dtype  # which the words do not tell
+                self.dtype = k.dtype  # quantised words do not record it
         for tensor, new in zip(held, (k, v), strict=True):
             tensor[rows] = quantise(new, self.bits).words if self.bits else new.detach().to(tensor.dtype)
 
     def copy(self, sources: Tensor, targets: Tensor) -> None:
-        """In every layer. All the sources are read before any target is written."""
+        """Copies slots in every layer. All the sources are read before any target is written."""
         rows_on = functools.cache(lambda device: (upload(sources, device), upload(targets, device)))
         for tensor in self._tensors() if len(sources) else ():
             here, there = rows_on(tensor.device)
@@ -75,11 +79,12 @@ class Pool:
             tensor[start:stop].zero_()
 
     def resize(self, slots: int, sources: Tensor, targets: Tensor) -> None:
-        """Move to new tensors. If memory runs out, nothing has changed."""
+        """Moves the rows at `sources` to `targets` in new tensors. If memory runs out, nothing has changed."""
         layers = [old and self._allocate(old[0].dtype, old[0].device, slots) for old in self.layers]
         for target, source in zip(chain(*filter(None, layers)), self._tensors(), strict=True):
             target[targets.to(target.device)] = source[sources.to(source.device)]
-        self.slots, self.layers = slots, layers
+        self.slots = slots
+        self.layers = layers
 
     def _tensors(self) -> list[Tensor]:
         return [tensor for pair in self.layers for tensor in pair or ()]
@@ -88,6 +93,7 @@ class Pool:
         with torch.inference_mode(False):  # an inference tensor could not be written outside that mode
             heads, width = self.shape
             if self.bits:
-                width, dtype = row_words(width, self.bits), torch.int32
+                width = row_words(width, self.bits)
+                dtype = torch.int32
             keys = torch.zeros(slots, heads, width, dtype=dtype, device=device)
             return keys, torch.zeros_like(keys)

@@ -60,7 +60,7 @@ WORKLOADS = {
 
 
 class Inputs:
-    """The arguments of `attend`, and beside them each sequence's keys and values as plain tensors."""
+    """Holds the arguments of `attend`, and beside them each sequence's keys and values as plain tensors."""
 
     def __init__(self, case: Case, device: torch.device, dtype: torch.dtype) -> None:
         generator = torch.Generator(device).manual_seed(0)
@@ -72,13 +72,16 @@ class Inputs:
             k, v = noise(sum(lengths), case.kv_heads, 2 * case.head_dim).to(dtype).chunk(2, -1)  # not contiguous
             return k, v
 
-        self.case, self.q = case, noise(sum(case.q_lens), case.heads, case.head_dim).to(dtype)
+        self.case = case
+        self.q = noise(sum(case.q_lens), case.heads, case.head_dim).to(dtype)
         self.key_bias = 3 * noise(sum(case.key_counts)) if case.bias else None
         shapes = zip(case.q_lens, case.key_counts, strict=True)
         self.masks = [noise(*shape) > 0 for shape in shapes] if case.masks else None
 
         fresh = keys_and_values(case.k_lens) if case.k_lens else None
-        store, placement, parts = None, None, []
+        store = None
+        placement = None
+        parts = []
         if case.prefix_lens:
             store, placement, held = _cache(case, case.prefix_lens, *keys_and_values(case.prefix_lens))
             parts.append([tensor.split_with_sizes(case.prefix_lens) for tensor in held])
@@ -100,7 +103,7 @@ class Inputs:
 
 
 def _cache(case: Case, lengths: tuple[int, ...], k: Tensor, v: Tensor) -> tuple[Any, Any, Any]:
-    """A store that holds these keys and values, where it has them, and what it gives back for them."""
+    """Returns a store that holds these keys and values, their placement in it, and what it gives back for them."""
     if case.page_size is None:
         naive = NaiveCache(1, kv_bits=case.kv_bits)
         naive.append(0, k, v)

@@ -18,16 +18,16 @@ from cfgcache.distributed import Group
 
 from ..common.modules import unwrapped
 from .audits.second_run import audit
-from .batching import Arguments
-from .callbacks import with_wrapped_callbacks
-from .comparisons import Comparisons
-from .interception import current_run
 from .internals import execution_device
 from .layers.budget.setting import denoisers as denoisers
 from .layers.cfg_parallel import settings_of
-from .repetition import Beginning
-from .run import Run
-from .user_code import UserCode
+from .passes.batching import Arguments
+from .passes.comparisons import Comparisons
+from .scope.callbacks import with_wrapped_callbacks
+from .scope.interception import current_run
+from .scope.repetition import Beginning
+from .scope.run import Run
+from .scope.user_code import UserCode
 
 WRONGLY_TRUSTED = (
     "the call ran twice, since its denoiser's arguments changed late in the loop, as a patched diffusers function may "
@@ -64,7 +64,7 @@ def detach(pipe: Any) -> None:
 
 
 def call(stock: Any, pipe: Any, context: Context, args: tuple[Any, ...], kwargs: Arguments, **tools: Any) -> Any:
-    """The `stock` class's call of the pipeline, inside a run. `tools` are a run's `policy` and `observer`."""
+    """Makes the `stock` class's call of the pipeline inside a run. `tools` are a run's `policy` and `observer`."""
     user_code = UserCode(pipe, stock, args, kwargs)
     comparisons = Comparisons(trusting=not (user_code.between_steps or tools or pipe in _distrusted))
     # With no code of the user's in it, a call can be repeated.
@@ -93,7 +93,8 @@ def call(stock: Any, pipe: Any, context: Context, args: tuple[Any, ...], kwargs:
 
 @contextmanager
 def run(pipe: Any, context: Context, keywords: Arguments) -> Iterator[None]:
-    user_code, comparisons = UserCode(pipe, _stock_class(pipe), None, keywords), Comparisons(trusting=False)
+    user_code = UserCode(pipe, _stock_class(pipe), None, keywords)
+    comparisons = Comparisons(trusting=False)
     with _group(context, (), keywords) as group:
         opened = Run(pipe, context, user_code, None, keywords, group, comparisons)
         with opened.scope():
@@ -113,10 +114,13 @@ def _stock_class(pipe: Any) -> Any:
 
 @functools.cache
 def _scoped_class(stock: Any) -> type:
-    """For a user's subclass, a second class lies between it and diffusers', where `super().__call__` arrives."""
+    """Returns the subclass whose `__call__` opens a run.
+
+    For a user's subclass, a second class lies between it and diffusers', where `super().__call__` arrives.
+    """
 
     def reduce(self: Any, protocol: int) -> Any:
-        """Copies and pickles are stock pipelines."""
+        """Makes copies and pickles stock pipelines."""
         return object.__new__, (stock,), *stock.__reduce_ex__(self, 2)[2:]
 
     own = (kind for kind in stock.__mro__ if kind.__module__.startswith("diffusers.") and "__call__" in vars(kind))

@@ -14,7 +14,7 @@ import torch
 from PIL import Image, ImageOps
 
 from cfgcache.cli import CommandError, pick_device
-from cfgcache.context import MAX_COUNT, Options
+from cfgcache.options import MAX_COUNT, Options
 from cfgcache.report import first_line
 
 from . import demo
@@ -279,6 +279,7 @@ def as_command_error(scheduler: str | None = None) -> Iterator[None]:
 
 
 def parameters_of(pipe: Any) -> dict[str, Any]:
-    from ..diffusers.signature import call_defaults  # here, so that --help and a mistyped flag are answered at once
+    # Imported here, so that --help and a mistyped flag are answered at once.
+    from ..diffusers.scope.signature import call_defaults
 
     return call_defaults(pipe)

@@ -28,7 +28,7 @@ def load_pipeline(options: argparse.Namespace, device: torch.device, dtype: torc
     # Imported here, so that --help and a mistyped flag are answered at once.
     import diffusers
 
-    from ..diffusers.signature import call_defaults
+    from ..diffusers.scope.signature import call_defaults
     from .checkpoints import Checkpoint
 
     _set_logging(shows_progress=options.model is not None and sys.stderr.isatty())

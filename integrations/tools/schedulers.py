@@ -10,7 +10,7 @@ import diffusers
 from cfgcache.patching import unpatched
 
 from ..diffusers.layers.budget.sampler import is_flow, own_config
-from ..diffusers.spec import parameter_names
+from ..diffusers.model.spec import parameter_names
 from .samplers import SAMPLERS, SIGMAS, TRAILING, Sampler, find_sampler
 
 SOLVERS = {"UniPC": "UniPCMultistepScheduler", "DPM++": "DPMSolverMultistepScheduler"}

@@ -7,6 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from cfgcache.context import Begin, Context
+from cfgcache.facts import Fact
 from cfgcache.patching import Patch
 
 from ..common.modules import unwrapped
@@ -16,7 +17,7 @@ _enabled: weakref.WeakKeyDictionary[Any, tuple[Begin, Carried]] = weakref.WeakKe
 
 
 def served(target: Any) -> Any:
-    """A pipeline, a peft model and a compiled one all end in the `generate` of the model that they hold."""
+    """Returns the model whose `generate` a pipeline, a peft model or a compiled one ends in, or None."""
     if any(kind.__module__ == "transformers.pipelines.base" for kind in type(target).__mro__):
         target = getattr(target, "model", None)
     model = unwrapped(target) if isinstance(target, nn.Module) else None
@@ -34,7 +35,7 @@ def denoisers(model: Any) -> tuple[str, ...]:
 def attach(model: Any, begin: Begin) -> None:
     if not hasattr(model, "generate"):
         with begin(model) as context:
-            return context.fall_back(f"{type(model).__name__} is a transformers model with no generate")
+            return context.state(Fact.FALLBACK, f"{type(model).__name__} is a transformers model with no generate")
     if not _is_wrapped(model):
         patch = vars(model)["generate"] = Patch(model.generate, shadows_class="generate" not in vars(model))
         patch.add(_generate, (model,))

@@ -10,6 +10,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from cfgcache import sampling
 from cfgcache.context import Context
+from cfgcache.facts import Fact
 
 from ..common.fallback import attempt
 from . import internals
@@ -19,13 +20,18 @@ from .request import Request, stock_cache
 
 
 class Branches(Cache):
-    """Runs packed. If that fails, it moves what it holds to stock's caches and goes on with a forward for each."""
+    """Runs both branches packed.
+
+    If that fails, it moves what it holds to stock's caches and runs a forward for each.
+    """
 
     _recording = False
 
     def __init__(self, model: Any, context: Context, request: Request, packed: Packed, cache: Any) -> None:
         super().__init__(layers=[])
-        self._model, self._context, self._request = model, context, request
+        self._model = model
+        self._context = context
+        self._request = request
         self._packed: Packed | None = packed
         self._stock = [cache, stock_cache(model)]
         self._negatives: list[Tensor] = []  # the last forward's logits, by place in the window
@@ -46,13 +52,16 @@ class Branches(Cache):
         return CausalLMOutputWithPast(logits=conditional, **{CACHE: self})
 
     def mix(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        """The logits processor. A loop calls it once for each place in the window, in order."""
+        """Mixes in the negative's logits, as a logits processor.
+
+        A loop calls it once for each place in the window, in order.
+        """
         return sampling.guide(scores, self._negatives.pop(0).to(scores.device), self._request.scale)
 
     def close(self, keep: bool) -> None:
-        """With `keep`, stock's cache ends as stock would have left it."""
+        """Ends the loop. With `keep`, stock's cache ends as stock would have left it."""
         self._negatives = []
-        self._unpack(self._stock[:keep])
+        self._unpack(self._stock[:1] if keep else [])
         if not self._request.drafts:  # as stock's loop does, which sees none of our layers
             internals.stop_recording(self._stock[0])
         self._stock = []
@@ -90,7 +99,7 @@ class Branches(Cache):
         logits, reason = attempt(partial(self._packed.forward, inputs, window), too_big)
         if reason is None:
             return logits.chunk(2)
-        self._context.fall_back(reason, "running a forward for each branch")
+        self._context.state(Fact.FALLBACK, reason, "running a forward for each branch")
         self._unpack(self._stock)
         return None
 
@@ -102,7 +111,8 @@ class Branches(Cache):
 
     def _apart(self, inputs: Inputs, window: int) -> tuple[Tensor, Tensor]:
         conditional = self._model(**inputs | {CACHE: self._stock[0]}).logits[:, -window:]
-        ids, device = inputs["input_ids"], inputs["position_ids"].device
+        ids = inputs["input_ids"]
+        device = inputs["position_ids"].device
         if self._width == self._request.past:
             negative = self._request.negative.to(device)
             ids = negative if window == 1 else torch.cat([negative, ids[:, 1 - window :]], 1)

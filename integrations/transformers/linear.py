@@ -16,7 +16,7 @@ MOST_ROWS = 63
 LEAST_WEIGHTS = 2**16  # under this the call costs more than the product
 MARGIN = 0.9  # the flipped form must take at most this share of the time
 
-_is_faster: dict[tuple[Any, ...], bool] = {}  # measured once in a process, so that a call repeats bit for bit
+is_faster: dict[tuple[Any, ...], bool] = {}  # measured once in a process, so that a call repeats bit for bit
 flips = PerThread[list[bool] | None](None)  # in a packed forward, it grows with each use of the flipped form
 
 
@@ -38,9 +38,9 @@ def _forward(layer: nn.Linear, kind: tuple[Any, ...], alike: list[nn.Linear], st
     if input.dtype != layer.weight.dtype or torch.is_autocast_enabled("cpu"):
         return stock(input)
     key = (kind, rows.bit_length(), torch.get_num_threads())
-    if key not in _is_faster:
-        _is_faster[key] = _measure(input, alike)
-    if not _is_faster[key]:
+    if key not in is_faster:
+        is_faster[key] = _measure(input, alike)
+    if not is_faster[key]:
         return stock(input)
     flips.value.append(True)
     return _flipped(input, layer.weight, layer.bias)
@@ -53,8 +53,12 @@ def _flipped(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _measure(x: Tensor, alike: list[nn.Linear]) -> bool:
-    """On one layer after another, as in a forward, where no weight is in the processor's cache."""
-    layers, times = itertools.cycle(alike), {form: list[float]() for form in (F.linear, _flipped)}
+    """Returns whether the flipped form is faster.
+
+    It times one layer after another, as in a forward, where no weight is in the processor's cache.
+    """
+    layers = itertools.cycle(alike)
+    times = {form: list[float]() for form in (F.linear, _flipped)}
     for _ in range(5):
         for (form, taken), layer in zip(times.items(), layers, strict=False):
             start = time.perf_counter()

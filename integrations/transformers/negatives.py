@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cfgcache.cache import NaiveCache, SlotCache
 from cfgcache.context import Context
+from cfgcache.facts import Fact
 
 from ..common.changes import read_state
 from ..common.digests import digest
@@ -22,8 +23,10 @@ class Negatives:
     def __init__(
         self, model: Any, context: Context, request: Request, store: MutableMapping[Any, Any], owner: Any
     ) -> None:
-        """`owner` is the call's stock cache, or None if that ends with the call."""
-        self._request, self._store, self._owner = request, store, owner
+        """Takes up what the last turn kept. `owner` is the call's stock cache, or None if that ends with the call."""
+        self._request = request
+        self._store = store
+        self._owner = owner
         self._state: bytes | None = None
         self._kept: Kept = {}
         if owner is None or request.negative.shape[1] < 2:
@@ -36,12 +39,12 @@ class Negatives:
 
         self._state, reason = attempt(read, "memory ran out")
         if reason and request.past:
-            context.explain(f"the negative prompt is computed in every turn: {reason}")
+            context.state(Fact.NOTE, f"the negative prompt is computed in every turn: {reason}")
         state, kept = store.pop(owner, (None, {}))
         self._kept = kept if state == self._state else {}
 
     def find(self, tokens: Tensor) -> tuple[int, Any]:
-        """How many of these tokens begin a kept negative, and how to read a layer of it."""
+        """Returns how many of these tokens begin a kept negative, and how to read a layer of it."""
         wanted = tokens.tolist() if self._kept else []
         best: tuple[int, Any] = 0, None
         for known, cache in self._kept.items():
@@ -51,14 +54,15 @@ class Negatives:
         return best
 
     def keep(self, cache: SlotCache, replies: Tensor | None) -> None:
-        """With the `replies`, which a user may append to the next turn's negative."""
+        """Keeps the negatives' K/V, and those of the `replies`, which a user may append to the next turn's negative."""
         self._kept = {}
         if self._state is not None:
             kept, reason = attempt(lambda: self._read(cache, replies), "memory ran out")
             self._store[self._owner] = self._state, {} if reason else kept
 
     def _read(self, cache: SlotCache, replies: Tensor | None) -> Kept:
-        request, kept = self._request, {}
+        request = self._request
+        kept = {}
         whole = request.negative if replies is None else torch.cat([request.negative.to(replies.device), replies], 1)
         for sequence, row in enumerate(whole.tolist(), request.rows):
             tokens = tuple(row[request.pads[sequence] :][: cache.lengths[sequence]])

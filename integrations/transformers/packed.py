@@ -13,6 +13,7 @@ from cfgcache.attention.memory import upload
 from cfgcache.cache import CacheFullError, SlotCache, StaticCache
 from cfgcache.cache.step import BaseStep, FixedStep
 from cfgcache.context import Context
+from cfgcache.facts import Fact
 
 from ..common.fallback import Unsupported
 from ..common.modules import is_compiled
@@ -26,7 +27,10 @@ Prompt = tuple[Tensor, Tensor]  # its tokens or embeddings, and their positions
 
 
 class Packed:
-    """Each forward gives [2 * rows, window, vocabulary] logits: the window is the drafts and one row more."""
+    """Runs both branches in each forward, for [2 * rows, window, vocabulary] logits.
+
+    The window is the drafts and one row more.
+    """
 
     def __init__(
         self,
@@ -39,9 +43,14 @@ class Packed:
         stock_cache: Any,
         negatives: Negatives,
     ) -> None:
-        self._stock_cache, self._negatives = stock_cache, negatives
-        self._model, self._context, self._request, self._hooked = model, context, request, hooked
-        self._compiled, self._largest = compiled, largest
+        self._stock_cache = stock_cache
+        self._negatives = negatives
+        self._model = model
+        self._context = context
+        self._request = request
+        self._hooked = hooked
+        self._compiled = compiled
+        self._largest = largest
         # A forward that the user compiled is kept for the steps of one fixed shape.
         self._eager = functools.partial(type(model).forward, model) if is_compiled(model) else model
         self._layers = storage.layers(model)
@@ -49,14 +58,15 @@ class Packed:
         self._room = 0
 
     def forward(self, inputs: Inputs, window: int) -> Tensor:
-        """If it raises, the cache is as it was."""
+        """Returns both branches' logits for the loop's inputs. If it raises, the cache is as it was."""
         if self._hooked:  # it may count its calls, or edit only in some
             raise Unsupported(f"a hook on {self._hooked} must see each branch's own forward")
         if unknown := internals.unknown_argument(inputs, self._request.known_inputs):
             raise Unsupported(f"the model is given {unknown}, which cfgcache does not handle")
         if self._cache is None:
             return self._prefill(inputs, window)
-        cache, lengths = self._cache, self._cache.lengths
+        cache = self._cache
+        lengths = self._cache.lengths
         try:
             return self._decode(cache, inputs)
         except Exception:
@@ -79,14 +89,16 @@ class Packed:
             self._negatives.keep(self._cache, replies)
 
     def hand_over(self, targets: Sequence[Any]) -> bool:
-        """Empty the cache into stock's. Returns whether it held anything."""
+        """Empties the cache into stock's. Returns whether it held anything."""
         cache, self._cache = self._cache, None
         if cache is not None and targets:
             storage.hand_over(cache, self._request.pads, self._request.past, targets)
         return cache is not None
 
     def _prefill(self, inputs: Inputs, window: int) -> Tensor:
-        request, rows, report = self._request, self._request.rows, self._context.report
+        request = self._request
+        rows = self._request.rows
+        report = self._context.report
         prompts = self._prompts(inputs, window)
         images = {name: inputs[name] for name in IMAGE_INPUTS if inputs.get(name) is not None}
         has_images = "pixel_values" in images or bool(images.get("mm_encoder_outputs"))
@@ -101,7 +113,9 @@ class Packed:
         ]
         distinct = sorted(set(originals))
         known = self._known(prompts, window)
-        lengths = [len(tokens) + (index < rows) * known[index][0] for index, (tokens, _) in enumerate(prompts)]
+        lengths = [len(tokens) for tokens, _ in prompts]
+        for index in range(rows):  # a negative's tokens include its known ones, and a prompt's do not
+            lengths[index] += known[index][0]
         for index in range(rows, 2 * rows):
             prompts[index] = prompts[index][0][known[index][0] :], prompts[index][1][known[index][0] :]
         options = self._context.options
@@ -116,7 +130,8 @@ class Packed:
         for sequences, extras in ((distinct[:embedded], images), (distinct[embedded:], {})):
             if sequences:
                 step = cache.extend({sequence: len(prompts[sequence][0]) for sequence in sequences})
-                offsets, drafts = [0, *accumulate(step.counts)], [window - 1] * len(sequences)
+                offsets = [0, *accumulate(step.counts)]
+                drafts = [window - 1] * len(sequences)
                 keep = torch.tensor(sampling.row_indices(offsets, draft_lens=drafts), device="cpu")
                 tokens, positions = map(torch.cat, zip(*(prompts[sequence] for sequence in sequences), strict=True))
                 parts.append(self._run(step, tokens[None], positions[None], keep, extras)[0])
@@ -126,23 +141,24 @@ class Packed:
         self._cache = cache
 
         report.caches_built = 1
-        self._context.note_cache(cache.nbytes, [cache])
+        self._context.record_cache(cache.nbytes, [cache])
         report.condition_tokens = sum(len(prompts[sequence][0]) for sequence in distinct)
         report.stock_condition_tokens = sum(lengths) + sum(request.pads) - rows * request.past
         if any(length for length, _ in known[rows:]):
-            self._context.note("negative prompt kept from the last turn")
-        self._context.note("both branches in one forward")
-        self._context.note("static cache" if isinstance(cache, StaticCache) else "paged cache")
+            self._context.state(Fact.SAVING, "negative prompt kept from the last turn")
+        self._context.state(Fact.SAVING, "both branches in one forward")
+        self._context.state(Fact.SAVING, "static cache" if isinstance(cache, StaticCache) else "paged cache")
         if options.kv_bits:
-            self._context.note_quantised()
+            self._context.record_quantised()
         if len(distinct) < len(prompts):
-            self._context.note("repeated prompts computed once")
+            self._context.state(Fact.SAVING, "repeated prompts computed once")
         logits = torch.cat(parts).unflatten(0, (len(distinct), window))
         return sampling.select_rows(logits, indices=[distinct.index(original) for original in originals])
 
     def _known(self, prompts: list[Prompt], window: int) -> list[tuple[int, Any]]:
-        """For each sequence, the tokens that earlier turns computed, and how to read a layer of their K/V."""
-        rows, past = self._request.rows, self._request.past
+        """Returns for each sequence how many tokens earlier turns computed, and how to read a layer of their K/V."""
+        rows = self._request.rows
+        past = self._request.past
         earlier = [
             (max(0, past - pad), functools.partial(storage.read_row, self._stock_cache, row, pad, past))
             for row, pad in enumerate(self._request.pads[:rows])
@@ -150,7 +166,8 @@ class Packed:
         return earlier + [self._negatives.find(tokens[:-window]) for tokens, _ in prompts[rows:]]
 
     def _prompts(self, inputs: Inputs, window: int) -> list[Prompt]:
-        rows, pads = self._request.rows, self._request.pads
+        rows = self._request.rows
+        pads = self._request.pads
         tokens = inputs["input_ids"] if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
         positions = inputs["position_ids"].expand(rows, -1)
         negative = self._request.negative.to(tokens.device)
@@ -182,7 +199,7 @@ class Packed:
                 more = max(window, min(self._room, self._request.new_tokens - self._room))
                 cache.grow(more)
                 self._room += more
-                self._context.note_cache(cache.nbytes, [cache])
+                self._context.record_cache(cache.nbytes, [cache])
 
     def _run(self, step: BaseStep, tokens: Tensor, positions: Tensor, keep: Tensor | int, extras: Inputs) -> Tensor:
         report = self._context.report
@@ -202,15 +219,16 @@ class Packed:
             if packing.fallback:
                 raise Unsupported(packing.fallback)
             report.attention_calls[backend] = report.attention_calls.get(backend, 0) + len(self._layers)
-            self._context.note("compiled decode step")
+            self._context.state(Fact.SAVING, "compiled decode step")
         else:
-            step.tally, expected = report.attention_calls, iter(self._layers)
+            step.tally = report.attention_calls
+            expected = iter(self._layers)
             packing = Packing(step, self._context.options.backend, internals.is_tensor_parallel(self._model), expected)
             with linear.flips.set(flipped := list[bool]()):
                 logits = self._eager(**arguments, cfgcache_packing=packing).logits
             if missed := next(expected, None):
                 raise Unsupported(f"layer {missed[0]} does not use transformers' attention interface")
             if flipped:
-                self._context.note("a faster matmul for few rows")
+                self._context.state(Fact.SAVING, "a faster matmul for few rows")
         report.forwards += 1
         return logits

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import LogitsProcessorList
 
 from cfgcache.context import Begin, Context
+from cfgcache.facts import Fact
 from cfgcache.patching import patched
 
 from ..common.fallback import Unsupported
@@ -25,7 +26,7 @@ _OWN_LOOP = "the call has a decoding loop of its own"
 
 @dataclass
 class Carried:
-    """From one call of an enabled model to the next."""
+    """Holds what passes from one call of an enabled model to the next."""
 
     largest: list[int] = field(default_factory=lambda: [0, 0])  # static capacities at which a step has been compiled
     negatives: weakref.WeakKeyDictionary[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)  # by stock cache
@@ -48,30 +49,38 @@ def generate(model: Any, stock: Any, begin: Begin, carried: Carried, args: Any, 
 def _run_for(model: Any, context: Context, carried: Carried, setting: Callable[[str], Any]) -> "Run | None":
     run = None
     if setting("guidance_scale") in (None, 1):
-        context.note_fallback("the call has no guidance_scale other than 1, so there is no CFG to speed up")
+        context.state(Fact.LEFT_TO_STOCK, "the call has no guidance_scale other than 1, so there is no CFG to speed up")
     elif context.options.pack is False:
-        context.note_fallback("pack is False")
+        context.state(Fact.LEFT_TO_STOCK, "pack is False")
     else:
         try:
             if setting("custom_generate") is not None or setting("cache_implementation") == "paged":
                 raise Unsupported(f"{_OWN_LOOP} (custom_generate, or continuous batching)")
             run = Run(model, context, carried)
         except Unsupported as error:
-            context.fall_back(str(error))
+            context.state(Fact.FALLBACK, str(error))
     if run is None:
         return None
     if context.options.prompt_cache:
-        context.explain("prompt_cache is for diffusion pipelines; to reuse a prompt, pass generate's cache back")
+        context.state(
+            Fact.NOTE, "prompt_cache is for diffusion pipelines; to reuse a prompt, pass generate's cache back"
+        )
     if context.options.predicts:
-        context.overspend("a budget or a psnr is for diffusion pipelines, and generate has no passes to predict")
+        context.state(
+            Fact.OVERSPEND, "a budget or a psnr is for diffusion pipelines, and generate has no passes to predict"
+        )
     if context.options.group is not None:
-        context.fall_back("group (CFG parallel) is for diffusion pipelines", "running both branches on every rank")
+        context.state(
+            Fact.FALLBACK, "group (CFG parallel) is for diffusion pipelines", "running both branches on every rank"
+        )
     return run
 
 
 class Run:
     def __init__(self, model: Any, context: Context, carried: Carried) -> None:
-        self._model, self._context, self._carried = model, context, carried
+        self._model = model
+        self._context = context
+        self._carried = carried
         self._family = support.family(model)
         self._hooked = support.hooked_module(model)
         self._view: Any = None
@@ -86,7 +95,7 @@ class Run:
         if (report := self._context.report).passes:
             report.work = report.forwards / report.passes
         elif not report.fallbacks:
-            self._context.fall_back(_OWN_LOOP)
+            self._context.state(Fact.FALLBACK, _OWN_LOOP)
         return output
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -94,12 +103,14 @@ class Run:
         return cache.forward(kwargs) if isinstance(cache, Branches) else self._model(*args, **kwargs)
 
     def loop(self, stock: Callable[..., Any], drafts: bool, input_ids: Tensor, arguments: dict[str, Any]) -> Any:
-        model, context, config = self._model, self._context, arguments["generation_config"]
+        model = self._model
+        context = self._context
+        config = arguments["generation_config"]
         try:
             request = read_request(self._view, input_ids, arguments, drafts)
             compiled = self._compiled_step(request.static, arguments)
         except Unsupported as error:
-            context.fall_back(str(error))
+            context.state(Fact.FALLBACK, str(error))
             request = None
         if request is None:
             return stock(model, input_ids, **arguments)
@@ -126,8 +137,9 @@ class Run:
         return output
 
     def _compiled_step(self, static: bool, arguments: dict[str, Any]) -> Callable[..., Any] | None:
-        """The model, compiled where stock's decode step would be."""
-        model, config = self._model, arguments["generation_config"]
+        """Returns the compiled model if stock's decode step would be compiled, or else None."""
+        model = self._model
+        config = arguments["generation_config"]
         by_user = is_compiled(model)
         if by_user and not static:
             raise Unsupported('the model is compiled; pass cache_implementation="static" to compile both branches')

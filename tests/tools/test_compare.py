@@ -315,6 +315,7 @@ def test_a_budget_that_predicts_nothing_gets_no_advice():
 
 
 @pytest.mark.filterwarnings("ignore::cfgcache.FallbackWarning")
+@pytest.mark.slow
 def test_the_advice_is_the_fastest_run_that_looks_the_same():
     comparison = demo_comparison(budget=[0.9, 0.7, 0.2], num_inference_steps=20, backend="sdpa")
     exact, slow, fast, fastest = comparison.rows

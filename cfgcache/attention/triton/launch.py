@@ -12,7 +12,8 @@ from torch import Tensor
 
 from . import kernel
 
-MOST_SPLITS, KEYS_PER_SPLIT = 32, 256
+MOST_SPLITS = 32
+KEYS_PER_SPLIT = 256
 DECODE_ROWS = 64  # with up to this many (token, query head) pairs, a sequence is one tile and its keys may be split
 
 
@@ -29,7 +30,7 @@ class Tiles(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """The arguments of the operator."""
+    """Holds the arguments of the operator."""
 
     q: Tensor
     k: Tensor | None
@@ -76,7 +77,7 @@ def run(problem: Problem, out: Tensor) -> None:
 
 
 def fitting_tiles(problem: Problem, gpu: GPU) -> Iterator[Tiles]:
-    """The likely fastest first."""
+    """Yields the tile sizes that should fit the GPU's shared memory, the likely fastest first."""
     width = max(_block(problem.q.shape[2]), _block(problem.v_dim)) * problem.q.itemsize  # bytes
     rows, keys = (32, 16) if problem.q.dtype == torch.float32 else (128, 64) if width <= 256 else (64, 32)
     rows = min(rows, max(16, triton.next_power_of_2(problem.rows)))
@@ -95,7 +96,10 @@ def fitting_tiles(problem: Problem, gpu: GPU) -> Iterator[Tiles]:
 
 
 def split_count(problem: Problem, gpu: GPU) -> int:
-    """Enough programs to keep the GPU busy. The kernel cuts each sequence by its real length, whatever `max_k` is."""
+    """Returns how many ways to split the keys, so that there are enough programs to keep the GPU busy.
+
+    The kernel cuts each sequence by its real length, whatever `max_k` is.
+    """
     if problem.rows > DECODE_ROWS:
         return 1
     keys = min(problem.max_k, problem.window or problem.max_k)
@@ -104,7 +108,7 @@ def split_count(problem: Problem, gpu: GPU) -> int:
 
 
 def buffers(out: Tensor, splits: int) -> tuple[Tensor, Tensor | None]:
-    """What the kernel writes to: the output, or each split's weighted sum with its peak score and weight."""
+    """Returns what the kernel writes to: the output, or each split's weighted sum with its peak score and weight."""
     if splits == 1:
         return out, None
     parts, stats = (out.new_empty(splits, *out.shape[:2], width, dtype=torch.float32) for width in (out.shape[2], 2))
@@ -112,7 +116,7 @@ def buffers(out: Tensor, splits: int) -> tuple[Tensor, Tensor | None]:
 
 
 def arguments(problem: Problem, tiles: Tiles, splits: int, out: Tensor, stats: Tensor | None) -> tuple[int, Any]:
-    """The number of programs, and the kernel's arguments by name."""
+    """Returns the number of programs, and the kernel's arguments by name."""
     named: dict[str, Any] = {"bias": problem.bias, "spans": problem.spans, "table": problem.table}
     for unit, names in (("ALIGN", ("q", "k", "v")), ("CACHE_ALIGN", ("k_cache", "v_cache"))):
         tensors = {name: getattr(problem, name) for name in names}
@@ -120,7 +124,8 @@ def arguments(problem: Problem, tiles: Tiles, splits: int, out: Tensor, stats: T
         named |= tensors | {unit: (align := math.gcd(8, *(stride for pair in strides.values() for stride in pair)))}
         for name, (token, head) in strides.items():
             named |= {f"{name}_token": token // align, f"{name}_head": head // align}
-    (tokens, heads, k_dim), count = problem.q.shape, triton.cdiv(problem.rows, tiles.rows)
+    tokens, heads, k_dim = problem.q.shape
+    count = triton.cdiv(problem.rows, tiles.rows)
     named |= {"out": out, "stats": stats, "table_width": 0 if problem.table is None else problem.table.shape[1]}
     named |= {"tokens": tokens, "kv_heads": problem.kv_heads, "SHARING": heads // problem.kv_heads}
     named |= {"tiles": count, "splits": splits, "ROWS": tiles.rows, "KEYS": tiles.keys}

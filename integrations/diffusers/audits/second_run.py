@@ -15,26 +15,27 @@ from cfgcache.report import first_line
 from ...common.fallback import is_out_of_memory
 from ...common.randomness import RandomState
 from .. import internals
-from ..batching import Arguments
-from ..callbacks import callbacks_in
 from ..layers.budget.observer import Observer, SchedulerStep
-from ..pipeline_copy import PipelineCopy, offload
-from ..repetition import Beginning
-from ..results import psnr_by_sample, read_result
+from ..passes.batching import Arguments
+from ..scope.callbacks import callbacks_in
+from ..scope.pipeline_copy import PipelineCopy, offload
+from ..scope.repetition import Beginning
+from ..scope.results import psnr_by_sample, read_result
 from .target import CANCELLED, Target, sample_of
 
 SAME_START = 0.02  # of the first latents' norm
 
 
 class _Abandoned(Exception):
-    """The second run is of no use. The text says why."""
+    """Says that the second run is of no use. The text says why."""
 
 
 class _Escort(Observer):
     """Ends the second run if it starts from other noise than the first, or if the user cancels the call."""
 
     def __init__(self, pipe: Any, first_latents: Tensor | None) -> None:
-        self._pipe, self._first_latents = pipe, first_latents
+        self._pipe = pipe
+        self._first_latents = first_latents
 
     def on_step(self, step: SchedulerStep) -> None:
         if internals.is_interrupted(self._pipe):
@@ -45,7 +46,10 @@ class _Escort(Observer):
 
 
 def audit(pipe: Any, context: Context, target: Target, start: Beginning, result: Any, call: Callable[..., Any]) -> None:
-    """`result` is the first run's, which was stock's. `call` is `pipeline.call`. No error but Ctrl-C gets out."""
+    """Makes the call again under the audited budget, and records how close it comes to stock's `result`.
+
+    `call` is `pipeline.call`. No error but Ctrl-C gets out.
+    """
     options = replace(context.options, psnr=None, profile=None, budget=target.audited_share, strict=False)
     trial = Context.begin(context.report.target, options, None)
     keywords = {name: x for name, x in start.keywords.items() if name not in callbacks_in(start.keywords)}

@@ -18,15 +18,16 @@ from cfgcache.budget.psnr import MAX_PSNR
 from cfgcache.budget.schedule import computed_count
 from cfgcache.context import Context
 from cfgcache.distributed import Group
+from cfgcache.facts import Fact
 from cfgcache.report import Report
 
 from ...common import modules
 from .. import internals
-from ..batching import Arguments
-from ..repetition import generators_in
-from ..results import can_measure, read_result
-from ..survey import WEIGHTS_CHANGED
-from ..user_code import UserCode
+from ..model.survey import WEIGHTS_CHANGED
+from ..passes.batching import Arguments
+from ..scope.repetition import generators_in
+from ..scope.results import can_measure, read_result
+from ..scope.user_code import UserCode
 from .callbacks import EDITED_PIPELINE, CallbackEdits
 from .identity import call_of, setup_of, weights_of
 
@@ -45,8 +46,12 @@ class Target:
         self, pipe: Any, context: Context, arguments: Arguments, user_code: UserCode, group: Group | None
     ) -> None:
         assert context.options.psnr
-        self._pipe, self._context, self._user_code, self._group = pipe, context, user_code, group
-        self.arguments, self._psnr = arguments, float(context.options.psnr)
+        self._pipe = pipe
+        self._context = context
+        self._user_code = user_code
+        self._group = group
+        self.arguments = arguments
+        self._psnr = float(context.options.psnr)
         self._edits = CallbackEdits(pipe, generators_in(arguments))
         self._device = torch.device("cpu")
         self._key: Key | None = None  # of the first loop
@@ -56,17 +61,22 @@ class Target:
         self._has_strayed = False  # from the setting that the audits are of
         self._quiet_twin: str | None = None
         self._has_edited_model = self._has_left_profile = False
-        self._has_alternative = False  # to running every pass, which an audit would forgo
+        self._has_alternative = False  # whether the call could save passes if it were not audited
         self.uses_profile = False
         self.first_latents: Tensor | None = None  # a sample of them, in an audit
 
     def begin_loop(
         self, loop: Loop, setting: Setting, entry: Entry | None, quiet_twin: str | None, latents: Tensor
     ) -> None:
-        """`entry` is a profile's, if it was measured on such a loop. A pipeline's later loops follow its first."""
+        """Chooses the loop's steps, and whether to audit it.
+
+        `entry` is a profile's, if it was measured on such a loop. A pipeline's later loops follow its first.
+        """
         if self._call and not self._user_code.is_by_hand:
             return
-        self._call, self._device, self._quiet_twin = call_of(setting, loop, self.arguments), latents.device, quiet_twin
+        self._call = call_of(setting, loop, self.arguments)
+        self._device = latents.device
+        self._quiet_twin = quiet_twin
         self._key = Key(setup_of(self._pipe, setting, self.arguments), weights_of(self._pipe))
         self._choice, self.uses_profile = self._agreed(lambda: self._choose(entry))
         self._is_auditing = self._choice.audit_at is not None and self._agreed(lambda: not self._obstacle())
@@ -83,13 +93,15 @@ class Target:
         self._context.report.audits = self._choice.images
 
     def give_up(self) -> None:
-        """The budget cannot follow this call, and has said why."""
-        self._call, self._is_auditing, self._choice = None, False, Choice()
+        """Drops the target, since the budget cannot follow this call and has said why."""
+        self._call = None
+        self._is_auditing = False
+        self._choice = Choice()
         self._context.report.audits = 0
 
     @property
     def share(self) -> float:
-        """Of the steps, that the run which the user sees is to compute."""
+        """Returns the share of the steps that the run which the user sees is to compute."""
         if self._is_auditing:
             return 1
         if self._call is None or self._choice.computed is None or self._has_strayed:
@@ -139,7 +151,7 @@ class Target:
         return False
 
     def record(self, measured: dict[str, list[float | None]], trial: Report) -> None:
-        """Keep what the second run showed. `trial` is its report."""
+        """Keeps what the second run showed. `trial` is its report."""
         report = self._context.report
         if trial.restarts != report.restarts or len(trial.steps) != len(report.steps):
             return self.lose_audit("its second run went another way than its first", was_paid_for=True)
@@ -154,34 +166,41 @@ class Target:
         self._update(lambda record: record.after_audit(audit))
         worst = (min(MAX_PSNR if psnr is None else psnr for psnr in sample) for sample in samples)
         report.measured_psnr = [round(psnr, 2) for psnr in worst]
-        self._context.explain(
+        self._context.state(
+            Fact.NOTE,
             f"this call was audited: it returned stock's result, and also ran {audit.computed} of its "
-            f"{audit.call.steps} steps to measure what that gives"
+            f"{audit.call.steps} steps to measure what that gives",
         )
         if not self._choice.images:
-            self._context.tell(SLOWER.format(self._psnr))
+            self._context.state(Fact.SLOW_CALL, SLOWER.format(self._psnr))
 
     def lose_audit(self, reason: str, was_paid_for: bool = False) -> None:
-        """If that has cost anything, the next few calls do not try again."""
+        """Calls off this audit, and says why. If it has cost anything, the next few calls do not try again."""
         self._is_auditing = False
         if was_paid_for or self._has_alternative:
             self._update(Record.after_failed_audit)
-        self._context.explain(f"this call could not be audited, since {reason}")
+        self._context.state(Fact.NOTE, f"this call could not be audited, since {reason}")
         if self._choice.computed is None and reason != CANCELLED:
-            self._context.tell(f"psnr={self._psnr:g} saves nothing in a call that cannot be audited: {reason}")
+            self._context.state(
+                Fact.SLOW_CALL, f"psnr={self._psnr:g} saves nothing in a call that cannot be audited: {reason}"
+            )
 
     def _choose(self, entry: Entry | None) -> tuple[Choice, bool]:
         """Returns the rule's choice, and whether the profile's entry is cheaper."""
         assert self._key and self._call
-        context, steps = self._context, self._call.steps
+        context = self._context
+        steps = self._call.steps
         record = context.audit_store.get(self._key, context.options.audits == "disk")
         if entry and entry.weights_digest != self._key.weights:
-            context.explain("the target goes by audits and not by the profile, which was not measured on these weights")
+            context.state(
+                Fact.NOTE, "the target goes by audits and not by the profile, which was not measured on these weights"
+            )
             entry = None
         if entry is None or entry.reached < self._psnr:
             if entry:
-                context.explain(
-                    f"the profile was measured to reach {entry.reached:.0f} dB, so the target does not use it"
+                context.state(
+                    Fact.NOTE,
+                    f"the profile was measured to reach {entry.reached:.0f} dB, so the target does not use it",
                 )
             most = computed_count(context.options.ceiling * steps, steps)
             return choose(record, self._call, self._psnr, most, is_due=bool(context.must_audit)), False
@@ -192,7 +211,7 @@ class Target:
         return choice, choice.computed is None and not is_audited
 
     def _agreed(self, decide: Callable[[], Any]) -> Any:
-        """The first rank decides for all."""
+        """Returns the decision of the first rank, which decides for all."""
         if self._group is None:
             return decide()
         return self._group.agree(decide() if self._group.rank == 0 else None, self._device)
@@ -224,7 +243,8 @@ class Target:
             self._context.audit_store.update(self._key, change, self._context.options.audits == "disk")
 
     def _explain_cost(self) -> None:
-        context, choice = self._context, self._choice
+        context = self._context
+        choice = self._choice
         if self.uses_profile or (choice.computed is not None and not self._has_strayed):
             return
         context.report.missed_target = context.options.ceiling < 1 and context.report.passes_predicted > 0
@@ -239,9 +259,12 @@ class Target:
             cause = "no audit matches this call, and the loop is too short for one or one has just failed, so"
         else:
             cause = f"no audit matches this call, and it cannot be audited, since {self._obstacle()}. So"
-            context.tell(
-                f"psnr={self._psnr:g} saves nothing until an ordinary call or cfgcache.compare has measured it"
+            context.state(
+                Fact.SLOW_CALL,
+                f"psnr={self._psnr:g} saves nothing until an ordinary call or cfgcache.compare has measured it",
             )
-        context.explain(f"for the target of {self._psnr:g} dB, {cause} {outcome}")
+        context.state(Fact.NOTE, f"for the target of {self._psnr:g} dB, {cause} {outcome}")
         if choice.best is not None and self._quiet_twin:
-            context.explain(f"the scheduler adds noise, which is hard to predict; {self._quiet_twin} would be cheaper")
+            context.state(
+                Fact.NOTE, f"the scheduler adds noise, which is hard to predict; {self._quiet_twin} would be cheaper"
+            )

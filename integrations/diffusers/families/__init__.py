@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 
 from ...common.modules import unwrapped
-from ..family import Family
-from ..spec import DenoiserSpec
+from ..model.family import Family
+from ..model.spec import DenoiserSpec
 
 REGISTERED: dict[type, Family] = {}
 
@@ -26,6 +26,6 @@ def family_of(kind: type) -> Family | None:
 
 
 def specs_of(pipe: Any) -> list[DenoiserSpec]:
-    """Of each of the pipeline's models, denoiser or not."""
+    """Returns a spec for each of the pipeline's models, denoiser or not."""
     parts = [(name, part) for name, part in vars(pipe).items() if isinstance(part, nn.Module)]
     return [DenoiserSpec(name, part, family_of(type(unwrapped(part)))) for name, part in parts]

@@ -10,9 +10,9 @@ from cfgcache.patching import Slot
 
 from ...common.fallback import Unsupported
 from .. import internals
-from ..batching import Arguments, stack
-from ..branches import DenoiserCall
-from ..family import Family, is_plain
+from ..model.family import Family, is_plain
+from ..passes.batching import Arguments, stack
+from ..passes.branches import DenoiserCall
 from ..plans.plan import check_unused, skip_if_empty
 from ..plans.prefix import PrefixPlan, Rotary
 
@@ -27,7 +27,8 @@ class Cosmos3Plan(PrefixPlan):
         arguments = call.arguments
         if internals.is_sharded(call.spec.model):
             raise Unsupported("the denoiser uses context parallelism")
-        length, text = arguments["und_len"], arguments["text_indexes"]
+        length = arguments["und_len"]
+        text = arguments["text_indexes"]
         indexes = {name: arguments[name] - length for name in INDEXES if arguments.get(name) is not None}
         if (text >= length).any() or any((places < 0).any() for places in (text, *indexes.values())):
             raise Unsupported("Cosmos3's understanding tokens are not the prompt alone")
@@ -56,7 +57,8 @@ class Cosmos3Plan(PrefixPlan):
         self, stock: Any, attn: Any, /, und: Tensor, gen: Tensor, rotary: tuple[Tensor, ...], *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         check_unused(stock, args, kwargs)
-        layer, heads = self.survey.layers[attn], (-1, attn.head_dim)
+        layer = self.survey.layers[attn]
+        heads = (-1, attn.head_dim)
         if not self.filled:
             k = attn.norm_k(attn.to_k(und).unflatten(-1, heads))
             if attn.k_norm_und_for_gen is not None:
@@ -77,7 +79,7 @@ class Cosmos3Plan(PrefixPlan):
 
 
 def pack(calls: list[Arguments], rows: int) -> Arguments:
-    """One sequence: every branch's prompt, then every branch's generated tokens."""
+    """Joins the calls into one sequence: every branch's prompt, then every branch's generated tokens."""
     lengths = [call["und_len"] for call in calls]
     generated = calls[0]["sequence_length"] - lengths[0]
     if any(call["sequence_length"] - call["und_len"] != generated for call in calls):

@@ -4,14 +4,14 @@ from dataclasses import replace
 from functools import partial
 
 from ...common.fallback import Unsupported
-from ..batching import TEXT, Arguments, stack
-from ..family import Family, Modulation, is_plain
+from ..model.family import Family, Modulation, is_plain
+from ..passes.batching import TEXT, Arguments, stack
 
 MODULATION = r"((single_)?transformer_blocks\.\d+\.norm(1|1_context)?|norm_out)\.linear"
 
 
 def pack(calls: list[Arguments], rows: int) -> Arguments:
-    # A mask among these would be ignored, and a K/V cache has one row.
+    # Stacking would ignore a mask among the attention's arguments, and stock's K/V cache has only one row.
     if any(set(call.get("joint_attention_kwargs") or ()) - {"scale"} or call.get("kv_cache_mode") for call in calls):
         raise Unsupported("their attention takes further arguments")
     return stack(calls, rows, (TEXT, "pooled_projections", "guidance"))

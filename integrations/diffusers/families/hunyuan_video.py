@@ -5,12 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..family import Family, Modulation, as_given, is_plain
+from ..model.family import Family, Modulation, as_given, is_plain
 from .flux import MODULATION
 
 
 def schedule(pipe: Any, dtype: torch.dtype) -> Tensor:
-    """The timestep has the latents' dtype, which is the model's only from the second step on."""
+    """Returns the timesteps in both roundings.
+
+    A timestep has the latents' dtype, which is the model's only from the second step on.
+    """
     return torch.cat([as_given(pipe, dtype), as_given(pipe, pipe.transformer.dtype).to(dtype)])
 
 

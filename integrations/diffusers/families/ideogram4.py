@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from ...common.fallback import Unsupported
 from ...common.trees import map_tensors
 from .. import internals
-from ..batching import TEXT, Arguments
-from ..branches import DenoiserCall
-from ..family import Family
+from ..model.family import Family
+from ..passes.batching import TEXT, Arguments
+from ..passes.branches import DenoiserCall
 from ..plans.joint import JointPlan
 
 BY_TOKEN = ("position_ids", "segment_ids", "indicator")
@@ -17,13 +17,16 @@ BY_TOKEN = ("position_ids", "segment_ids", "indicator")
 
 class Ideogram4Plan(JointPlan):
     def __init__(self, call: DenoiserCall) -> None:
-        arguments, image = call.arguments, internals.constant(type(call.spec.model), "OUTPUT_IMAGE_INDICATOR")
-        segments, is_image = arguments["segment_ids"], arguments["indicator"] == image
+        arguments = call.arguments
+        image = internals.constant(type(call.spec.model), "OUTPUT_IMAGE_INDICATOR")
+        segments = arguments["segment_ids"]
+        is_image = arguments["indicator"] == image
         keep = segments == segments[:, -1:]
         slots = int((~is_image[0]).sum())
         if not (is_image[:, slots:].all() and keep[:, slots:].all()) or is_image[:, :slots].any():
             raise Unsupported("Ideogram4's rows do not each end in one image")
-        self.start, self.text_slots = int(keep.any(0).byte().argmax()), slots
+        self.start = int(keep.any(0).byte().argmax())
+        self.text_slots = slots
         changes = {name: arguments[name][:, self.start :].clone() for name in BY_TOKEN}
         super().__init__(call, changes, keep[:, self.start : slots], slots)
 
@@ -36,7 +39,7 @@ class Ideogram4Plan(JointPlan):
         return self.changes | {"hidden_states": arguments["hidden_states"][:, self.start :], TEXT: text}
 
     def finish(self, output: Any) -> Any:
-        """The pipeline cuts the text slots off, so they come back as zeros."""
+        """Pads the output back to stock's length. Zeros will do, since the pipeline cuts the text slots off."""
         return map_tensors(lambda tensor: F.pad(tensor, (0, 0, self.start, 0)), super().finish(output))
 
     def comparable(self, output: Any) -> Any:

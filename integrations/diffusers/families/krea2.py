@@ -3,9 +3,9 @@
 import torch
 
 from ...common.fallback import Unsupported
-from ..batching import MASK, TEXT, Arguments, stack_text
-from ..branches import DenoiserCall
-from ..family import Family, is_plain
+from ..model.family import Family, is_plain
+from ..passes.batching import MASK, TEXT, Arguments, stack_text
+from ..passes.branches import DenoiserCall
 from ..plans.joint import JointPlan, compact
 from ..plans.plan import Plan
 
@@ -18,7 +18,8 @@ def _with_slots(arguments: Arguments, slots: int) -> Arguments:
 
 
 def plan(call: DenoiserCall) -> Plan:
-    arguments, mask = call.arguments, call.arguments.get(MASK)
+    arguments = call.arguments
+    mask = call.arguments.get(MASK)
     if mask is None:
         return Plan(call)
     if mask.dtype != torch.bool:

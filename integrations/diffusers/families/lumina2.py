@@ -4,16 +4,17 @@ from functools import partial
 
 import torch
 
-from ..batching import MASK, TEXT, stack_text
-from ..branches import DenoiserCall
-from ..family import Family, is_plain
+from ..model.family import Family, is_plain
+from ..passes.batching import MASK, TEXT, stack_text
+from ..passes.branches import DenoiserCall
 from ..plans.joint import JointPlan, used_slots
 from ..plans.plan import Plan
 
 
 def plan(call: DenoiserCall) -> Plan:
     mask = call.arguments[MASK]
-    slots, lengths = used_slots(mask), mask.sum(1, keepdim=True).cpu()
+    slots = used_slots(mask)
+    lengths = mask.sum(1, keepdim=True).cpu()
     changes = {name: call.arguments[name][:, :slots].clone() for name in (TEXT, MASK)}
     counts = torch.arange(int(lengths.max()), device="cpu") < lengths
     return JointPlan(call, changes, counts, mask.shape[1], text_first=False)

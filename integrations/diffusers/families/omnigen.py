@@ -9,9 +9,9 @@ from torch import Tensor
 from cfgcache.attention import KVSource, Layout
 
 from ...common.fallback import Unsupported
-from ..batching import Arguments
-from ..branches import DenoiserCall
-from ..family import Family
+from ..model.family import Family
+from ..passes.batching import Arguments
+from ..passes.branches import DenoiserCall
 from ..plans.plan import check_unused
 from ..plans.prefix import PrefixPlan, Rotary
 
@@ -23,7 +23,8 @@ SAMPLED_IMAGES = (
 
 class OmniGenPlan(PrefixPlan):
     def __init__(self, call: DenoiserCall) -> None:
-        ids, mask = call.arguments["input_ids"], call.arguments["attention_mask"]
+        ids = call.arguments["input_ids"]
+        mask = call.arguments["attention_mask"]
         if ids is None or mask is None or mask.ndim != 3 or len(mask) != len(ids) or mask.dtype == torch.bool:
             raise Unsupported("OmniGen was not given a prompt with a [batch, tokens, tokens] mask")
         batch, slots = ids.shape
@@ -38,12 +39,15 @@ class OmniGenPlan(PrefixPlan):
         self._joined: dict[tuple[int, torch.device], tuple[Layout, Tensor]] = {}
 
     def branch_keys(self, call: DenoiserCall) -> list[Any]:
-        arguments, keys = call.arguments, []
+        arguments = call.arguments
+        keys = []
         if arguments["input_img_latents"]:
             self.advice = SAMPLED_IMAGES
         for row, ids in enumerate(arguments["input_ids"]):
-            own, mask = _take_images(arguments, slice(row, row + 1)), arguments["attention_mask"][row]
-            prefix = mask[: len(ids), : len(ids)]  # too large to hash, and these sums pin a causal mask's spans down
+            own = _take_images(arguments, slice(row, row + 1))
+            mask = arguments["attention_mask"][row]
+            # The mask is too large to hash. Its row and column sums identify a causal mask's spans.
+            prefix = mask[: len(ids), : len(ids)]
             sums = [prefix.sum(dim, dtype=torch.float32) for dim in (0, 1)]
             positions = own.pop("position_ids").view(-1, len(mask))
             keys.append((ids, own, sums, mask[-1, : len(ids)], positions[0, : len(ids)], positions.max()))
@@ -65,20 +69,24 @@ class OmniGenPlan(PrefixPlan):
         **kwargs: Any,
     ) -> Tensor:
         check_unused(stock, (), kwargs)
-        (batch, tokens, _), device = hidden_states.shape, hidden_states.device
-        layer, head_dim = self.survey.layers[attn], image_rotary_emb[0].shape[-1]
+        batch, tokens, _ = hidden_states.shape
+        device = hidden_states.device
+        layer = self.survey.layers[attn]
+        head_dim = image_rotary_emb[0].shape[-1]
         if not self.filled:
             rows, columns = self.rows.to(device), self.columns.to(device)
-            prefix, rotate = hidden_states[rows, columns], Rotary(*(x.to(device)[columns] for x in image_rotary_emb))
+            prefix = hidden_states[rows, columns]
+            rotate = Rotary(*(x.to(device)[columns] for x in image_rotary_emb))
             k = rotate(attn.to_k(prefix).unflatten(-1, (-1, head_dim)))
             self.store(layer, k, attn.to_v(prefix).unflatten(-1, (-1, head_dim)))
             del prefix, rotate
             return stock(attn, hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb)
 
-        rotate, flat = self.rotary(*image_rotary_emb, device), hidden_states.flatten(0, 1)
+        rotate = self.rotary(*image_rotary_emb, device)
+        flat = hidden_states.flatten(0, 1)
         q, k = (rotate(to(flat).view(batch, tokens, -1, head_dim)).flatten(0, 1) for to in (attn.to_q, attn.to_k))
         if self.context.options.kv_bits:
-            self.context.note_quantised()
+            self.context.record_quantised()
         k, v = KVSource((k, attn.to_v(flat).view(k.shape)), self.cache, layer).packed(self.layout(q))
         layout, time_mask = self._after_prefix(tokens, q)
         out = self.attend(layer, q, KVSource((k, v)), layout)
@@ -88,7 +96,7 @@ class OmniGenPlan(PrefixPlan):
         return attn.to_out[0](out.reshape(batch, tokens, -1))
 
     def _after_prefix(self, tokens: int, q: Tensor) -> tuple[Layout, Tensor]:
-        """For keys that lie as `prefix 0, time 0, image 0, prefix 1, ...`; and which of them each time token sees."""
+        """Returns the layout of keys `prefix 0, time 0, image 0, prefix 1, ...`, and the time tokens' mask."""
         if (tokens, device := q.device) not in self._joined:
             sizes = [length + tokens for length in self.lengths]
             seen = (torch.arange(size, device=device)[None] <= size - tokens for size in sizes)
@@ -98,7 +106,10 @@ class OmniGenPlan(PrefixPlan):
 
 
 def _visible_prefix(mask: Tensor, slots: int) -> Tensor:
-    """Which prefix slots one row's image sees, once its mask is shown to have the shape that the plan relies on."""
+    """Returns which prefix slots one row's image sees.
+
+    Raises `Unsupported` unless the mask has the shape that the plan relies on.
+    """
     keep = mask[-1, :slots] == 1
     time, image = mask[slots], mask[slots + 1 :]
     if not (
@@ -116,7 +127,10 @@ def _visible_prefix(mask: Tensor, slots: int) -> Tensor:
 
 
 def _take_images(arguments: Arguments, rows: slice) -> Arguments:
-    """The input images of all rows lie in one list, in the order of the spans that they fill."""
+    """Returns the image arguments of some rows.
+
+    The input images of all rows lie in one list, in the order of the spans that they fill.
+    """
     spans = arguments["input_image_sizes"]
     owners = [row for row in spans for _ in spans[row]]
     chosen = range(rows.start, rows.stop)

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from ...common.fallback import Unsupported
-from ..batching import TEXT, Arguments, stack, stack_text
-from ..branches import DenoiserCall
-from ..family import Family, is_plain
+from ..model.family import Family, is_plain
+from ..passes.batching import TEXT, Arguments, stack, stack_text
+from ..passes.branches import DenoiserCall
 from ..plans.cross import CrossPlan
 from ..plans.plan import Plan
 from ..plans.text_keys import TextKeys
@@ -23,7 +23,7 @@ class WanPlan(CrossPlan):
 
 
 class WanImagePlan(WanPlan):
-    """Image-to-video: the context is `image, text`, and each part is attended on its own."""
+    """Serves image-to-video, where the context is `image, text`, and each part is attended on its own."""
 
     answers_by_constant = False
 
@@ -40,7 +40,8 @@ class WanImagePlan(WanPlan):
         return super().select(text, mask, may_bias)
 
     def branch_keys(self, call: DenoiserCall) -> list[Any]:
-        texts, image = super().branch_keys(call), call.arguments.get(IMAGE)
+        texts = super().branch_keys(call)
+        image = call.arguments.get(IMAGE)
         images = [None] * len(texts) if image is None else image.tensor_split(len(texts))  # first and last frame
         return [(text, own, self.miscut) for text, own in zip(texts, images, strict=True)]
 

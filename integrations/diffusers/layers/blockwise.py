@@ -22,9 +22,10 @@ from ...common import modules
 from ...common.fallback import Unsupported
 from ...common.offload import arrival_device
 from ...common.trees import map_tensors, tensors
-from .. import current, internals
-from ..batching import Arguments
-from ..branches import DenoiserCall, Forward
+from .. import internals
+from ..passes import current
+from ..passes.batching import Arguments
+from ..passes.branches import DenoiserCall, Forward
 
 OUT_OF_STEP = "they do not call the same modules in the same order"
 PER_BRANCH = current.plan, current.modulation, current.on_block
@@ -36,7 +37,7 @@ def block_by_block(calls: list[DenoiserCall], forward: Forward) -> list[Any]:
 
     def lead(block: nn.Module, run: Callable[[], Any]) -> Any:
         for other in others:
-            if not other.has_started:  # here, inside the first branch's forward
+            if not other.has_started:  # a later branch starts here, inside the first branch's forward
                 other.advance()
             if other.waits_for is not block:
                 raise Unsupported(OUT_OF_STEP)
@@ -60,7 +61,10 @@ def block_by_block(calls: list[DenoiserCall], forward: Forward) -> list[Any]:
 
 
 def later_branch(model: nn.Module, arguments: Arguments) -> Any:
-    """Its forward, inside the first branch's, which has run the model's own hooks and scaled its LoRA layers."""
+    """Runs a later branch's forward.
+
+    The first branch's encloses it, and has run the model's own hooks and scaled its LoRA layers.
+    """
     if (device := arrival_device(model)) is not None:
         arguments = map_tensors(lambda x: x.to(device), arguments)
     return type(model).forward(model, **internals.without_lora_scale(arguments))
@@ -87,8 +91,10 @@ class _Branch:
         return self._greenlet.dead
 
     def advance(self) -> None:
-        """Run the block that it waits for, and on to the next."""
-        self.has_started, self.waits_for, modes = True, None, _modes()
+        """Runs the block that the branch waits for, and on until it reaches the next."""
+        self.has_started = True
+        self.waits_for = None
+        modes = _modes()
         self._enter(self._greenlet.switch)
         if _modes() != modes:  # torch keeps them for the thread, which the branches share
             self.close()

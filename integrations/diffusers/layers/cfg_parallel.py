@@ -14,14 +14,15 @@ from torch import Tensor
 
 from cfgcache.context import Context
 from cfgcache.distributed import Fingerprint, Group, assign
+from cfgcache.facts import Fact
 
 from ...common.fallback import Unsupported, attempt, is_shape_error
 from ...common.trees import copied, fill, first_object, leaves, map_tensors, tensors, tree_map
-from .. import obstacles
-from ..batching import Arguments, join_rows, take_rows
-from ..branches import MAX_BRANCHES, Branch, DenoiserCall, Forward, Lookahead
-from ..self_check import ROWS, check_rows
+from ..model import obstacles
+from ..passes.batching import Arguments, join_rows, take_rows
+from ..passes.branches import MAX_BRANCHES, Branch, DenoiserCall, Forward, Lookahead
 from .layer import Layer
+from .self_check import ROWS, check_rows
 
 PROMPT = re.compile(r"\w*(attention|states)_mask|encoder_hidden_states|cap_feats|input_ids")
 
@@ -35,23 +36,28 @@ class _Block(NamedTuple):
 
 
 class CfgParallel(Layer):
-    """For one denoiser. The ranks fall back together, so a reason to do so is first shared with all."""
+    """Spreads one denoiser's branches over the ranks.
+
+    They fall back together, so a reason to do so is first shared with all.
+    """
 
     def __init__(self, context: Context, group: Group) -> None:
         super().__init__(context)
         self._group = group
-        self._checked: WeakSet[Branch] = WeakSet()  # whose rows have run alone
+        self._checked: WeakSet[Branch] = WeakSet()  # branches whose rows gave the same result alone as in their batch
         self._loads = [0.0] * group.size  # in this step so far
         self._facts: WeakKeyDictionary[Branch, tuple[Marks, list[int]]] = WeakKeyDictionary()
         self.release()
 
     def __call__(self, call: DenoiserCall, forward: Forward) -> Any:
-        calls, results = self._lookahead.expect(call), self._lookahead.results
+        calls = self._lookahead.expect(call)
+        results = self._lookahead.results
         if call.branch in results and not obstacles.to_parallel(call.survey):
             return results.pop(call.branch)
         if self.context.options.runs_conditional_alone:
             calls = calls[:1]
-        marks, owners = self._marks(calls), dict[_Block, int]()
+        marks = self._marks(calls)
+        owners = dict[_Block, int]()
 
         def compute_own() -> list[Any]:
             obstacles.require(obstacles.to_parallel(call.survey))
@@ -74,12 +80,14 @@ class CfgParallel(Layer):
         computed = [(block.call, next(by_rank[rank])) for block, rank in owners.items()]
         for each in calls:
             results[each.branch] = join_rows([output for owner, output in computed if owner is each], call.listed)
-        self.context.note(f"branches spread over {self._group.size} ranks")
+        self.context.state(Fact.SAVING, f"branches spread over {self._group.size} ranks")
         self.report.bytes_sent = self._group.bytes_sent
         return results.pop(call.branch)
 
     def fall_back(self, call: DenoiserCall, reason: str) -> None:
-        self.context.fall_back(f"the branches stay on one rank, since {reason}", "running them all on every rank")
+        self.context.state(
+            Fact.FALLBACK, f"the branches stay on one rank, since {reason}", "running them all on every rank"
+        )
 
     def end_step(self, scheduler: Any, arguments: Arguments) -> None:
         self._loads = [0.0] * self._group.size
@@ -88,10 +96,14 @@ class CfgParallel(Layer):
         self._lookahead = Lookahead()
 
     def _assign(self, calls: list[DenoiserCall]) -> dict[_Block, int]:
-        """The fewest blocks that give the most even load."""
-        rows, most, options = calls[0].rows, max(MAX_BRANCHES, self._group.size), []
+        """Returns a rank for each block of rows, with the fewest blocks that give the most even load."""
+        rows = calls[0].rows
+        most = max(MAX_BRANCHES, self._group.size)
+        options = []
         for name in filter(None, map(_ambiguous_argument, calls if rows > 1 else ())):
-            self.context.note_fallback(f"a call's rows stay on one rank, since its {name} may or may not go by row")
+            self.context.state(
+                Fact.LEFT_TO_STOCK, f"a call's rows stay on one rank, since its {name} may or may not go by row"
+            )
             most = 1
         image = calls[0].image_tokens / rows
         for size in (rows // count for count in range(1, most + 1) if not rows % count):
@@ -102,7 +114,8 @@ class CfgParallel(Layer):
         return dict(zip(blocks, owners, strict=True))
 
     def _compute(self, block: _Block, forward: Forward) -> Any:
-        call, rows = block.call, slice(block.start, block.stop)
+        call = block.call
+        rows = slice(block.start, block.stop)
         # New tensors for the latents, since a model may write to them or pop from their lists.
         whole = replace(call, arguments=call.arguments | copied(call.moving), is_last=False)
         own = whole.for_rows(rows)
@@ -122,7 +135,7 @@ class CfgParallel(Layer):
         return output
 
     def _about(self, call: DenoiserCall) -> tuple[Marks, list[int]]:
-        """Its branch's marks, and the prompt tokens in each of its rows."""
+        """Returns the marks of the call's branch, and the prompt tokens in each of its rows."""
         if call.branch not in self._facts:
             condition = call.branch.arguments
             self._facts[call.branch] = _marks_of(condition), _prompt_tokens(condition, call.rows)
@@ -137,7 +150,10 @@ class CfgParallel(Layer):
 
 
 def settings_of(args: tuple[Any, ...], kwargs: Arguments) -> Marks:
-    """The numbers and texts in a pipeline's call, which ranks must share. What each does with the result is its own."""
+    """Returns the numbers and texts in a pipeline's call, on which ranks must agree.
+
+    Each rank may have its own output type and callbacks.
+    """
     given = {f"argument {place + 1}": value for place, value in enumerate(args)} | kwargs
     return {
         f"the call's {name}": values
@@ -162,7 +178,10 @@ def _check_plain(tree: Any, verb: str) -> None:
 
 
 def _ambiguous_argument(call: DenoiserCall) -> str | None:
-    """One with a list as long as the batch, which may hold an entry for each row, or layer numbers."""
+    """Returns the name of an argument with a list as long as the batch, or None.
+
+    Such a list may hold an entry for each row, or layer numbers.
+    """
 
     def is_ambiguous(value: Any) -> bool:
         return isinstance(value, list) and len(value) == call.rows and not isinstance(value[0], Tensor)
@@ -173,13 +192,13 @@ def _ambiguous_argument(call: DenoiserCall) -> str | None:
 
 
 def _prompt_tokens(arguments: Arguments, rows: int) -> list[int]:
-    """For each row, by its mask if it has one. This only balances work, so a guess will do."""
+    """Returns each row's prompt length, by its mask if it has one. This only balances work, so a guess will do."""
     for name, value in sorted(arguments.items(), key=lambda item: "mask" not in item[0]):
         if not PROMPT.fullmatch(name) or not isinstance(value, (Tensor, list)) or not len(value):
             continue
         if len(value) != rows or isinstance(value, list):
             return [len(row) for row in value] if len(value) == rows else [len(value) // rows] * rows
-        if "mask" in name and value.ndim > 1:  # a square one's last query sees the most
+        if "mask" in name and value.ndim > 1:  # in a square mask, the last query sees the most keys
             return value.reshape(rows, -1, value.shape[-1])[:, -1].count_nonzero(1).tolist()
         if value.ndim == 3:
             return value.any(2).sum(1).tolist()

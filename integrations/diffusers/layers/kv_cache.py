@@ -8,19 +8,20 @@ from typing import Any
 from cfgcache.attention.quantised import Rows
 from cfgcache.cache import NaiveCache
 from cfgcache.context import Context
+from cfgcache.facts import Fact
 from cfgcache.report import Report
 
 from ...common.changes import Parts
 from ...common.fallback import Unsupported, as_unsupported
 from ...common.trees import copied, map_tensors, tensors
-from .. import obstacles
-from ..batching import Arguments
-from ..branches import DenoiserCall, Forward
+from ..model import obstacles
+from ..passes.batching import Arguments
+from ..passes.branches import DenoiserCall, Forward
 from ..plans.plan import AttentionPlan, Plan
 from ..plans.stages import Stages
-from ..prompt_cache import Entries, PromptCacheScope
-from ..self_check import self_check
+from ..prompt_cache.scope import Entries, PromptCacheScope
 from .layer import Layer
+from .self_check import self_check
 
 KV = "the K/V"
 
@@ -29,12 +30,12 @@ KV = "the K/V"
 class _Kept:
     plan: Plan
     sources: Callable[[], Parts]
-    state: bytes | None  # of those, when it was filled
+    state: bytes | None  # the digest of `sources` when the plan was filled
     step: int  # of its last pass
 
 
 class KVCache(Layer):
-    """For all of a pipeline's denoisers, so that the second one's caches take the place of the first one's."""
+    """Keeps the plans of all of a pipeline's denoisers, so that the second one's caches replace the first one's."""
 
     out_of_memory = "the cache does not fit in memory"
 
@@ -69,12 +70,9 @@ class KVCache(Layer):
         return output
 
     def fall_back(self, call: DenoiserCall, reason: str) -> None:
-        if not self.context.options.predicts:
-            self.context.fall_back(reason)
-        elif call.survey.compiled and reason != self.out_of_memory:  # a usual choice, and the budget is the gain
-            self.context.note_fallback(reason)
-        else:
-            self.context.fall_back(reason, "applying the budget without the exact savings")
+        fact = Fact.COMPILED_MODEL if call.survey.compiled and reason != self.out_of_memory else Fact.FALLBACK
+        instead = "applying the budget without the exact savings" if self.context.options.predicts else None
+        self.context.state(fact, reason, instead)
 
     def end_step(self, scheduler: Any, arguments: Arguments) -> None:
         self._stages.release()
@@ -92,7 +90,7 @@ class KVCache(Layer):
         return self._stages.nbytes + sum(kept.plan.nbytes for kept in self._plans.values())
 
     def _find(self, call: DenoiserCall) -> _Kept | None:
-        """The call's plan, unless the weights that filled it have changed."""
+        """Returns the call's plan, or None if it has none or the weights that filled it have changed."""
         kept = self._plans.get((call.key, obstacles.to_sharing(call.survey)))
         return kept if kept and kept.state == call.state_of(kept.sources) else None
 
@@ -110,16 +108,18 @@ class KVCache(Layer):
         if len(parts) == len(call.parts) > 0:
             plan.adopt(parts)
         self._evict(keep=call.step)  # so that a callback that edits the prompt cannot pile caches up
-        key, sources = (call.key, obstacles.to_sharing(call.survey)), lru_cache(plan.sources)
+        key = (call.key, obstacles.to_sharing(call.survey))
+        sources = lru_cache(plan.sources)
         self._plans[key] = _Kept(plan, sources, call.state_of(sources), call.step)
         return plan, True
 
     def _checked_pass(self, plan: Plan, call: DenoiserCall, forward: Forward) -> Any:
-        """If the plan is due for a self-check, this pass is the one that is compared. Otherwise it returns None."""
+        """Runs this pass as the plan's self-check and returns its output, or returns None if the caller must run it."""
         is_quantised = self.context.options.kv_bits is not None
 
         def compute(extra: Forward) -> list[Any]:
-            if is_quantised:  # its own error would fail the check, so a plan without it stands in
+            # Quantising would fail the check, so a plan without it stands in.
+            if is_quantised:
                 trial = replace(call, context=Context(replace(call.context.options, kv_bits=None), Report(""), None))
                 return [_fill_and_run(_new_plan(trial), trial, Stages(trial.context), extra, extra)]
             return [_fill_and_run(plan, call, self._stages, extra, forward)]
@@ -131,7 +131,8 @@ class KVCache(Layer):
 
     def _restore(self, call: DenoiserCall, plan: Plan) -> list[bytes]:
         """Hands the plan what earlier calls kept. Returns its branches' keys."""
-        survey, prompts = call.survey, self._prompts
+        survey = call.survey
+        prompts = self._prompts
         # A prompt that changes in mid-loop may do so at every step, and would flush the cache.
         if not (prompts.keeps_kv and (call.branch.settled or call.batch is None)):
             return []
@@ -144,7 +145,7 @@ class KVCache(Layer):
             used = plan.restore(prompts.get(keys))
             prompts.count([] if call.parts else used)
             if plan.advice and not all(used):
-                self.context.explain(plan.advice)
+                self.context.state(Fact.NOTE, plan.advice)
         return keys
 
     def _keep(self, call: DenoiserCall, plan: Plan, keys: list[bytes]) -> None:
@@ -167,7 +168,10 @@ def _new_plan(call: DenoiserCall) -> Plan:
 
 
 def _fill_and_run(plan: Plan, call: DenoiserCall, stages: Stages, fill: Forward, forward: Forward) -> Any:
-    """What is kept is first filled at other latents and another time, which shows if it has come to depend on them."""
+    """Runs the pass after filling the plan at other latents and another time.
+
+    The output is then wrong if what is kept depends on either.
+    """
     if plan.keeps_outputs and not plan.filled:
         names = call.spec.latents, call.spec.time
         halved = {name: map_tensors(lambda x: (x / 2).to(x.dtype), call.arguments[name]) for name in names}

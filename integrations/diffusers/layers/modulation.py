@@ -15,20 +15,23 @@ from torch import Tensor
 
 from cfgcache.attention.memory import upload
 from cfgcache.context import Context
+from cfgcache.facts import Fact
 from cfgcache.patching import Slot, patched
 
 from ...common import modules
 from ...common.changes import Parts
 from ...common.fallback import Unsupported, as_unsupported
 from ...common.trees import copied, map_tensors, nbytes, tensors, tree_map
-from .. import current, internals, obstacles
-from ..branches import MAX_BRANCHES, DenoiserCall, Forward
-from ..family import Modulation
+from .. import internals
+from ..model import obstacles
+from ..model.family import Modulation
+from ..model.survey import Survey
+from ..passes import current
+from ..passes.branches import MAX_BRANCHES, DenoiserCall, Forward
 from ..plans import compiled
-from ..prompt_cache import PromptCacheScope
-from ..self_check import self_check
-from ..survey import Survey
+from ..prompt_cache.scope import PromptCacheScope
 from .layer import Layer
+from .self_check import self_check
 
 MAX_MISSES = 8  # passes in a row
 MAX_TIMESTEPS = 256  # in one table
@@ -36,7 +39,7 @@ WHAT = "the modulation table"
 
 
 class _StandIn(NamedTuple):
-    """For the modulation layers, during a pass."""
+    """Answers for the modulation layers during a pass."""
 
     answer: Callable[..., Any]  # (layer, stock, *args)
     rows: Tensor | None = None  # in a first pass, those that are this pass's own
@@ -56,16 +59,18 @@ class Table:
 
 
 class PrecomputedModulation(Layer):
-    """For one denoiser. It lies beneath the others, so they see stock's arguments."""
+    """Serves one denoiser's modulation from tables. It lies beneath the other layers, so they see stock's arguments."""
 
     out_of_memory = "it does not fit in memory"
 
     def __init__(self, context: Context, pipe: Any, modulation: Modulation, prompts: PromptCacheScope) -> None:
         super().__init__(context)
-        self._pipe, self._modulation, self._prompts = pipe, modulation, prompts
+        self._pipe = pipe
+        self._modulation = modulation
+        self._prompts = prompts
         self._pays: bool | None = True if context.options.tables is True else None
         self._misses = 0
-        self._is_serving = False  # so that the modulation's weights are not on the device
+        self._is_serving = False  # while it is, the modulation's weights are not on the device
         self._tables: dict[tuple[Any, ...], Table] = {}
 
     def __call__(self, call: DenoiserCall, forward: Forward) -> Any:
@@ -76,7 +81,8 @@ class PrecomputedModulation(Layer):
         if not self._pays or is_led_by_stock:
             return forward(call)
         obstacles.require(obstacles.to_skipping(survey) or obstacles.to_planning(survey))
-        given, call = call, self._with_a_time_for_each_row(call)
+        given = call
+        call = self._with_a_time_for_each_row(call)
         times = call.arguments[call.spec.time].tolist()  # the one wait for the device
         times = times[: len(times) // len(call.parts or [call])]
         found = [self._find(part, times) for part in call.parts or [call]]
@@ -96,9 +102,7 @@ class PrecomputedModulation(Layer):
 
     def fall_back(self, call: DenoiserCall, reason: str) -> None:
         message = f"modulation is not computed ahead, since {reason}"
-        if self.context.options.tables is True:
-            self.context.fall_back(message, "computing modulation in every pass")
-        self.context.note_fallback(message)
+        self.context.state(Fact.NO_TABLES, message, "computing modulation in every pass")
 
     def release(self) -> None:
         self._tables = {}
@@ -108,7 +112,7 @@ class PrecomputedModulation(Layer):
         return nbytes([table.outputs for table in self._tables.values()])
 
     def _with_a_time_for_each_row(self, call: DenoiserCall) -> DenoiserCall:
-        """Some pipelines leave the model to broadcast one."""
+        """Returns the call with a timestep for each row, since some pipelines leave the model to broadcast one."""
         time = call.arguments.get(call.spec.time)
         if not isinstance(time, Tensor) or time.ndim != 1:
             raise Unsupported("the timestep is not one number for each sample")
@@ -120,7 +124,7 @@ class PrecomputedModulation(Layer):
         return replace(call, arguments=call.arguments | {call.spec.time: time})
 
     def _inputs(self, call: DenoiserCall) -> list[str]:
-        """A LoRA's scale is among the `...kwargs`."""
+        """Returns the names of the arguments that a table depends on. A LoRA's scale is among the `...kwargs`."""
         return [name for name in call.branch.condition if name in self._modulation.inputs or name.endswith("kwargs")]
 
     def _key(self, call: DenoiserCall) -> tuple[Any, ...]:
@@ -135,7 +139,7 @@ class PrecomputedModulation(Layer):
         return table
 
     def _plan(self, call: DenoiserCall, times: list[float]) -> Table | None:
-        """An empty table for the rest of the schedule, if this pass is on it."""
+        """Returns an empty table for the rest of the schedule, or None if this pass is not on it."""
         time = call.arguments[call.spec.time]
         with as_unsupported("cfgcache cannot read the scheduler's timesteps"):
             schedule = self._modulation.schedule(self._pipe, time.dtype).to(time.dtype).tolist()
@@ -147,8 +151,11 @@ class PrecomputedModulation(Layer):
         return Table({value: place for place, value in enumerate(to_come)}, samples)
 
     def _fill(self, call: DenoiserCall, forward: Forward, table: Table, times: list[float]) -> Any:
-        survey, prompts, rows = call.survey, self._prompts, table.rows(times)
-        time, stale = call.arguments[call.spec.time], self._key(call)
+        survey = call.survey
+        prompts = self._prompts
+        rows = table.rows(times)
+        time = call.arguments[call.spec.time]
+        stale = self._key(call)
         others = [(key, each) for key, each in self._tables.items() if key[0] == stale[0] and key != stale]
         self._tables = dict(others[1 - MAX_BRANCHES :])
         values = [list(table.places), table.samples, time.dtype, [x.dtype for x in tensors(call.latents)]]
@@ -156,7 +163,8 @@ class PrecomputedModulation(Layer):
         keys = prompts.keys(WHAT, _sources(survey), survey.model, None, [values]) if prompts.keeps_kv else []
         prompts.count(kept := prompts.get(keys))
         if any(kept):
-            table, output = kept[0], self._serve(call, forward, [(kept[0], rows)])
+            table = kept[0]
+            output = self._serve(call, forward, [(kept[0], rows)])
         else:
             with as_unsupported(f"{type(survey.model).__name__} does not use its timestep as cfgcache knows it"):
                 output = self._first_pass(call, forward, table, rows)
@@ -170,8 +178,10 @@ class PrecomputedModulation(Layer):
         return output
 
     def _first_pass(self, call: DenoiserCall, forward: Forward, table: Table, rows: Any) -> Any:
-        survey, time = call.survey, call.arguments[call.spec.time]
-        count, now = len(table.places) * table.samples, upload(rows, time.device)
+        survey = call.survey
+        time = call.arguments[call.spec.time]
+        count = len(table.places) * table.samples
+        now = upload(rows, time.device)
         schedule = torch.tensor(list(table.places), dtype=time.dtype, device=time.device)
         changes = {call.spec.time: schedule.repeat_interleave(table.samples)}
         for name in self._modulation.inputs:
@@ -181,7 +191,8 @@ class PrecomputedModulation(Layer):
         def keep(layer: int, stock: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
             if layer in table.outputs or len(x) % count:
                 raise Unsupported("a modulation layer is called twice in a pass, or on other rows than the timesteps")
-            output, is_embedder = stock(x, *args, **kwargs), layer >= len(survey.modulation)
+            output = stock(x, *args, **kwargs)
+            is_embedder = layer >= len(survey.modulation)
             table.outputs[layer] = map_tensors(lambda y: y.unflatten(0, (len(x) // count, count, -1)).clone(), output)
             return output if is_embedder else _select([(table.outputs[layer], now)])
 
@@ -191,7 +202,8 @@ class PrecomputedModulation(Layer):
             return forward(replace(call, arguments=call.arguments | changes))
 
     def _serve(self, call: DenoiserCall, forward: Forward, found: list[tuple[Table, Any]]) -> Any:
-        survey, device = call.survey, call.arguments[call.spec.time].device
+        survey = call.survey
+        device = call.arguments[call.spec.time].device
         indexed = [(table.outputs, upload(rows, device)) for table, rows in found]
 
         layers = dict(enumerate(survey.modulation))
@@ -202,7 +214,8 @@ class PrecomputedModulation(Layer):
             return _select([(outputs[layer], rows) for outputs, rows in indexed])
 
         with ExitStack() as stack:
-            if not self._is_serving:  # block by block, the first branch's pass holds the others'
+            # Block by block, the other branches' passes run inside the first one's.
+            if not self._is_serving:
                 stack.enter_context(survey.offloading.without([layers[layer] for layer in due]))
                 stack.callback(setattr, self, "_is_serving", False)
                 self._is_serving = True
@@ -210,12 +223,12 @@ class PrecomputedModulation(Layer):
                 output = forward(call)
         if due:
             raise Unsupported("the denoiser does not call the modulation layers that it did")
-        self.context.note("timestep layers run ahead")
+        self.context.state(Fact.SAVING, "timestep layers run ahead")
         return output
 
 
 def _select(found: list[tuple[Any, Tensor]]) -> Any:
-    """Some rows of each of several tables' outputs for one layer, as one batch."""
+    """Returns some rows of each of several tables' outputs for one layer, as one batch."""
 
     def gather(*outputs: Any) -> Tensor | None:
         if outputs[0] is None:

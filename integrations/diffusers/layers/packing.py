@@ -4,12 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from cfgcache.context import Context
+from cfgcache.facts import Fact
 
 from ...common.fallback import Unsupported, as_unsupported, attempt
 from ...common.trees import copied, nbytes, tensors
-from .. import internals, obstacles
-from ..batching import Arguments, repeat_rows, take_rows
-from ..branches import Branch, DenoiserCall, Forward, Lookahead
+from .. import internals
+from ..model import obstacles
+from ..passes.batching import Arguments, repeat_rows, take_rows
+from ..passes.branches import Branch, DenoiserCall, Forward, Lookahead
 from .blockwise import block_by_block
 from .kv_cache import KVCache
 from .layer import Layer
@@ -24,7 +26,7 @@ UNWATCHED = (
 
 
 class Packing(Layer):
-    """For one denoiser."""
+    """Computes a step's later calls of one denoiser along with its first."""
 
     out_of_memory = "together they do not fit in memory"
     needs = (KVCache,)  # its plan hides the padding
@@ -38,7 +40,8 @@ class Packing(Layer):
         by_block = self._may_go_by_block(call)
         if not by_block and not self._batching_pays(call):
             return forward(call)
-        calls, results = self._lookahead.expect(call), self._lookahead.results
+        calls = self._lookahead.expect(call)
+        results = self._lookahead.results
         if len(calls) == 1 and call.branch not in results:
             return forward(call)
         obstacles.require(obstacles.to_planning(call.survey) or obstacles.to_sharing(call.survey))
@@ -48,22 +51,22 @@ class Packing(Layer):
 
         outputs = self._run(calls, forward, by_block)
         results.update((part.branch, output) for part, output in zip(calls, outputs, strict=True))
-        self.context.note("guidance run in one pass")
+        self.context.state(Fact.SAVING, "guidance run in one pass")
         return results.pop(call.branch)
 
     def fall_back(self, call: DenoiserCall, reason: str) -> None:
-        options, survey = self.context.options, call.survey
-        # "auto" is quiet, unless the way that the model is run has cost the call its only saving.
-        is_only_saving = not self.report.applied and not options.predicts
-        is_ruled_out = survey.block_cache or obstacles.to_planning(survey)
-        message = f"the branches cannot be packed, since {reason}"
-        if options.pack is True or reason == self.out_of_memory or (is_only_saving and is_ruled_out):
-            self.context.fall_back(message, "running branches one by one")
-        self.context.note_fallback(message)
+        if reason == self.out_of_memory:
+            fact = Fact.FALLBACK
+        elif call.survey.block_cache or obstacles.to_planning(call.survey):
+            fact = Fact.PACKING_RULED_OUT
+        else:
+            fact = Fact.NOT_PACKED
+        self.context.state(fact, f"the branches cannot be packed, since {reason}", "running branches one by one")
 
     def release(self) -> None:
         self._lookahead = Lookahead()
-        self._merged: dict[tuple[Branch, ...], tuple[Arguments, str | None]] = {}  # the last, or why there is none
+        # The last branches' merged arguments, or why they cannot be merged.
+        self._merged: dict[tuple[Branch, ...], tuple[Arguments, str | None]] = {}
 
     @property
     def nbytes(self) -> int:
@@ -83,7 +86,7 @@ class Packing(Layer):
         # On a GPU, a checksum of every weight launches about as many kernels as the pass that packing saves.
         if call.user_code.between_passes and not (call.survey.offloading or tensors(call.latents)[0].is_cpu):
             if call.place:
-                self.context.explain(UNWATCHED)
+                self.context.state(Fact.NOTE, UNWATCHED)
             return False
         if tokens <= UNDERFILLED_TOKENS:
             return True
@@ -91,15 +94,20 @@ class Packing(Layer):
             self._has_slow_weights = internals.has_slow_weights(call.survey.modules)
         limit = SLOW_WEIGHT_TOKENS if self._has_slow_weights else UNDERFILLED_TOKENS
         if tokens > limit and call.place:
-            self.context.explain(
+            self.context.state(
+                Fact.NOTE,
                 f"the branches are not packed: {tokens:,} image tokens are above the {limit:,} up to which that pays; "
-                "pack=True packs at any size"
+                "pack=True packs at any size",
             )
         return tokens <= limit
 
     def _run(self, calls: list[DenoiserCall], forward: Forward, by_block: bool) -> list[Any]:
-        """A batch doubles the activations, so offloaded weights serve all but small calls block by block."""
-        first, family = calls[0], calls[0].spec.family
+        """Returns each call's output, computed as one batch or block by block.
+
+        A batch doubles the activations, so offloaded weights serve all but small calls block by block.
+        """
+        first = calls[0]
+        family = first.spec.family
         assert family
         is_large = by_block and first.image_tokens > UNDERFILLED_TOKENS and bool(first.survey.offloading)
         merged, reason = (None, None) if is_large or not family.pack else self._merge(calls)
@@ -107,17 +115,19 @@ class Packing(Layer):
             if not (by_block and family.blockwise and all(family.blockwise(call.arguments) for call in calls)):
                 raise Unsupported(reason or "they are given an object that may change between them")
             outputs = block_by_block(calls, forward)
-            self.context.note("weights loaded once a step")
+            self.context.state(Fact.SAVING, "weights loaded once a step")
             return outputs
         moving = {name: repeat_rows(x, first.rows, len(calls), first.listed) for name, x in first.moving.items()}
-        key, rows = tuple(call.branch for call in calls), first.rows
+        key = tuple(call.branch for call in calls)
+        rows = first.rows
         output = forward(replace(first, key=key, arguments=merged | moving, parts=tuple(calls), is_last=True))
         spans = (slice(place * rows, (place + 1) * rows) for place in range(len(calls)))
         # A view would keep the other rows alive.
         return [copied(take_rows(output, rows * len(calls), span, first.listed)) for span in spans]
 
     def _merge(self, calls: list[DenoiserCall]) -> tuple[Arguments | None, str | None]:
-        family, branches = calls[0].spec.family, tuple(call.branch for call in calls)
+        family = calls[0].spec.family
+        branches = tuple(call.branch for call in calls)
 
         def merge() -> Arguments:
             assert family and family.pack

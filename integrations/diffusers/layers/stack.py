@@ -9,9 +9,9 @@ from cfgcache.context import Context
 from cfgcache.distributed import Group
 
 from ...common.fallback import attempt, retrying
-from ..branches import DenoiserCall, Forward
-from ..prompt_cache import PromptCacheScope
-from ..spec import DenoiserSpec
+from ..model.spec import DenoiserSpec
+from ..passes.branches import DenoiserCall, Forward
+from ..prompt_cache.scope import PromptCacheScope
 from .budget.loop import Budget
 from .budget.observer import Observer
 from .cfg_parallel import CfgParallel
@@ -31,15 +31,21 @@ class LayerStack:
         group: Group | None,
         observer: Observer | None,
     ) -> None:
-        self._pipe, self._context, self._prompts = pipe, context, prompts
-        self._budget, self._group, self._observer = budget, group, observer
+        self._pipe = pipe
+        self._context = context
+        self._prompts = prompts
+        self._budget = budget
+        self._group = group
+        self._observer = observer
         self.kv_cache = KVCache(context, prompts)
         self._layers: dict[DenoiserSpec, list[Layer]] = {}
         self.all: dict[Layer, None] = {}  # of every denoiser, each once
 
     def add(self, spec: DenoiserSpec) -> bool:
         """Returns whether any layer has a use for this model's calls."""
-        context, options, family = self._context, self._context.options, spec.family
+        context = self._context
+        options = self._context.options
+        family = spec.family
         outer: list[Layer] = [each for each in (self._budget, self._observer) if each and spec.time]
         exact: list[Layer] = []
         if self._group and spec.time and not spec.is_controlnet:
@@ -59,12 +65,13 @@ class LayerStack:
         return self._descend(self._layers[call.spec], stock, call)
 
     def _descend(self, layers: list[Layer], stock: Forward, call: DenoiserCall) -> Any:
-        """A layer that fails is dropped, and the call goes on without it."""
+        """Passes the call down these layers. One that fails is dropped, and the call goes on without it."""
         active = self._layers[call.spec]
         layers = [layer for layer in layers if layer in active]
         if not layers:
             return stock(call) if self.kv_cache in active else self._with_room(stock, call)
-        layer, forward = layers[0], partial(self._descend, layers[1:], stock)
+        layer = layers[0]
+        forward = partial(self._descend, layers[1:], stock)
         answer: Forward = partial(layer, forward=forward)
         if layer is self.kv_cache:
             answer = partial(self._with_room, answer)
@@ -74,7 +81,8 @@ class LayerStack:
         output, reason = attempt(partial(answer, call), None if call.survey.block_cache else layer.out_of_memory)
         if reason is None:
             return output
-        if layer in (active := self._layers[call.spec]):  # or else a layer below has taken it along, and said why
+        # If it is gone, a layer below was dropped along with it, and has said why.
+        if layer in (active := self._layers[call.spec]):
             dropped = [each for each in active if each is layer or isinstance(layer, each.needs)]
             self._layers[call.spec] = [each for each in active if each not in dropped]
             for each in dropped:
@@ -84,7 +92,7 @@ class LayerStack:
         return forward(call)
 
     def _with_room(self, forward: Forward, call: DenoiserCall) -> Any:
-        """The prompt cache is the first thing to go when memory runs out."""
+        """Runs the pass, and if memory runs out, empties the prompt cache and runs it again."""
         if not self._prompts.cache or call.survey.block_cache or call.lane is not None:
             return forward(call)
         return retrying(lambda: forward(call.with_own_lists()), self._prompts.give_way)

@@ -17,9 +17,11 @@ from cfgcache.patching import Slot, unpatched
 
 from ...common.fallback import Unsupported
 from ...common.trees import tensors
-from .. import current, internals, obstacles
-from ..batching import Arguments, check_mask
-from ..branches import DenoiserCall, Forward
+from .. import internals
+from ..model import obstacles
+from ..passes import current
+from ..passes.batching import Arguments, check_mask
+from ..passes.branches import DenoiserCall, Forward
 from .plan import AttentionPlan, Patches, Plan, check_unused
 
 
@@ -31,7 +33,7 @@ class _Packing(NamedTuple):
 
 
 class JointPlan(AttentionPlan):
-    """Stock's processor does its own norms and rotations, and only its call of the kernel is replaced.
+    """Replaces only the kernel call of stock's processor, which does its own norms and rotations.
 
     `counts` is [batch, text slots] after `changes`: how many of stock's tokens each slot stands for. Padding has 0.
     A folded run has its length, and its key is repeated that often, which needs no bias and so suits any kernel.
@@ -44,10 +46,13 @@ class JointPlan(AttentionPlan):
         self, call: DenoiserCall, changes: Arguments, counts: Tensor, stock_slots: int, text_first: bool = True
     ) -> None:
         super().__init__(call, len(counts) * stock_slots, counts.numel())
-        self.changes, self.counts, self._text_first = changes, counts.cpu().long(), text_first
+        self.changes = changes
+        self.counts = counts.cpu().long()
+        self._text_first = text_first
         self._packings: dict[tuple[int, int, torch.device], _Packing] = {}
         self._hidden: list[Tensor] = []  # whether a layer's mask hides more than the padding
-        self._is_dense, self._is_cropped = bool((self.counts == 1).all()), self.counts.shape[1] != stock_slots
+        self._is_dense = bool((self.counts == 1).all())
+        self._is_cropped = self.counts.shape[1] != stock_slots
         is_padded = self.counts.any() and not self.counts.all()
         if self.family.text_stream and is_padded and not obstacles.to_sharing(self.survey):
             self.real_tokens = _real_places(self.counts.to(counts.device) > 0, self.survey.compiled)
@@ -91,7 +96,7 @@ class JointPlan(AttentionPlan):
         return self._attend(layer, unpatched(attn.processor), *heads_first, *args[3:], **kwargs).transpose(1, 2)
 
     def _mark_lengths(self, arguments: Arguments) -> None:
-        """Stock's shapes are the same for every prompt, and ours are not."""
+        """Marks the dimensions that the plan has cut as dynamic. Unlike stock's, they differ from prompt to prompt."""
         for name, before in self._stock_shapes.items():
             now = arguments[name].shape if isinstance(arguments[name], Tensor) else ()
             for dim in (dim for dim, size in enumerate(now[:2]) if size != before[dim]):
@@ -119,7 +124,8 @@ class JointPlan(AttentionPlan):
         self, layer: int, stock: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
     ) -> Tensor:
         attn_mask, *rest = args or [kwargs.pop("attn_mask", None)]
-        scale, enable_gqa = kwargs.pop("scale", None), kwargs.pop("enable_gqa", False)
+        scale = kwargs.pop("scale", None)
+        enable_gqa = kwargs.pop("enable_gqa", False)
         check_unused(stock, tuple(x or None for x in rest), {name: x or None for name, x in kwargs.items()})
         batch, _heads, tokens, _width = query.shape
         if key.shape[2] != tokens:
@@ -129,7 +135,7 @@ class JointPlan(AttentionPlan):
             self._packings[shape] = self._pack(*shape)
         queries, keys, layout, real = self._packings[shape]
         if not self.filled and attn_mask is not None and not attn_mask.is_meta:
-            self._hidden.append(_hides_a_token(attn_mask, real))
+            self._hidden.append(hides_a_token(attn_mask, real))
         if keys is None and self.is_on_sdpa(layer):
             self.count("sdpa")
             return F.scaled_dot_product_attention(query, key, value, scale=scale, enable_gqa=enable_gqa)
@@ -150,7 +156,10 @@ class JointPlan(AttentionPlan):
 
 
 def _real_places(keep: Tensor, is_compiled: bool) -> tuple[Any, Tensor]:
-    """The tokens among the slots, and each slot's place among those. Padding repeats a neighbour."""
+    """Returns the real tokens' places among the slots, and each slot's place among those.
+
+    Padding repeats a neighbour.
+    """
     rows, slots = (index.clone() for index in keep.nonzero(as_tuple=True))
     back = (keep.flatten().cumsum(0) - 1).clamp(min=0).view(keep.shape).clone()
     for index in (rows, slots, back) if is_compiled else ():
@@ -166,7 +175,7 @@ def _without_padding(stock: Any, x: Tensor) -> Tensor:
 
 
 def _any_length(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Before a compiled block: marks each size that is a number of tokens, unless it is the image's alone."""
+    """Marks each size that is a number of tokens as dynamic, unless it is the image's alone, and calls the block."""
     if (plan := current.plan.value) and plan.image_tokens is not None:
         given = tensors((args, kwargs))
         lengths = {x.shape[1] for x in given if x.ndim == 3} - {1, *plan.image_tokens}
@@ -181,7 +190,8 @@ class _Kernel(TorchFunctionMode):
 
     def __init__(self, attend: Callable[..., Tensor]) -> None:
         super().__init__()
-        self._attend, self.calls = attend, 0
+        self._attend = attend
+        self.calls = 0
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is not F.scaled_dot_product_attention:
@@ -190,8 +200,8 @@ class _Kernel(TorchFunctionMode):
         return self._attend(*args, **kwargs or {})
 
 
-def _hides_a_token(mask: Tensor, real: Tensor) -> Tensor:
-    """Whether SDPA's mask hides or weights a real key for a real query."""
+def hides_a_token(mask: Tensor, real: Tensor) -> Tensor:
+    """Returns whether SDPA's mask hides or weights a real key for a real query."""
     hidden = (~mask if mask.dtype == torch.bool else mask != 0) & real[:, None, None]
     return (hidden.any(-1) & real[:, None]).any()
 
@@ -202,7 +212,10 @@ def _rows(heads_first: Tensor, rows: Tensor | None) -> Tensor:
 
 
 def compact(keep: Tensor, *tensors: Tensor) -> list[Tensor]:
-    """Each [batch, slots, ...] tensor with every row's kept slots first, cut to the longest row, or to one slot."""
+    """Returns each [batch, slots, ...] tensor with every row's kept slots first.
+
+    It is cut to the longest row, and keeps at least one slot.
+    """
     for tensor in tensors:
         check_mask(keep, tensor)
     order = (~keep).byte().argsort(stable=True)[:, : max(1, int(keep.sum(1).max()))]
@@ -211,12 +224,12 @@ def compact(keep: Tensor, *tensors: Tensor) -> list[Tensor]:
 
 
 def used_slots(mask: Tensor) -> int:
-    """The slots up to the last that any row uses, for models that number their text by its place."""
+    """Counts the slots up to the last that any row uses, for models that number their text by its place."""
     return max([1, *(mask.any(0).nonzero()[-1:, 0] + 1).tolist()])
 
 
 def fold(text: Tensor) -> tuple[Tensor, Tensor]:
-    """One token for each run of identical ones, and the runs' lengths. Valid only for text with no positions."""
+    """Returns one token for each run of identical ones, and the runs' lengths. The text must have no positions."""
     starts = F.pad((text[:, 1:] != text[:, :-1]).any(2), (1, 0), value=True)
     counts = torch.zeros_like(starts, dtype=torch.long)
     counts.scatter_add_(1, starts.cumsum(1) - 1, torch.ones_like(counts))

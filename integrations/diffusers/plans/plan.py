@@ -9,16 +9,17 @@ from torch import Tensor, nn
 
 from cfgcache.attention import KVSource, Layout, attend
 from cfgcache.cache import NaiveCache
+from cfgcache.facts import Fact
 from cfgcache.patching import Slot, attribute, patched
 
 from ...common import modules
 from ...common.changes import Parts
 from ...common.fallback import Unsupported
 from ...common.trees import nbytes
-from .. import current
-from ..batching import Arguments
-from ..branches import DenoiserCall, Forward
-from ..family import Stage
+from ..model.family import Stage
+from ..passes import current
+from ..passes.batching import Arguments
+from ..passes.branches import DenoiserCall, Forward
 from . import compiled
 
 Patches = dict[nn.Module, Callable[..., Any]]  # each is called with the module's forward, then its arguments
@@ -27,7 +28,7 @@ BranchKV = list[NaiveCache]  # one branch's K/V: of its text, and of whatever el
 
 
 class Plan:
-    """The first pass fills the cache, and later passes read it. This base keeps only text stages."""
+    """Fills a cache in the first pass, which later passes read. This base keeps only text stages."""
 
     advice = ""  # for a user whose prompt cache misses
     # What compiled code reads of the pass that it is in:
@@ -38,11 +39,13 @@ class Plan:
 
     def __init__(self, call: DenoiserCall, text_stages: tuple[Stage, ...] = ()) -> None:
         assert call.spec.family
-        self.survey, self.context, self.family = call.survey, call.context, call.spec.family
+        self.survey = call.survey
+        self.context = call.context
+        self.family = call.spec.family
         # A distilled Flux3's text blocks read the timestep that the step jumps to.
         is_timed = any(call.spec.moves(name) and call.arguments.get(name) is not None for name in self.family.condition)
         self.text_stages = () if is_timed else (*self.family.text_stages, *text_stages)
-        self.stages: dict[Any, Any] = {}  # the outputs of those
+        self.stages: dict[Any, Any] = {}  # the text stages' outputs
         self.applied: list[str] = []  # its savings, in the report's words
         self.filled = False
         self.patches: Patches = {}  # of the stages, during a pass
@@ -53,12 +56,15 @@ class Plan:
 
     @property
     def is_active(self) -> bool:
-        """With no padding to drop, a plan still drops the mask, under which SDPA cannot use its fastest kernel."""
+        """Returns whether the plan changes a pass.
+
+        With no padding to drop, it still drops the mask, under which SDPA cannot use its fastest kernel.
+        """
         return self.saves or isinstance(self, AttentionPlan)
 
     @property
     def keeps_outputs(self) -> bool:
-        """Whether later passes read something that the first one computed."""
+        """Returns whether later passes read something that the first one computed."""
         return bool(self.text_stages) or (isinstance(self, AttentionPlan) and self.replaces_processor)
 
     @property
@@ -70,7 +76,7 @@ class Plan:
         return sum(cache.nbytes for cache in self.caches) + nbytes(vars(self))
 
     def sources(self) -> Parts:
-        """The modules that make what is kept: the text stages, and whatever may come before a stack of blocks."""
+        """Returns the modules that make what is kept: the text stages, and all that may precede a stack of blocks."""
         if not self.text_stages:
             return ()
         stages = [module for chain in self.survey.chains(self.text_stages) for module in chain]
@@ -78,65 +84,70 @@ class Plan:
         return *before, *modules.walk(stages)
 
     def obstacle(self, call: DenoiserCall) -> str | None:
-        """What in the way that the model is run rules this plan out."""
+        """Returns what in the way that the model is run rules this plan out, or None."""
         if self.survey.block_cache:
             return f"the denoiser has a cache of its own ({self.survey.block_cache}), which needs the padded shapes"
         return None
 
     def adopt(self, parts: list["Plan"]) -> None:
-        """Take over the caches of the branches that this plan packs, if that spares its first pass much."""
+        """Takes over the caches of the branches that this plan packs, if that spares its first pass much."""
 
     def branch_keys(self, call: DenoiserCall) -> list[Any]:
-        """For each branch whose K/V can outlive the call, the values that they are made from."""
+        """Returns the values that each branch's K/V are made from, or nothing if they cannot outlive the call."""
         return []
 
     def restore(self, found: list[BranchKV | None]) -> list[BranchKV | None]:
-        """Start from what earlier calls kept. Returns the part that it uses."""
+        """Starts from what earlier calls kept, and returns the part that it uses."""
         raise NotImplementedError
 
     def branches(self) -> list[BranchKV]:
-        """After the first pass, to be kept. Empty if they are not whole."""
+        """Returns each branch's K/V after the first pass, for the prompt cache, or nothing if they are incomplete."""
         raise NotImplementedError
 
     def prepare(self, arguments: Arguments) -> Arguments:
-        """Those of the denoiser's arguments that change, with their new values."""
+        """Returns those of the denoiser's arguments that change, with their new values."""
         return {}
 
     def finish(self, output: Any) -> Any:
-        """What stock would have returned, given what the model did."""
+        """Returns what stock would have returned, given what the model did."""
         return output
 
     def comparable(self, output: Any) -> Any:
-        """The part of an output that the pipeline reads."""
+        """Returns the part of an output that the pipeline reads."""
         return output
 
     def slots(self) -> list[Slot]:
-        """What is patched on the model during a pass."""
+        """Returns what is patched on the model during a pass."""
         return []
 
     def run(self, call: DenoiserCall, forward: Forward, patches: Patches) -> Any:
-        self.survey, arguments = call.survey, call.with_own_lists().arguments
+        self.survey = call.survey
+        arguments = call.with_own_lists().arguments
         slots = [*self.slots(), *(self.survey.patch(module, _stage, module) for module in patches)]
         # A graph that held the stages would serve only this pass.
         is_once = self.survey.compiled_whole and bool(patches and self.text_stages) and not self.filled
-        call, self.patches = replace(call, arguments=arguments | self.prepare(arguments)), patches
+        call = replace(call, arguments=arguments | self.prepare(arguments))
+        self.patches = patches
         with current.plan.set(self), patched(slots), compiled.eagerly(is_once):
             output = self.finish(self.forward(call, forward))
-        self.filled, self.patches = True, {}
+        self.filled = True
+        self.patches = {}
         return output
 
     def forward(self, call: DenoiserCall, forward: Forward) -> Any:
         return forward(call)
 
     def work(self, first: bool) -> float:
-        """An estimate of a pass's arithmetic over stock's."""
+        """Estimates a pass's arithmetic as a share of stock's."""
         return 1.0
 
     def record(self, first: bool) -> None:
-        """Put a pass in the report."""
+        """Puts a pass in the report."""
         if self.stages or self.caches:
-            self.context.report.caches_built += first
-            self.context.report.passes_from_cache += not first
+            if first:
+                self.context.report.caches_built += 1
+            else:
+                self.context.report.passes_from_cache += 1
 
 
 class AttentionPlan(Plan):
@@ -146,13 +157,16 @@ class AttentionPlan(Plan):
     outputs = 1
 
     def __init__(self, call: DenoiserCall, stock_tokens: int, tokens: int) -> None:
-        """Of the condition: the tokens that stock computes in every pass, and those that the first computes here."""
+        """Takes two counts of the condition's tokens: stock's in every pass, and this plan's in its first."""
         super().__init__(call)
-        self.stock_tokens, self.tokens, self._image = stock_tokens, tokens, call.image_tokens
-        self.cache, self.served = self.new_cache(), set[int]()  # the layers that this pass has reached
+        self.stock_tokens = stock_tokens
+        self.tokens = tokens
+        self._image = call.image_tokens
+        self.cache = self.new_cache()
+        self.served = set[int]()  # the layers that this pass has reached
 
     def attention(self, stock: Any, attn: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """In place of `attn`'s processor, `stock`."""
+        """Computes one layer's attention in place of `stock`, which is `attn`'s processor."""
         raise NotImplementedError
 
     def obstacle(self, call: DenoiserCall) -> str | None:
@@ -168,7 +182,8 @@ class AttentionPlan(Plan):
         return NaiveCache(len(self.survey.layers), kv_bits=self.context.options.kv_bits)
 
     def slots(self) -> list[Slot]:
-        layers, is_traced = self.survey.layers.items(), self.survey.compiled
+        layers = self.survey.layers.items()
+        is_traced = self.survey.compiled
         return [attribute(attn, "processor", _attention, compiled.token(n), is_traced=is_traced) for attn, n in layers]
 
     def forward(self, call: DenoiserCall, forward: Forward) -> Any:
@@ -180,26 +195,26 @@ class AttentionPlan(Plan):
         return output
 
     def serve(self, layer: int, args: tuple[Any, ...], kwargs: Arguments) -> Any:
-        """What a compiled graph calls."""
+        """Computes one layer's attention for a compiled graph."""
         attn = list(self.survey.layers)[layer]
         return attn.processor(attn, *args, **kwargs)
 
     def work(self, first: bool) -> float:
-        """Where the condition passes the same layers as the image, by the count of tokens."""
+        """Estimates a pass's arithmetic by its tokens, for a condition that passes the same layers as the image."""
         return (self._image + self._computed(first)) / (self._image + self.stock_tokens)
 
     def _computed(self, first: bool) -> int:
-        return self.tokens * (first or not self.replaces_processor)
+        return self.tokens if first or not self.replaces_processor else 0
 
     def record(self, first: bool) -> None:
         super().record(first)
         self.context.report.stock_condition_tokens += self.stock_tokens
         self.context.report.condition_tokens += self._computed(first)
         for saving in self.applied:
-            self.context.note(saving)
+            self.context.state(Fact.SAVING, saving)
 
     def is_on_sdpa(self, layer: int) -> bool:
-        """Whether a batch of equal lengths goes to SDPA, so that a plan may call that itself."""
+        """Returns whether a batch of equal lengths goes to SDPA, so that a plan may call that itself."""
         return not self.survey.backends[layer] and self.context.options.backend in ("auto", "sdpa")
 
     def count(self, backend: str) -> None:
@@ -208,7 +223,7 @@ class AttentionPlan(Plan):
 
     def attend(self, layer: int, q: Tensor, source: KVSource, layout: Layout, **options: Any) -> Tensor:
         if self.context.options.kv_bits and source.prefix():
-            self.context.note_quantised()
+            self.context.record_quantised()
         if (chosen := self.survey.backends[layer]) is None:
             tally = self.context.report.attention_calls
             return attend(q, source, layout, backend=self.context.options.backend, tally=tally, **options)
@@ -217,7 +232,7 @@ class AttentionPlan(Plan):
 
 
 def check_unused(processor: Any, args: tuple[Any, ...], kwargs: Arguments) -> None:
-    """For a processor's arguments beyond those that a plan reads."""
+    """Raises `Unsupported` if a processor is given any of these further arguments, which a plan does not read."""
     for value in (*args, *kwargs.values()):
         if value is not None:
             what = next((name for name in kwargs if kwargs[name] is value), "a further argument")
@@ -225,7 +240,10 @@ def check_unused(processor: Any, args: tuple[Any, ...], kwargs: Arguments) -> No
 
 
 def skip_if_empty(owner: nn.Module, name: str, width: int) -> Slot:
-    """Some quantised linear layers fail on an input with no tokens, which stock never gives them."""
+    """Returns a slot that skips a child on an input with no tokens.
+
+    Some quantised linear layers fail on one, which stock never gives them.
+    """
     return attribute(owner, name, _unless_empty, width)  # a patch of its `forward` would compile anew in each pass
 
 
@@ -234,7 +252,7 @@ def _unless_empty(width: int, stock: Any, x: Tensor) -> Tensor:
 
 
 def _dispatch(backend: str, q: Tensor, source: KVSource, layout: Layout, scale: float | None) -> Tensor:
-    """diffusers' kernel on each dense batch. No plan is causal, and none has a bias under such a backend."""
+    """Calls diffusers' kernel on each dense batch. No plan is causal, and none has a bias under such a backend."""
     from diffusers.models.attention_dispatch import dispatch_attention_fn
 
     k, v = source.packed(layout)

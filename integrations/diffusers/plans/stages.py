@@ -14,14 +14,15 @@ from typing import Any
 from torch import nn
 
 from cfgcache.context import Context
+from cfgcache.facts import Fact
 
 from ...common.fallback import Unsupported, as_unsupported
 from ...common.trees import copied, nbytes, tensors
-from .. import obstacles
-from ..batching import repeat_rows, take_rows
-from ..branches import MAX_BRANCHES, DenoiserCall
-from ..comparisons import same
-from ..survey import Chain
+from ..model import obstacles
+from ..model.survey import Chain
+from ..passes.batching import repeat_rows, take_rows
+from ..passes.branches import MAX_BRANCHES, DenoiserCall
+from ..passes.comparisons import same
 from .plan import Patches, Plan
 
 Kept = dict[Chain, tuple[Any, Any]]  # the inputs, for a registered family, and the output
@@ -40,7 +41,7 @@ class _Inputs:
         return self.values if rows == self.rows else take_rows(self.values, self.rows, chosen, self.listed)
 
     def shifted(self, period: int) -> tuple[Any, Any]:
-        """Two parts that are equal if the rows repeat with this period."""
+        """Returns two parts that are equal if the rows repeat with this period."""
         return self.part(0, self.rows - period), self.part(period, self.rows - period)
 
 
@@ -60,11 +61,13 @@ class Stages:
         self._last = {}
 
     def patches(self, plan: Plan, call: DenoiserCall) -> Patches:
-        survey, self.sharing, self.saved = call.survey, "", 0.0
+        survey = call.survey
+        self.sharing = ""
+        self.saved = 0.0
         offload = "under group offload a module's call moves its neighbours' weights"
         if reason := obstacles.to_sharing(survey) or (survey.is_group_offloaded and offload):
             if plan.saves and not plan.applied:
-                self._context.note_fallback(f"every stage runs, since {reason}")
+                self._context.state(Fact.LEFT_TO_STOCK, f"every stage runs, since {reason}")
             return {}
         with as_unsupported(f"{type(survey.model).__name__}'s stages are not as cfgcache knows them"):
             stages = plan.family.image_stages(survey.model, call.arguments)
@@ -74,9 +77,9 @@ class Stages:
             text, image = ([chain for chain in chains if inside.isdisjoint(chain)] for chains in (text, image))
         found = {} if stages is None else self._share(call, image, plan.family.image_inputs)
         if self.sharing:
-            self._context.note("image-only layers shared")
+            self._context.state(Fact.SAVING, "image-only layers shared")
         for chain in text:
-            self._context.note("prompt-only layers run once")
+            self._context.state(Fact.SAVING, "prompt-only layers run once")
             if chain in plan.stages:
                 found |= {module: partial(_reuse, plan.stages[chain], chain, module) for module in chain}
             else:
@@ -89,26 +92,30 @@ class Stages:
         is_worth_it = not call.user_code.between_passes or (chains and spec.family and "" in spec.family.sources)
         source = spec, call.survey.revision, call.state_within_step() if is_worth_it else None
         given = {name: x for name, x in sorted(call.arguments.items()) if x is not None and re.fullmatch(names, name)}
-        now, last = _Inputs(given, call.rows, call.listed, (call.branch, call.key)), self._last.get(source)
+        now = _Inputs(given, call.rows, call.listed, (call.branch, call.key))
+        last = self._last.get(source)
         if chains and last and (rows := _find(call, now, last)):
             if all(chain in last.kept for chain in chains):
-                self.sharing, self.saved = "between calls", call.survey.share_of(tuple(chains))
+                self.sharing = "between calls"
+                self.saved = call.survey.share_of(tuple(chains))
                 kept = {chain: take_rows(last.kept[chain], last.rows, rows) for chain in chains}
                 return {module: partial(_reuse, kept[chain], chain, module) for chain in chains for module in chain}
             self._wanted.update(chains)
 
         found: Patches = {}
         if chains and (period := _period(call, now)):
-            self.sharing, self.saved = "in a batch", call.survey.share_of(tuple(chains)) * (1 - period / now.rows)
+            self.sharing = "in a batch"
+            self.saved = call.survey.share_of(tuple(chains)) * (1 - period / now.rows)
             found = {module: partial(_repeat, spec.is_users, now.rows, period) for chain in chains for module in chain}
         if call.is_last or not is_worth_it or call.survey.compiled_whole or call.lane is not None:
             return found
-        now.values, self._last = copied(given), {source: now}
+        now.values = copied(given)
+        self._last = {source: now}
         return found | {c[-1]: partial(_keep, spec.is_users, now.kept, c, found.get(c[-1])) for c in self._wanted}
 
 
 def _find(call: DenoiserCall, now: _Inputs, last: _Inputs) -> slice | None:
-    """The rows of the last pass that had this pass's inputs."""
+    """Returns the rows of the last pass that had this pass's inputs, or None."""
     for at in range(0, last.rows - now.rows + 1, now.rows):
         if call.comparisons.same((last.owner, now.owner, at), last.part(at, now.rows), now.values):
             return slice(at, at + now.rows)
@@ -116,7 +123,7 @@ def _find(call: DenoiserCall, now: _Inputs, last: _Inputs) -> slice | None:
 
 
 def _period(call: DenoiserCall, now: _Inputs) -> int | None:
-    """The rows of one branch, if the batch holds several with the same inputs.
+    """Returns the number of rows in one branch if the batch holds several with the same inputs, or else None.
 
     Two samples can start alike and part later, so only copies of the scheduler's whole batch are taken on trust.
     """

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ...common.fallback import Unsupported
-from ..batching import TEXT
-from ..branches import DenoiserCall
+from ..passes.batching import TEXT
+from ..passes.branches import DenoiserCall
 
 MASK_BIAS = -10000.0  # what stock adds to a masked key's score
 
@@ -22,7 +22,7 @@ class TextKeys(NamedTuple):
 
 
 def padding_mask(call: DenoiserCall) -> Tensor | None:
-    """[batch, slots], false where packing has padded a shorter branch's text. None if it has not."""
+    """Returns a [batch, slots] mask that is false where packing has padded a branch's text, or None if it has not."""
     lengths = [part.arguments[TEXT].shape[1] for part in call.parts for _ in range(part.rows)]
     if len(set(lengths)) < 2:
         return None
@@ -30,7 +30,7 @@ def padding_mask(call: DenoiserCall) -> Tensor | None:
 
 
 def select_keys(text: Tensor, mask: Tensor | None, may_bias: bool) -> TextKeys:
-    """Drop masked tokens and fold runs of identical ones: n equal keys act as one with log(n) added to its score.
+    """Drops masked tokens and folds runs of identical ones: n equal keys act as one with log(n) added to its score.
 
     Without `may_bias`, only a row that is one token throughout is folded, since there the bias cancels.
     """
@@ -39,7 +39,10 @@ def select_keys(text: Tensor, mask: Tensor | None, may_bias: bool) -> TextKeys:
     if not text.isfinite().all():
         raise Unsupported("the text embeddings hold NaN or infinity")
     keeps = torch.ones(text.shape[:2], dtype=torch.bool, device="cpu") if mask is None else mask.cpu() != 0
-    rows, biases, masked, folded = [], [], 0, 0
+    rows = []
+    biases = []
+    masked = 0
+    folded = 0
     for tokens, keep in zip(text, keeps, strict=True):
         hidden = not keep.any()  # stock's bias is finite, so a fully masked row attends to everything
         if not hidden and not keep.all():
@@ -51,7 +54,8 @@ def select_keys(text: Tensor, mask: Tensor | None, may_bias: bool) -> TextKeys:
         if len(starts) == 1 or (may_bias and not hidden):
             counts = starts.diff(append=starts.new_tensor([len(tokens)]))
             folded += len(tokens) - len(starts)
-            tokens, bias = tokens[starts], counts.float().log() if len(starts) > 1 else bias[:1]
+            tokens = tokens[starts]
+            bias = counts.float().log() if len(starts) > 1 else bias[:1]
         elif hidden and may_bias:
             bias += MASK_BIAS  # cancels, except that it rounds the scores to 1e-3, which shows in fp32
         rows.append(tokens)

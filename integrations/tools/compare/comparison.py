@@ -10,8 +10,9 @@ import numpy as np
 from cfgcache.audits import AuditStore
 from cfgcache.audits.forecast import SLACK as TARGET_SLACK
 from cfgcache.budget.psnr import MAX_PSNR, decibels, mean_psnr
-from cfgcache.context import Context, Options
+from cfgcache.context import Context
 from cfgcache.files import replace_files
+from cfgcache.options import Options
 from cfgcache.report import Report, by_output, counted, describe_passes, table
 
 from ..outputs import Images, Output, Outputs, Sound, Video

@@ -11,12 +11,12 @@ import numpy as np
 from cfgcache.audits import AuditStore
 from cfgcache.budget import Profile
 from cfgcache.budget.schedule import FULL, computed_count
-from cfgcache.context import Options
+from cfgcache.options import Options
 from cfgcache.plugin import check_profile
 
-from ...diffusers.batching import Arguments
-from ...diffusers.comparisons import same
-from ...diffusers.signature import SOUND, stream_names
+from ...diffusers.passes.batching import Arguments
+from ...diffusers.passes.comparisons import same
+from ...diffusers.scope.signature import SOUND, stream_names
 from ..outputs import Outputs
 from ..wording import as_keywords, strength_notes
 from ..working_copy import Sample, WorkingCopy, borrowed, call_arguments, check_pipeline

@@ -9,17 +9,20 @@ from torch import nn
 from cfgcache.attention.quantised import Rows, dense, raw
 from cfgcache.cache.prompts import PromptCache
 from cfgcache.context import Context
+from cfgcache.facts import Fact
 
-from ..common.changes import Parts, States, read_state
-from ..common.digests import digest, gathered
-from ..common.fallback import Unsupported, attempt
+from ...common.changes import Parts, States, read_state
+from ...common.digests import digest, gathered
+from ...common.fallback import Unsupported, attempt
 
 Entries = dict[bytes, tuple[Any, list[Rows]]]  # each value, with all that it holds
 
 
 class PromptCacheScope:
     def __init__(self, context: Context, states: States) -> None:
-        self._context, self.states, self._salt = context, states, context.options.cache_salt
+        self._context = context
+        self.states = states
+        self._salt = context.options.cache_salt
         self.cache: PromptCache | None = context.options.prompt_cache  # None once memory has run out
         self._glances: dict[Parts, bytes] = {}  # as of their last keys
 
@@ -28,7 +31,7 @@ class PromptCacheScope:
         return self.cache is not None and not self.cache.is_for_fixed_models
 
     def keys(self, what: str, parts: Parts, model: nn.Module, shared: Any, each: Iterable[Any]) -> list[bytes]:
-        """A key for each of some values, from which these parts of a model make `what`. Empty if in doubt."""
+        """Returns a key for each value from which these parts of a model make `what`, or nothing if in doubt."""
 
         def make() -> list[bytes]:
             common = digest(self._state(parts, model), shared)
@@ -41,7 +44,7 @@ class PromptCacheScope:
 
     def skip(self, what: str, reason: str) -> None:
         self._context.report.prompt_cache_misses += 1
-        self._context.explain(f"the prompt cache does not keep {what}: {reason}")
+        self._context.state(Fact.NOTE, f"the prompt cache does not keep {what}: {reason}")
 
     def get(self, keys: Sequence[bytes]) -> list[Any]:
         return [self.cache and self.cache.get(self._salt, key) for key in keys]
@@ -52,12 +55,12 @@ class PromptCacheScope:
         self._context.report.prompt_cache_hits += len(found) - misses
 
     def put(self, what: str, parts: Parts, model: nn.Module, nbytes: int, make: Callable[[], Entries]) -> None:
-        """`make` copies entries of `nbytes` in all."""
+        """Stores the entries that `make` copies, of `nbytes` in all, if they fit and the model has not changed."""
         if not (cache := self.cache):
             return
         if nbytes > cache.capacity:
             advice = f"it takes {nbytes:,} bytes, and prompt_cache is {cache.capacity:,}"
-            return self._context.explain(f"the prompt cache does not keep {what}: {advice}")
+            return self._context.state(Fact.NOTE, f"the prompt cache does not keep {what}: {advice}")
         if self._glances[parts] != read_state(parts, model, glance=True).digest:  # another thread's LoRA scale, say
             return
 
@@ -66,17 +69,17 @@ class PromptCacheScope:
                 if _are_finite(held):
                     cache.put(self._salt, key, value, _storage_bytes(held))
                 else:  # the fault may pass, and stock would recover in its next call
-                    self._context.explain(f"the prompt cache does not keep {what}: it holds NaN or infinity")
+                    self._context.state(Fact.NOTE, f"the prompt cache does not keep {what}: it holds NaN or infinity")
 
         if attempt(store, "out of memory")[1]:
             self.give_way()
 
     def give_way(self) -> bool:
-        """Empty the cache, and leave it alone for the rest of the call. Returns whether that is news."""
+        """Empties the cache, and leaves it alone for the rest of the call. Returns whether it was still in use."""
         cache, self.cache = self.cache, None
         if cache:
             cache.clear()
-            self._context.explain("memory ran out, so the prompt cache was emptied")
+            self._context.state(Fact.NOTE, "memory ran out, so the prompt cache was emptied")
         return cache is not None
 
     def _state(self, parts: Parts, model: nn.Module) -> Any:
@@ -94,12 +97,12 @@ class PromptCacheScope:
 
 
 def _are_finite(held: list[Rows]) -> bool:
-    """This waits for the device."""
+    """Returns whether every value is finite. This waits for the device."""
     values = (dense(rows) for rows in held if rows.dtype.is_floating_point and not raw(rows).is_meta)
     return all(flags.all() for flags in gathered([torch.isfinite(each).all()[None] for each in values]))
 
 
 def _storage_bytes(held: list[Rows]) -> int:
-    """A view counts as all the memory that it keeps alive."""
+    """Returns the bytes that these tensors keep alive, so that a view counts as its whole storage."""
     storages = [raw(rows).untyped_storage() for rows in held]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

@@ -13,32 +13,33 @@ from torch import nn
 
 from cfgcache.context import Context
 from cfgcache.distributed import Group
+from cfgcache.facts import Fact
 from cfgcache.patching import unpatched
 
-from ..common import modules
-from ..common.changes import States
-from ..common.fallback import as_unsupported, attempt, is_out_of_memory, retrying
-from . import current
+from ...common import modules
+from ...common.changes import States
+from ...common.fallback import as_unsupported, attempt, is_out_of_memory, retrying
+from ..audits.target import Target
+from ..families import specs_of
+from ..internals import is_interrupted
+from ..layers import blockwise
+from ..layers.budget.loop import Budget
+from ..layers.budget.observer import Observer
+from ..layers.budget.planner import ChoosePolicy, Planner
+from ..layers.budget.setting import named_arguments
+from ..layers.stack import LayerStack
+from ..model.spec import DenoiserSpec, parameter_names
+from ..model.survey import Survey
+from ..passes import current
+from ..passes.batching import Arguments
+from ..passes.branches import DenoiserCall, Tracker
+from ..passes.comparisons import Comparisons
+from ..plans import compiled
+from ..prompt_cache.encoders import Encoders
+from ..prompt_cache.scope import PromptCacheScope
 from .advice import next_step
-from .audits.target import Target
-from .batching import Arguments
-from .branches import DenoiserCall, Tracker
 from .callbacks import watch_for_edits
-from .comparisons import Comparisons
-from .encoders import Encoders
-from .families import specs_of
 from .interception import Interception
-from .internals import is_interrupted
-from .layers import blockwise
-from .layers.budget.loop import Budget
-from .layers.budget.observer import Observer
-from .layers.budget.planner import ChoosePolicy, Planner
-from .layers.budget.setting import named_arguments
-from .layers.stack import LayerStack
-from .plans import compiled
-from .prompt_cache import PromptCacheScope
-from .spec import DenoiserSpec, parameter_names
-from .survey import Survey
 from .user_code import UserCode
 
 NOTHING_TO_SAVE = "there is nothing exact to save in this call: it has no padding and no repeated work to skip"
@@ -58,9 +59,16 @@ class Run:
         policy: ChoosePolicy | None = None,
         observer: Observer | None = None,
     ) -> None:
-        """A loop written by hand has no `args`. A tool may bring a `policy` and an `observer`."""
-        self.pipe, self.by_hand, options = pipe, args is None, context.options
-        self._context, self._user_code, self._comparisons = context, user_code, comparisons
+        """Sets up the layers for one call.
+
+        A loop written by hand has no `args`. A tool may bring a `policy` and an `observer`.
+        """
+        self.pipe = pipe
+        self.by_hand = args is None
+        options = context.options
+        self._context = context
+        self._user_code = user_code
+        self._comparisons = comparisons
         self._states = States()
         self._tracker = Tracker(context, comparisons, user_code, self._states)
         ranks = group if group and group.size > 1 else None
@@ -87,9 +95,9 @@ class Run:
             user_code.may_edit_model = self._edit_watch is None
         self._surveys: dict[DenoiserSpec, Survey] = {}
         self._interception = Interception(self)
-        self._inside = False  # a model's forward
-        self._rows = 0  # that the pipeline has asked its denoisers for
-        self._delivered: int | None = None  # samples
+        self._inside = False  # true during a model's forward
+        self._rows = 0  # how many the pipeline has asked its denoisers for
+        self._delivered: int | None = None  # how many samples the call returned
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -98,11 +106,11 @@ class Run:
             with self._interception.installed(list(self._specs), self._prompts.cache):
                 yield
             if self.by_hand and self._specs and not report.passes:
-                report.notes.append(NO_PASS)
+                self._context.state(Fact.NOTE, NO_PASS)
             elif self._budget:
                 self._budget.finish(self._delivered)
             elif not (report.applied or report.fallbacks):
-                report.notes.append(NOTHING_TO_SAVE)
+                self._context.state(Fact.NOTE, NOTHING_TO_SAVE)
             report.next_step = self._next_step()
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
@@ -126,7 +134,8 @@ class Run:
         # A hook added in mid-call buries our patch, which must not act a second time.
         if self._inside or spec is None or len(args) > len(spec.parameters):
             return stock(*args, **kwargs)
-        outermost, positional = module.forward, spec.parameters[: len(args)]
+        outermost = module.forward
+        positional = spec.parameters[: len(args)]
         try:
             self._inside = True
             arguments = dict(zip(positional, args, strict=True), **kwargs)
@@ -135,7 +144,7 @@ class Run:
             survey, reason = attempt(partial(self._survey, spec), None)
             if reason:
                 del self._specs[module]
-                self._context.fall_back(reason)
+                self._context.state(Fact.FALLBACK, reason)
                 return stock(*args, **kwargs)
             return self._answer(survey, arguments, partial(_run_stock, stock, positional))
         finally:
@@ -162,7 +171,10 @@ class Run:
         return watched(*args, **kwargs)
 
     def decode(self, stock: Callable[[], Any]) -> Any:
-        """Decoding is often a call's memory peak, so only a preview has the caches beside it, and only if it fits."""
+        """Frees the caches and decodes.
+
+        Decoding is often a call's memory peak, so only a preview has the caches beside it, and only if it fits.
+        """
         if self._inside:
             return stock()
         without_prompts = partial(retrying, stock, self._prompts.give_way)
@@ -173,7 +185,7 @@ class Run:
         return without_prompts()
 
     def _watched(self, callback: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """The model goes unchecked until a callback may have edited it."""
+        """Runs a callback and watches it for edits. The model goes unchecked until one may have edited it."""
         user_code = self._user_code
         user_code.may_have_run = True
         if user_code.may_edit_model or self._edit_watch is None:
@@ -192,14 +204,12 @@ class Run:
             survey.is_stale = True
 
     def _note_families(self, denoisers: list[DenoiserSpec]) -> None:
-        # Under a budget or a group, a model with no exact saving is the usual case, and no cause for a warning.
         context = self._context
-        unknown = context.note_fallback if self._budget or context.options.group is not None else context.fall_back
         if not denoisers:
-            unknown(f"{type(self.pipe).__name__} has no unet or transformer")
+            context.state(Fact.UNKNOWN_MODEL, f"{type(self.pipe).__name__} has no unet or transformer")
         for spec in denoisers:
             if not spec.family:
-                unknown(f"{type(spec.model).__name__} is not of a supported family")
+                context.state(Fact.UNKNOWN_MODEL, f"{type(spec.model).__name__} is not of a supported family")
         context.report.families = list(dict.fromkeys(spec.family.name for spec in denoisers if spec.family))
 
     def _next_step(self) -> str | None:
@@ -208,8 +218,9 @@ class Run:
         return next_step(self._context.report, self._tracker.step)
 
     def _survey(self, spec: DenoiserSpec) -> Survey:
-        """Whatever the user's code may have changed since the last pass is looked at again."""
-        user_code, survey = self._user_code, self._surveys.get(spec)
+        """Returns the model's survey, taken anew if the user's code may have changed it since the last pass."""
+        user_code = self._user_code
+        survey = self._surveys.get(spec)
         user_code.note_caller()
         if user_code.between_passes:
             self._states.forget()
@@ -227,12 +238,13 @@ class Run:
         report = self._context.report
         built = report.caches_built
         call = self._tracker.recognise(survey, arguments)
-        self._rows += call.rows * (not survey.spec.is_controlnet)
+        if not survey.spec.is_controlnet:
+            self._rows += call.rows
         output = self._stack(call, stock)
         if self._tracker.steady_steps < 3 or report.caches_built > built:
             held = self._tracker.nbytes + sum(layer.nbytes for layer in self._stack.all)
             if held > report.cache_bytes and survey.spec.family:
-                self._context.note_cache(held, self._stack.kv_cache.caches)
+                self._context.record_cache(held, self._stack.kv_cache.caches)
         return output
 
     def _end_step(self, scheduler: Any, arguments: Arguments) -> None:
@@ -253,7 +265,8 @@ class Run:
 
 
 def _run_stock(stock: Any, positional: list[str], call: DenoiserCall) -> Any:
-    named, survey = dict(call.arguments), call.survey
+    named = dict(call.arguments)
+    survey = call.survey
     with compiled.with_room_for_graphs() if survey.compiled else nullcontext():
         if call.lane:
             return blockwise.later_branch(survey.model, named)

@@ -7,15 +7,15 @@ import torch
 from accelerate.hooks import ModelHook, add_hook_to_module
 from torch import Tensor, nn
 
-from ..common import modules, offload
-from .families import specs_of
+from ...common import modules, offload
+from ..families import specs_of
 from .survey import Survey
 
 Place = tuple[nn.Module, str, Tensor]
 
 
 def offload_modulation(pipe: Any, device: torch.device | str) -> None:
-    """In place of `pipe.to(device)`: moves all but the denoiser's modulation layers, which stay on the host.
+    """Move all but the denoiser's modulation layers, which stay on the host. Call it in place of `pipe.to(device)`.
 
     They then come to the device whenever they are called, which under `cfgcache.enable` is once or twice a call.
     Do it before compiling.
@@ -49,7 +49,8 @@ class FromHost(ModelHook):
     """
 
     def __init__(self, device: torch.device, watch: "_LoraWatch") -> None:
-        self.device, self.watch = device, watch
+        self.device = device
+        self.watch = watch
         self.offload = True  # as in accelerate's hook: while it is False, the weights stay where they are
         self._lent: list[Place] = []
 
@@ -68,7 +69,7 @@ class FromHost(ModelHook):
 
 
 class _LoraWatch:
-    """A LoRA puts a wrapper in a layer's place, and its weights beside the layer's.
+    """Hooks the wrapper that a LoRA puts in a layer's place, so that its weights move with the layer's.
 
     torch tells of that only through a global hook, which lasts as long as some layer holds this object.
     """

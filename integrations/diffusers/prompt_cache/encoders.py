@@ -8,24 +8,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..common import modules, offload
-from ..common.fallback import retrying
-from ..common.quantised import is_token_wise
-from ..common.randomness import RandomState
-from ..common.trees import copied, flatten, map_tensors, nbytes, tensors, tree_map, unflatten
-from .batching import Arguments
-from .prompt_cache import PromptCacheScope
-from .user_code import UserCode, caller
+from ...common import modules, offload
+from ...common.fallback import retrying
+from ...common.quantised import is_token_wise
+from ...common.randomness import RandomState
+from ...common.trees import copied, flatten, map_tensors, nbytes, tensors, tree_map, unflatten
+from ..passes.batching import Arguments
+from ..scope.user_code import UserCode, caller
+from .scope import PromptCacheScope
 
 NAMES = re.compile(r"\w*(encoder|llm)\w*")
 # An encoder that is given no other tensors treats each of their rows by itself.
 TEXT_ROWS = {"input_ids", "attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids"}
-UNREAD = {"logits", "cache", "past_key_values"}  # by diffusers' pipelines, and larger than the rest
-DROPPED = torch.empty(0, device="meta")  # in their place: it keeps the other outputs' order, and fails if it is used
+UNREAD = {"logits", "cache", "past_key_values"}  # diffusers' pipelines never read these large outputs
+# Stands in for those. It keeps the other outputs' order, and fails if it is used.
+DROPPED = torch.empty(0, device="meta")
 
 
 class Entry(NamedTuple):
-    """A way into one of the pipeline's components."""
+    """Names one method through which the pipeline calls a component."""
 
     name: str
     component: nn.Module
@@ -52,9 +53,10 @@ def entries(pipe: Any, with_generate: bool) -> Iterator[Entry]:
 
 class Encoders:
     def __init__(self, scope: PromptCacheScope, user_code: UserCode) -> None:
-        self._scope, self._user_code = scope, user_code
+        self._scope = scope
+        self._user_code = user_code
         self._inside = False
-        self._left_on_host: set[nn.Module] = set()  # which stock's call would have moved
+        self._left_on_host: set[nn.Module] = set()  # components that stock would have moved to the device
 
     def __call__(self, entry: Entry, stock: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         if self._inside:
@@ -79,8 +81,10 @@ class Encoders:
             self._inside = False
 
     def _generate(self, entry: Entry, stock: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
-        """It samples, so the random state is one more input, and one more output."""
-        scope, what, parts = self._scope, f"what {entry.name} generates", (entry.module,)
+        """Answers `generate` from the cache. It samples, so the random state is one more input and one more output."""
+        scope = self._scope
+        what = f"what {entry.name} generates"
+        parts = (entry.module,)
         keys = scope.keys(what, parts, entry.module, RandomState().values, [(args, kwargs)])
         if not (found := next(iter(scope.get(keys)), None)):
             found = stock(*args, **kwargs), RandomState()
@@ -90,7 +94,9 @@ class Encoders:
         return _copy(found[0], None)[0]
 
     def _answer(self, entry: Entry, stock: Any, given: Any, for_diffusers: bool) -> Any:
-        scope, what, model = self._scope, f"{entry.name}'s output", modules.unwrapped(entry.module)
+        scope = self._scope
+        what = f"{entry.name}'s output"
+        model = modules.unwrapped(entry.module)
         # Of an autoencoder, only the encoding is kept.
         parts = tuple(modules.walk([model], lambda name, _: name == "decoder" and entry.method == "encode"))
         rows = _rows(model, *given) if for_diffusers and entry.method != "encode" else None
@@ -123,7 +129,10 @@ class Encoders:
         return tree_map(_join, *(found[key] for key in keys)) if rows else _copy(found[keys[0]], None)[0]
 
     def _stand_by(self, entry: Entry) -> None:
-        """Under model offload, each component's call takes the one before it off the device."""
+        """Makes the moves of model offload that a skipped call would have made.
+
+        Each component's call takes the one before it off the device.
+        """
         if offload.model_offload_hook(entry.module) and entry.method == "encode":
             offload.onload(entry.module)  # pipelines read its buffers, and it is small
         elif offload.model_offload_hook(entry.module):
@@ -132,7 +141,7 @@ class Encoders:
 
 
 def _outer_parts(module: nn.Module) -> Iterator[nn.Module]:
-    """All but its stacks of blocks."""
+    """Yields all the module's parts but its stacks of blocks."""
     for child in module.children():
         if not isinstance(child, (nn.ModuleList, nn.ModuleDict)):
             yield child
@@ -148,7 +157,7 @@ def _drops_out(module: nn.Module) -> bool:
 
 
 def _rows(model: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> int | None:
-    """The prompts or images in a call, if each can be encoded without the others."""
+    """Counts the prompts or images in a call, or returns None if they cannot be encoded one by one."""
     names = {name for name, value in kwargs.items() if tensors(value)}
     lengths = {tensor.shape[0] if tensor.ndim in (2, 4) else 0 for tensor in tensors((args, kwargs))}
     is_plain = len(args) <= 1 and len(lengths) == 1 and (names <= TEXT_ROWS or (not args and names == {"pixel_values"}))
@@ -181,7 +190,10 @@ def _join(*rows: Tensor) -> Tensor:
 
 
 def _copy(output: Any, rows: int | None) -> tuple[Any, list[Any]]:
-    """With its tensors. An output may hold objects, such as a distribution whose mean is a view of its parameters."""
+    """Returns a copy of the output, and the tensors that it holds.
+
+    An output may hold objects, such as a distribution whose mean is a view of its parameters.
+    """
     if rows:
         output = copied(output)
         return output, tensors(output)

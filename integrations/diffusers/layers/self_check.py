@@ -10,17 +10,20 @@ import diffusers
 import torch
 from torch import Tensor, nn
 
+from cfgcache.facts import Fact
 from cfgcache.patching import attribute, patched
 
-from ..common.fallback import Unsupported, as_unsupported, attempt
-from ..common.trees import copied, tensors
-from . import obstacles, sources
-from .batching import crop, join_rows
-from .branches import DenoiserCall, Forward
-from .plans import compiled
+from ...common.fallback import Unsupported, as_unsupported, attempt
+from ...common.trees import copied, tensors
+from ..model import obstacles, sources
+from ..passes.batching import crop, join_rows
+from ..passes.branches import DenoiserCall, Forward
+from ..plans import compiled
 
 # Kernels, and so rounding, differ by shape.
-TOLERANCE, HALF_TOLERANCE, HALF_LAYER_TOLERANCE = 5e-3, 5e-2, 2e-2
+TOLERANCE = 5e-3
+HALF_TOLERANCE = 5e-2
+HALF_LAYER_TOLERANCE = 2e-2
 ROWS = "a branch cannot be run without the others"
 
 # For each kind of call, None or why it failed.
@@ -35,12 +38,13 @@ def self_check(
     comparable: Callable[[Any], Any] = lambda output: output,
     layer: nn.Module | None = None,
 ) -> Sequence[Any]:
-    """Under source that we have not tested, each output of `compute` must be stock's, once for each kind of call.
+    """Checks that each output of `compute` is stock's, once for each kind of call, if the model's source is untested.
 
     A deep model dilutes an error, so a `layer` that the saving replaces is compared too. `compute` is given the
     forward for passes that only the check needs, which counts them. Returns its outputs, or none if it did not run.
     """
-    survey, version = call.survey, f"diffusers {diffusers.__version__}"
+    survey = call.survey
+    version = f"diffusers {diffusers.__version__}"
     if survey.is_tested:
         return []
     if survey.block_cache:
@@ -77,12 +81,17 @@ def self_check(
     if kind not in verdicts:
         verdicts[kind] = attempt(compare, None)[1]
     obstacles.require(verdicts[kind])
-    call.context.explain(f"this model's code in {version} is not the one cfgcache was tested on, so it checked itself")
+    call.context.state(
+        Fact.NOTE, f"this model's code in {version} is not the one cfgcache was tested on, so it checked itself"
+    )
     return outputs
 
 
 def check_rows(alone: DenoiserCall, forward: Forward, expected: Any) -> None:
-    """Batched arguments are known only by their length, so rows that are to run alone must first match their batch."""
+    """Raises `Unsupported` unless these rows give alone what they gave in their batch.
+
+    Batched arguments are known only by their length, so taking rows out of them may go wrong.
+    """
     check_same(alone.spec.model, partial(forward, alone), expected, ROWS)
 
 
