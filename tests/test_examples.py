@@ -52,12 +52,17 @@ def test_modular_sound(run, capsys):
     pipe, call = bounce.modular(torch.tensor([0]))
     runpy.run_path(str(EXAMPLES / "modular_sound.py"))["main"](pipe, **call, num_inference_steps=16)
     printed = capsys.readouterr().out
-    assert "sound SNR: " in printed and "video: about" in printed and Path("compare.2.cfgcache.wav").exists()
+    assert "sound: SNR " in printed and "video: about" in printed and Path("compare.2.cfgcache.wav").exists()
 
 
 def test_own_model(run):
     printed = run("own_model.py")
-    for text in ("text stages computed once", "image stages shared", "branches packed", "agrees with stock: True"):
+    for text in (
+        "prompt-only layers run once",
+        "image-only layers shared",
+        "guidance run in one pass",
+        "agrees with stock: True",
+    ):
         assert text in printed
 
 

@@ -13,9 +13,8 @@ from unittest import mock
 
 import pytest
 import torch
-import tqdm
 from peft import LoraConfig
-from tqdm import tqdm
+from tqdm import TMonitor, tqdm
 
 import cfgcache
 from cfgcache.integrations.common import changes
@@ -59,7 +58,7 @@ def test_a_progress_callback_costs_no_checksum_and_no_second_survey(name, way, o
 
 def test_tqdms_monitor_may_wake_during_a_callback():
     case = build("sana")
-    monitor = tqdm.TMonitor(tqdm.tqdm, 1e-4)
+    monitor = TMonitor(tqdm, 1e-4)
     try:
         with cfgcache.enable(case.pipe), mock.patch.object(changes, "checksum") as checksum:
             case(output_type="latent", callback_on_step_end=lambda *_: sum(range(10**6)) and {})

@@ -12,7 +12,7 @@ from diffusers.modular_pipelines.components_manager import CustomOffloadHook, cu
 import cfgcache
 from cfgcache.cli import main
 from tests.fixtures import bounce, prompted
-from tests.fixtures.composed_pipelines import ModularCase, _silence
+from tests.fixtures.composed_pipelines import ModularCase, silence
 from tests.fixtures.harness import assert_exact, build, predictions, worst_error
 from tests.fixtures.offloaded_pipelines import minimax_h3
 from tests.fixtures.profiles import calibrated
@@ -22,7 +22,7 @@ slow = pytest.mark.slow
 
 def modular_sdxl():
     base, blocks = prompted.sdxl(), diffusers.StableDiffusionXLAutoBlocks()
-    _silence(blocks)
+    silence(blocks)
     pipe = blocks.init_pipeline()
     parts = {name: part for name, part in base.pipe.components.items() if part is not None}
     pipe.update_components(**parts)
@@ -42,9 +42,9 @@ def offloaded(case, device="cpu"):
 @pytest.mark.parametrize(
     ("name", "options", "saving"),
     [
-        ("modular-qwen-image", {"pack": True}, "branches packed"),
-        ("modular-qwen-image", {"tables": True}, "modulation"),
-        ("modular-wan", {}, "text K/V computed once"),
+        ("modular-qwen-image", {"pack": True}, "guidance run in one pass"),
+        ("modular-qwen-image", {"tables": True}, "timestep layers"),
+        ("modular-wan", {}, "prompt prepared for attention once"),
     ],
 )
 def test_the_exact_mode_works_under_the_managers_offload(name, options, saving, device):
@@ -127,7 +127,10 @@ def test_the_commands_load_one(tmp_path, monkeypatch, capsys):
     capsys.readouterr()
     assert main(["compare", "w1 w2", *flags, "--profile", "profile.json", "--rounds", "1", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
-    assert result["exact"]["max_difference"] < 0.05 and "text K/V computed once" in result["exact"]["report"]["applied"]
+    assert (
+        result["exact"]["max_difference"] < 0.05
+        and "prompt prepared for attention once" in result["exact"]["report"]["applied"]
+    )
     assert "steps predicted by a profile" in result["budgets"][0]["report"]["applied"]
 
     next(Path("model/unet").glob("*.safetensors")).unlink()

@@ -223,7 +223,7 @@ class PrecomputedModulation(Layer):
                 output = forward(call)
         if due:
             raise Unsupported("the denoiser does not call the modulation layers that it did")
-        self.context.state(Fact.SAVING, "modulation computed ahead")
+        self.context.state(Fact.SAVING, "timestep layers run ahead")
         return output
 
 

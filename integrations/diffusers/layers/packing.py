@@ -51,7 +51,7 @@ class Packing(Layer):
 
         outputs = self._run(calls, forward, by_block)
         results.update((part.branch, output) for part, output in zip(calls, outputs, strict=True))
-        self.context.state(Fact.SAVING, "branches packed")
+        self.context.state(Fact.SAVING, "guidance run in one pass")
         return results.pop(call.branch)
 
     def fall_back(self, call: DenoiserCall, reason: str) -> None:
@@ -115,7 +115,7 @@ class Packing(Layer):
             if not (by_block and family.blockwise and all(family.blockwise(call.arguments) for call in calls)):
                 raise Unsupported(reason or "they are given an object that may change between them")
             outputs = block_by_block(calls, forward)
-            self.context.state(Fact.SAVING, "branches run block by block")
+            self.context.state(Fact.SAVING, "weights loaded once a step")
             return outputs
         moving = {name: repeat_rows(x, first.rows, len(calls), first.listed) for name, x in first.moving.items()}
         key = tuple(call.branch for call in calls)
