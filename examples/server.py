@@ -16,6 +16,7 @@ import inspect
 import io
 import logging
 import os
+import threading
 from typing import Any
 
 import torch
@@ -62,12 +63,24 @@ class Job(BaseModel, extra="forbid", strict=True):
         return {name: value for name, value in named.items() if value is not None}
 
 
-def draw(own: Any, job: Job) -> str:
+class Abandoned(Exception):
+    """The client has gone."""
+
+
+def draw(job: Job, gone: threading.Event) -> str:
+    def stop_if_gone(*_: Any) -> dict[str, Any]:
+        if gone.is_set():
+            own._interrupt = True  # diffusers' switch, which marks the report as cancelled
+            raise Abandoned  # since not every pipeline obeys it, and those that do still decode
+        return {}
+
     # As in stock, calls that run at once share the weights, and each needs schedulers and tokenizers of its own.
+    own = copy.copy(pipe)
     stateful = {name: part for name, part in pipe.components.items() if "scheduler" in name or "tokenizer" in name}
     vars(own).update(copy.deepcopy(stateful))
     handle.add(own)
-    image = own(**job.arguments, generator=torch.Generator().manual_seed(job.seed), **settings).images[0]
+    callback = {"callback_on_step_end": stop_if_gone} if "callback_on_step_end" in parameters else {}
+    image = own(**job.arguments, generator=torch.Generator().manual_seed(job.seed), **callback, **settings).images[0]
     image.save(png := io.BytesIO(), "PNG")
     return base64.b64encode(png.getvalue()).decode()
 
@@ -76,19 +89,19 @@ def draw(own: Any, job: Job) -> str:
 async def images(job: Job, request: Request) -> Any:
     if unknown := job.arguments.keys() - parameters.keys():
         return JSONResponse({"detail": f"this model takes no {min(unknown)}"}, 422)
-    own = copy.copy(pipe)
+    gone = threading.Event()
     async with workers:
         cache = {"cache_salt": job.cache_salt} if job.cache_salt else {"prompt_cache": None}
         with handle.options(psnr=job.psnr, budget=job.budget, **cache):
-            drawing = asyncio.create_task(asyncio.to_thread(draw, own, job))
+            drawing = asyncio.create_task(asyncio.to_thread(draw, job, gone))
             while not drawing.done():
                 if await request.is_disconnected():
-                    own._interrupt = True  # diffusers' own switch, which all but a few pipelines obey
+                    gone.set()
                 await asyncio.wait([drawing], timeout=0.05)
-            png = drawing.result()
             report = handle.report()
-    if report.cancelled:
+    if isinstance(drawing.exception(), Abandoned):
         return JSONResponse({"detail": "the client closed the request"}, 499)
+    png = drawing.result()
     estimate = min(report.estimated_psnr, default=None)
     return {"png": png, "estimated_psnr": estimate, "missed_target": report.missed_target, "report": report.to_dict()}
 

@@ -90,7 +90,8 @@ def test_200_mixed_requests(service, monkeypatch):
         held.append(live_bytes())
     assert held[1] <= held[0] and reports[-1].prompt_cache_bytes == reports[99].prompt_cache_bytes
     cancelled = [report for report in reports if report.cancelled]
-    assert cancelled and min(report.passes for report in cancelled) < 100 and not any(each.error for each in reports)
+    assert cancelled and min(report.passes for report in cancelled) < 100
+    assert all(report.cancelled for report in reports if report.error)
     assert sum(report.prompt_cache_misses for report in reports) <= 2 * 2 * (len(PROMPTS) + 1)
 
 

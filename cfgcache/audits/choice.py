@@ -14,6 +14,7 @@ MAX_GAP = 250  # calls between two audits
 LAST_TRIES = 3  # audited images at the most steps, after which a target that they miss is given up
 MAX_CANDIDATES = 100  # counts of steps that are weighed
 MAX_STRETCH = 1.5  # the ratio of computed steps over which an audit speaks for a plain budget
+MAX_LEAP = 2  # the same, from an audit down to an unaudited call. With few steps, quality can fall off a cliff.
 
 AUDITED = "this call was audited: it returned stock's result, and also ran {} of its {} steps to measure them"
 SLOWER = "this call was slower, since it ran twice to measure psnr={:g} on this model; most later calls will run once"
@@ -52,9 +53,12 @@ def choose(record: Record, call: Call, target: float, most: int, is_due: bool = 
     if enough is None:
         tries = sum(len(audit.worst) for audit in near if audit.computed + 1 >= most * audit.call.steps / call.steps)
         is_due &= tries + record.repeats < LAST_TRIES and bool(expected.conceivable.max() >= target)
-    steps = enough or most
+    audit_at = (enough or most) if is_due else None
+    if enough is not None:
+        least_share = min(audit.computed / audit.call.steps for audit in near) / MAX_LEAP
+        enough = min(max(enough, math.ceil(least_share * call.steps)), most)
     best = float(expected.reached.max())
-    return Choice(enough, steps if is_due else None, record.images, best, _means(record, call, steps))
+    return Choice(enough, audit_at, record.images, best, _means(record, call, enough or most))
 
 
 def estimates(record: Record, call: Call, computed: int) -> dict[str, float]:

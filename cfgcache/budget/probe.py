@@ -54,7 +54,9 @@ class FakeModel:
         """Returns the output for the denoiser's input at this noise level."""
         place = len(self.levels)
         if place >= len(self._sources) + FIRST_LATENTS:
-            raise Unreadable(f"takes more than the {MAX_PLANNED_STEPS:,} steps that can be planned")
+            raise Unreadable(
+                f"chooses its steps as it goes, or takes over the {MAX_PLANNED_STEPS:,} that can be planned"
+            )
         latents = given.to(self.latents.dtype) * self._form.input_scale(level)
         self.levels.append(level)
         self.show(latents)
@@ -202,5 +204,7 @@ def _without_progress_bars() -> Iterator[None]:
         yield
 
 
-def _hide_bar(stock: Any, /, *args: Any, **kwargs: Any) -> None:
-    stock(*args, **kwargs | ({"disable": True} if threading.get_ident() in _dry_threads else {}))
+def _hide_bar(stock: Any, bar: Any, /, *args: Any, **kwargs: Any) -> None:
+    if threading.get_ident() in _dry_threads:
+        kwargs["disable"] = True
+    stock.__get__(bar, type(bar))(*args, **kwargs)  # tqdm's `__init__` is a partialmethod, which must be bound

@@ -20,6 +20,8 @@ from .policy import History, Policy, Query, Values
 from .schedule import SKIPPED, Loop, Step, inner_level
 
 MAX_LEVERAGE = 200  # some schedules have a step of size 0, or nearly
+LASTING = 0.2  # of an output's effect, that must be left a step later
+ROUNDING = 1e-5  # of a dry run
 
 
 @dataclass
@@ -43,9 +45,13 @@ class Windows(Policy):
         # latents = response @ velocities and clean = latents - level * velocity, solved for the clean estimates
         scaled = np.pad(loop.response / levels, ((0, 0), (0, 1)))
         effects = np.linalg.solve(scaled - np.eye(len(scaled)), scaled)
-        # A multistep solver reads an output once more in the next step, so the effect is taken after that one.
-        ends = [place + len(passes[place:]) - len(passes[place:].lstrip(SKIPPED)) for place in range(len(passes))]
-        self._effects = effects[np.minimum(np.add(ends, 2), len(passes)), np.arange(len(passes))]
+        effects[np.abs(effects) < ROUNDING] = 0
+        self._effects = np.zeros(len(passes))
+        start = 0
+        for end, kind in enumerate(passes):
+            if kind != SKIPPED:
+                self._effects[start : end + 1] = effects[self._goal(effects, end), start : end + 1]
+                start = end + 1
         self._weights = self._effects.clip(0) / self._sigmas**2
 
     def predict(self, history: History, step: Step) -> Values:
@@ -87,6 +93,15 @@ class Windows(Policy):
     def _window(self, history: History) -> _Window:
         history.notes = history.notes or _Window(history.computed[-1][1][0])
         return history.notes
+
+    def _goal(self, effects: np.ndarray, end: int) -> int:
+        """Returns the step before which a window that ends here is to have stock's latents.
+
+        A multistep solver reads an output once more in the next step, so its effect is whole only after that one. But
+        the first half of a two-stage step has hardly any effect there, and mending through it would wreck the second.
+        """
+        is_read_again = self._loop.higher_order and end + 2 < len(effects)
+        return end + 2 if is_read_again and effects[end + 2, end] > LASTING * effects[end + 1, end] else end + 1
 
     def _can_mend(self, places: list[int]) -> bool:
         """Returns whether the last of these steps has enough effect to make up for the others."""

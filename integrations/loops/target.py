@@ -115,6 +115,7 @@ class Target:
             context.report.estimated_psnr_by_output = {OUTPUT: list(estimates)}
         if choice.computed is not None:
             return
+        context.report.missed_target = context.report.passes_predicted > 0
         outcome = "every pass ran" if context.options.ceiling == 1 else "the budget was spent, and it may be missed"
         if choice.best is None:
             cause = "no audit matches this call, and the loop is too short for one or one has just failed"

@@ -8,6 +8,7 @@ import torch
 
 import cfgcache
 from cfgcache.budget.windows import Windows
+from tests.diffusers.test_offloaded import TABLES
 from tests.fixtures import composed_pipelines as composed
 from tests.fixtures.harness import build, predictions, worst_error
 from tests.fixtures.probes import NOT_EXACT, budgeted, wrapped
@@ -49,7 +50,7 @@ def test_only_the_noisy_channels_are_averaged_and_the_timestep_is_one_of_the_win
         return forward(**arguments)
 
     with wrapped(case.pipe, note):
-        steps = budgeted(case, 0.3)[1].steps
+        steps = budgeted(case, 0.3, num_inference_steps=30)[1].steps
     computed = [index for index, kind in enumerate(steps) if kind == "F"]
     moved = 0
     for before, index, (latents, time) in zip([-1, *computed], computed, asked, strict=False):
@@ -71,15 +72,17 @@ def test_guidance_alone_holds():
 def test_a_sampler_that_draws_all_its_noise_anew_gets_just_a_hold():
     case = build("sana")
     case.pipe.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(stochastic_sampling=True)
+    torch.manual_seed(0)  # Sana does not hand this scheduler its generator
     with holding():
         held = budgeted(case)[0]
+    torch.manual_seed(0)
     assert worst_error(budgeted(case)[0], held) == 0
 
 
 def test_packing_and_tables_serve_the_windows_pass():
     class Solver(diffusers.DPMSolverMultistepScheduler):
-        def set_timesteps(self, sigmas, device, mu=None):
-            super().set_timesteps(len(sigmas), device)
+        def set_timesteps(self, steps=None, device=None, sigmas=None, mu=None):
+            super().set_timesteps(steps or len(sigmas), device)
 
     def drawn(**options):
         with cfgcache.enable(case.pipe, budget=0.4, strict=True, **options) as handle:
@@ -89,7 +92,7 @@ def test_packing_and_tables_serve_the_windows_pass():
     case.pipe.scheduler = Solver(**FLOW, **SDE)
     (expected, _), (got, report) = drawn(pack=False, tables=False), drawn(pack=True, tables=True)
     assert WINDOWS in report.applied and report.passes_packed >= 6 and not report.fallbacks
-    assert any("modulation" in saving for saving in report.applied) and worst_error(got, expected) < 1e-4
+    assert TABLES in report.applied and worst_error(got, expected) < 1e-4
 
 
 def test_a_sample_does_not_depend_on_its_batch():
@@ -106,8 +109,10 @@ def test_a_sample_does_not_depend_on_its_batch():
 
 def test_a_new_profile_is_fitted_after_windows():
     case = ancestral(build("sd"))
-    profile = calibrated(case, runs=8)
+    profile = calibrated(case, runs=8, num_inference_steps=16)
     with cfgcache.enable(case.pipe, profile=profile, strict=True):
-        ours = output(case)
+        ours = output(case, num_inference_steps=16)
         with holding():
-            assert profile.entries[0].predictor == "windows" and not torch.equal(output(case), ours)
+            assert profile.entries[0].predictor == "windows" and not torch.equal(
+                output(case, num_inference_steps=16), ours
+            )

@@ -146,7 +146,7 @@ def described(scheduler):
     "setting",
     [
         {"algorithm_type": "sde-dpmsolver++"},
-        {"use_flow_sigmas": True},
+        {"use_flow_sigmas": True, "prediction_type": "flow_prediction"},
         {"solver_order": 3},
         {"stochastic_sampling": True},
         {"invert_sigmas": True},
@@ -155,8 +155,10 @@ def described(scheduler):
 )
 def test_a_setting_counts_only_for_a_scheduler_that_reads_it(name, setting):
     kind = getattr(diffusers, f"{name}Scheduler")
-    is_read = setting.keys() <= kind().config.keys()
-    assert described(kind.from_config(setting)) == described(kind(**setting) if is_read else kind())
+    if not setting.keys() <= kind().config.keys():
+        setting = dict([next(iter(setting.items()))])
+    read = {name: value for name, value in setting.items() if name in kind().config}
+    assert described(kind.from_config(setting)) == described(kind(**read))
 
 
 def test_another_scheduler_follows_the_settings_that_the_models_own_reads():

@@ -93,6 +93,12 @@ def test_one_that_cannot_be_planned_gets_every_pass(name, keywords, reason):
 def test_the_user_sees_one_run(capsys):
     steps, sigmas = [], K.get_sigmas_karras(12, 0.03, 14.6)
     cfgcache.sample(
-        K.sample_euler, denoised, torch.randn(2, 16), sigmas, psnr=30, callback=lambda x: steps.append(x["i"])
+        K.sample_euler,
+        denoised,
+        torch.randn(2, 16),
+        sigmas,
+        psnr=30,
+        disable=False,
+        callback=lambda x: steps.append(x["i"]),
     )
     assert steps == list(range(12)) and capsys.readouterr().err.count(" 0/12") == 1

@@ -260,7 +260,7 @@ def test_a_bad_argument_is_refused_before_the_model_runs(changes, kind, cause):
 
 
 def test_a_loop_past_the_limit_is_not_planned():
-    with pytest.warns(cfgcache.FallbackWarning, match="more than the 1,200 steps"):
+    with pytest.warns(cfgcache.FallbackWarning, match="takes over the 1,200"):
         assert drawn(flow_euler, sigmas=torch.linspace(1, 0, 1202))[1].passes == 1201
 
 

@@ -117,6 +117,7 @@ class Run:
                 self._prompts.give_way()
             raise
         finally:
+            report.cancelled = not self.by_hand and is_interrupted(self.pipe)
             rows_saved = self._stack.kv_cache.rows_saved - self._context.rows_checked
             report.work = max(report.spent - rows_saved / max(self._rows, 1), 0)
             if self._budget:
@@ -125,7 +126,6 @@ class Run:
             del self._interception  # a cycle would keep the pipeline alive
 
     def note_result(self, result: Any) -> None:
-        self._context.report.cancelled = is_interrupted(self.pipe)
         first: Any = result[0] if isinstance(result, (tuple, BaseOutput)) and len(result) else None
         self._delivered = len(first) if isinstance(first, list) or getattr(first, "ndim", 0) > 0 else None
 
