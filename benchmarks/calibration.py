@@ -39,7 +39,7 @@ def targets(options: argparse.Namespace) -> None:
             for goal in goals:
                 for runs in options.runs or [None]:
                     profile = subject.calibrate(STEPS, pipe=scheduler and subject.using(scheduler), runs=runs, **goal)
-                    labels = subject.title + f", {scheduler}" * bool(scheduler), goal, runs or "default"
+                    labels = f"{subject.title}, {scheduler}" if scheduler else subject.title, goal, runs or "default"
                     own = f"{profile.psnr:.1f} +/- {profile.entries[0].score.uncertainty:.1f}"
                     settings = {"profile": profile}, {"budget": profile.budget}
                     figures = (

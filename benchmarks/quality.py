@@ -27,7 +27,7 @@ def beside_fewer_steps(
     for count in counts:
         drawn, report = subject.budgeted(images, steps, pipe, budget=count / steps, predict=predict)
         fewer = stock_images(subject, images, round(report.spent * steps), scheduler)
-        star = "*" * any("shorter run" in note for note in report.notes)
+        star = "*" if any("shorter run" in note for note in report.notes) else ""
         yield f"{psnr(drawn, stock):.1f}{star} / {psnr(fewer, stock):.1f}"
 
 
@@ -46,7 +46,7 @@ def short(options: argparse.Namespace) -> None:
             for steps, counts in SHORT_RUNS.items():
                 figures = beside_fewer_steps(SUBJECTS[name], options.images, steps, counts, scheduler)
                 cells += figures if name in GUIDED or f"_{steps}_" in name else [""] * len(counts)
-            row(SUBJECTS[name].title + f", {scheduler}" * bool(scheduler), *cells)
+            row(", ".join(filter(None, [SUBJECTS[name].title, scheduler])), *cells)
 
 
 def guidance(options: argparse.Namespace) -> None:

@@ -18,7 +18,6 @@ from tests.fixtures.offloaded_pipelines import OFFLOADED
 from tests.fixtures.weights import bytes_read, enlarged, loads, offload
 
 from .building import matching
-from .headroom import WORKLOADS
 from .measure import silence
 from .speed import REAL
 from .tables import show
@@ -29,13 +28,24 @@ NAMES = (
     "omnigen-edit cosmos3 sana sana-video pixart-sigma ltx sd sdxl wan krea2 ideogram4 hunyuan-video auraflow sd3 "
     "lumina2 qwen-image flux flux-unguided flux2 chroma flux3 z-image ltx2"
 )
+# Where a checkpoint is known to differ from its class's defaults
+COSMOS_2B = {"num_attention_heads": 16, "extra_pos_embed_type": None}
+CONFIGS = {
+    "longcat": {"num_layers": 10, "num_single_layers": 20},
+    "glm-image": {"num_attention_heads": 32, "attention_head_dim": 128},
+    "cosmos-predict2": COSMOS_2B,
+    "cosmos-predict2.5": COSMOS_2B
+    | {"in_channels": 17, "use_crossattn_projection": True, "crossattn_proj_in_channels": 100352},
+    "anima": COSMOS_2B,
+    "wan-animate": {"added_kv_proj_dim": 5120},
+}
 
 
 def real_model(name: str, small: Any) -> torch.nn.Module:
-    """The benchmarks' real-size model of that class, or else the class's default."""
-    if name in WORKLOADS:
-        return WORKLOADS[name].model()
+    """Returns the benchmarks' real-size model of that class, or else the class's default."""
     with init_empty_weights():
+        if name in OFFLOADED:
+            return type(small)(**CONFIGS.get(name, {}))
         for workload in matching(REAL, [family_of(type(small)).name.split()[0].replace("Stable", "SD")]):
             model = REAL[workload]().denoiser
             if type(model) is type(small) and hasattr(model, "add_embedding") == hasattr(small, "add_embedding"):

@@ -10,7 +10,7 @@ from .plugin import disable, enable
 from .report import FallbackError, FallbackWarning, Report
 from .tools import calibrate, compare, sample
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # In a checkout this folder hides the installed package, and only that one holds `cfgcache.integrations`.
 __path__ = extend_path(__path__, __name__)

@@ -4,12 +4,18 @@
     text CFG     sees nothing, so its cache has length 0
     image CFG    sees the text alone
 
-The weights are random: the point is that one merged forward equals three serial ones.
+The weights are random: the point is that one merged forward equals three serial ones. A budget then skips
+most of those forwards.
 """
+
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
+import cfgcache
 from cfgcache import NaiveCache
 
 WIDTH = 64
@@ -68,13 +74,15 @@ def branches(model: Model, image: Tensor, text: Tensor) -> list[NaiveCache]:
     return [generation, text_cfg, image_cfg]
 
 
-def sample(model: Model, noise: Tensor, caches: list[NaiveCache], steps: int = 8) -> Tensor:
-    """One forward per cache and step, so a merged cache makes it one forward per step."""
-    latents = noise
-    for step in range(steps):
-        full, no_text, no_image = torch.cat([model(latents, 1 - step / steps, cache) for cache in caches])
-        velocity = torch.lerp(no_image, torch.lerp(no_text, full, 4.0), 1.5)
-        latents = latents - velocity / steps
+def guided(model: Model, caches: list[NaiveCache], latents: Tensor, time: float) -> Tensor:
+    """Returns the velocity of one image. It makes one forward for each cache, so just one for a merged cache."""
+    full, no_text, no_image = torch.cat([model(latents[0], time, cache) for cache in caches])
+    return torch.lerp(no_image, torch.lerp(no_text, full, 4.0), 1.5)[None]
+
+
+def euler(velocity: Callable[[Tensor, float], Tensor], latents: Tensor, times: list[float]) -> Tensor:
+    for time, later in pairwise(times):
+        latents = latents + (later - time) * velocity(latents, time)
     return latents
 
 
@@ -82,12 +90,19 @@ def sample(model: Model, noise: Tensor, caches: list[NaiveCache], steps: int = 8
 def main() -> None:
     torch.manual_seed(0)
     model = Model()
-    noise = torch.randn(16, WIDTH)
+    noise = torch.randn(1, 16, WIDTH)
+    times = torch.linspace(1, 0, 25).tolist()
     caches = branches(model, image=torch.randn(16, WIDTH), text=torch.randn(7, WIDTH))
     merged = NaiveCache.merge(caches)
-    difference = (sample(model, noise, [merged]) - sample(model, noise, caches)).abs().max()
     print(f"branch lengths {merged.key_values_lens}, {merged.nbytes:,} bytes")
+
+    serial = euler(partial(guided, model, caches), noise, times)
+    velocity = partial(guided, model, [merged])
+    difference = (euler(velocity, noise, times) - serial).abs().max()
     print(f"one merged forward differs from three serial ones by {difference:.1e}")
+
+    budgeted = cfgcache.sample(euler, velocity, noise, times, budget=0.5, prediction="flow", on_report=print)
+    print(f"with half of the steps predicted, by {(budgeted - serial).abs().max():.1e}")
 
 
 if __name__ == "__main__":

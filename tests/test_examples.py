@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -67,7 +68,14 @@ def test_own_model(run):
 
 
 def test_bagel_style(run):
-    assert "branch lengths [23, 0, 7]" in run("bagel_style.py")
+    printed = run("bagel_style.py")
+    assert "branch lengths [23, 0, 7]" in printed and "12 run; 12 predicted" in printed
+
+
+def test_flow_loop(run):
+    assert "13 run; 27 predicted" in run("flow_loop.py")
+    stock, ours = np.split(np.array(Image.open("flow_loop.png"), float), 2, axis=1)
+    assert 0 < np.abs(ours - stock).mean() < 2 < stock.std()
 
 
 @torch.no_grad()

@@ -45,7 +45,7 @@ def budgeted(trial: Trial, images: int, count: int, calibrated: bool = False) ->
     subject, budget = trial.subject, count / STEPS
     options = {"profile": subject.calibrate(STEPS, budget=budget)} if calibrated else {"budget": budget}
     drawn, report = subject.budgeted(images, STEPS, **options)
-    return drawn, report.spent, report.steps + f", expected {report.expected_psnr} dB" * calibrated
+    return drawn, report.spent, f"{report.steps}, expected {report.expected_psnr} dB" if calibrated else report.steps
 
 
 def shorter(subject: Subject, images: int, count: int, scheduler: str | None = None) -> Result:
@@ -102,7 +102,7 @@ def main() -> None:
 
 def cell(images: Tensor, cost: float, settings: str, psnr: Tensor, distance: float, shows_settings: bool) -> str:
     figures = f"{psnr.mean():.1f} / {psnr.quantile(0.1):.1f} / {psnr.min():.1f}; {1000 * distance:.2f} ({cost:.2f})"
-    return figures + f" {settings}" * shows_settings
+    return f"{figures} {settings}" if shows_settings else figures
 
 
 if __name__ == "__main__":

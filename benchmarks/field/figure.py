@@ -20,7 +20,7 @@ def draw(stock: Tensor, rows: dict[str, Tensor], path: Path) -> None:
         pen.multiline_text((GAP, top + TILE // 2), label, "black", font, "lm")
         for column, image in enumerate([*images[:COUNT], *(differences if place else ())]):
             tile = Image.fromarray((image.mean(-1).clamp(0, 1) * 255).round().byte().numpy())
-            left = MARGIN + column * (TILE + GAP) + 3 * GAP * (column >= COUNT)
+            left = MARGIN + column * (TILE + GAP) + (3 * GAP if column >= COUNT else 0)
             sheet.paste(tile.resize((TILE, TILE), Image.Resampling.NEAREST), (left, top))
     caption = f"difference from stock, x{GAIN} (black: none)"
     pen.text((MARGIN + COUNT * (TILE + GAP) + 3 * GAP, TILE - GAP), caption, "black", font, "ls")

@@ -91,7 +91,7 @@ class MeanCache(Policy):
         return [history.notes[step.place].clone()]
 
     def _average(self, places: range) -> np.ndarray:
-        sizes = np.array([step.size * (step.place in places) for step in self._steps])
+        sizes = np.array([step.size if step.place in places else 0 for step in self._steps])
         return sizes / sizes.sum()
 
     def _weights(self, start: int, stop: int, span: int) -> np.ndarray:

@@ -16,7 +16,8 @@ from .windows import Windows
 
 HORIZON = 0.17  # the time on `_clock` after which a line's slope counts by half
 CHECKS = (0.4, 0.67, 0.9)  # of the computed steps, after which the misses are read
-MAX_DRIFT, SAMPLE_DRIFT = 3.5, 3.0  # dB by which misses may differ from the calibrated ones, and one sample's more
+MAX_DRIFT = 3.5  # dB by which misses may differ from the calibrated ones
+SAMPLE_DRIFT = 3.0  # and by which one sample's may differ more
 
 # Stored weights were fitted after predictions with these constants, which so stay when the rule's are fitted again.
 CONDITIONED_PRIOR = Prior(1.9, 0.045, 0.82, 0.2, 0.014, 0.28, 1.9, 0.64, 4.1)

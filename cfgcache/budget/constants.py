@@ -47,6 +47,6 @@ class Noisy(NamedTuple):
 # Guidance pulls stray latents back hard. With no condition, they drift further apart.
 CONDITIONED = Smooth(Prior(1.9, 0.045, 0.82, 0.2, 0.014, 0.28, 1.9, 0.64, 4.1), Spacing(0.17, 0.012, 0.17, 0.5, 2))
 UNCONDITIONED = Smooth(
-    Prior(1.27, 0.0034, 0.82, 0.2, 0.007, -0.14, -0.62, 0.29, 1.9), Spacing(0.44, 0.007, 0.11, 4.8, 2.4)
+    Prior(0.762, 0.0023, 0.748, 0.186, 0.00602, -0.104, -0.558, 0.212, 1.8), Spacing(0.362, 0.00708, 0.11, 4.79, 2.17)
 )
 NOISY = Noisy(Spacing(0.3, 0, 0.25, 1e6, 1e6), lead=0.7)

@@ -34,7 +34,8 @@ class Curve:
 
     def observe(self, step: Step) -> None:
         """Takes note that the denoiser has run, on latents that have strayed."""
-        level, prior = step.noise_level, self._prior
+        level = step.noise_level
+        prior = self._prior
         pull = prior.clean_pull + level * (prior.noisy_pull - prior.clean_pull)
         scatter = prior.clean_scatter * (prior.noisy_scatter / prior.clean_scatter) ** level
         error = self._error(step.place)

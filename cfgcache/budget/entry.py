@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from ..report import by_output
 from .psnr import MAX_PSNR, mean_psnr
 from .schedule import CONDITIONAL, FULL, SKIPPED
 from .solver import MAX_WEIGHT, term_counts
@@ -36,7 +37,7 @@ class Setting:
 
     @property
     def scales(self) -> dict[str, Any]:
-        """The call's and its guiders' scales, by name. Each is a number or a list of numbers."""
+        """Returns the call's and its guiders' scales, by name. Each is a number or a list of numbers."""
         found = {name: value for name, value in self.call.items() if not name.startswith("the ")}
         for part, config in self.configs.items():
             found |= {f"{part}.{key}": x for key, x in config.items() if GUIDANCE.fullmatch(f"{part}.{key}")}
@@ -83,7 +84,7 @@ class Setting:
             if fitted != found:
                 return f"{name} is {_brief(found)}, not {_brief(fitted)}"
         if (distance := self.distance(other)) > tolerance:
-            cause = f" (latents of {other.size}, not {self.size})" * (self.latents != other.latents)
+            cause = f" (latents of {other.size}, not {self.size})" if self.latents != other.latents else ""
             return f"the noise levels differ by up to {distance:.2g}, where {tolerance:.2g} is allowed{cause}"
         return None
 
@@ -117,13 +118,13 @@ class Score:
         return _standard_error(self.each) if self.worst < MAX_PSNR else 0.0
 
     def is_clearly_above(self, other: "Score", standard_errors: float = 2) -> bool:
-        """Whether the samples bear out that it is better, by so many standard errors of their differences."""
+        """Returns whether it is better by so many standard errors of the samples' differences."""
         differences = [own - others for own, others in zip(self.each, other.each, strict=True)]
         return self.psnr - other.psnr > standard_errors * _standard_error(differences)
 
     @property
     def reached(self) -> float:
-        """The highest target that nine images in ten will reach, by these samples."""
+        """Returns the highest target that nine images in ten will reach, by these samples."""
         from ..audits.forecast import reached_by  # `import cfgcache` needs no numpy
 
         predicted = [psnr for psnr in self.each if psnr < MAX_PSNR]
@@ -131,8 +132,7 @@ class Score:
 
     def __str__(self) -> str:
         mean = f"{self.psnr:5.1f} dB +/- {self.uncertainty:.1f}"
-        outputs = f" ({', '.join(f'{name} {psnr:.1f}' for name, psnr in self.outputs)})" * (len(self.outputs) > 1)
-        return f"{mean}, worst {self.worst:5.1f}, at a cost of {self.budget:.3g}{outputs}"
+        return f"{mean}, worst {self.worst:5.1f}, at a cost of {self.budget:.3g}{by_output(dict(self.outputs))}"
 
 
 @dataclass(frozen=True)
@@ -167,12 +167,12 @@ class Entry:
 
     @property
     def reached(self) -> float:
-        """The highest target that it is known to reach."""
+        """Returns the highest target that it is known to reach."""
         return self.score.reached if self.target is None else self.target
 
     @property
     def reached_by_rule(self) -> float:
-        """The same for the default rule at this cost, if that was measured."""
+        """Returns the same for the default rule at this cost, if that was measured."""
         return next((score for score in self.scores if score.method == RULE), self.score).reached
 
     @property
@@ -180,7 +180,8 @@ class Entry:
         return "latents" in self.measured_on
 
     def check(self) -> None:
-        setting, passes = self.fitted_for, self.passes
+        setting = self.fitted_for
+        passes = self.passes
         if not re.fullmatch(f"{FULL}[{FULL}{CONDITIONAL}{SKIPPED}]*", passes) or len(passes) != len(setting.levels):
             raise ValueError("its passes are not one for each noise level, with a full one first")
         if not all(0 < step < len(passes) and passes[step] == FULL for step in self.restarts):
@@ -193,11 +194,13 @@ class Entry:
             raise ValueError("its budget is missing, or not above 0 and at most 1")
 
     def __str__(self) -> str:
-        call, passes = self.fitted_for.call, self.passes
+        call = self.fitted_for.call
+        passes = self.passes
         scales = [f"{name} {_brief(value)}" for name, value in call.items() if re.search("guidance|cfg", name)]
         loop = [f"{len(passes)} steps of {call.get('the scheduler')}", f"latents of {self.fitted_for.size}", *scales]
-        alone = passes.count(CONDITIONAL)
-        counts = f"{passes.count(FULL)} in full" + f", {alone} conditional only" * bool(alone)
+        counts = f"{passes.count(FULL)} computed, {passes.count(SKIPPED)} predicted"
+        if CONDITIONAL in passes:
+            counts += f", {passes.count(CONDITIONAL)} without the negative prompt"
         rows = [("fitted for", ", ".join(loop)), ("steps run", f"{passes}  ({counts})")]
         rows += [("PSNR against stock", self.measured_on), (f"  {self.score.method}", str(self.score))]
         for other in self.scores[1:]:
@@ -215,7 +218,7 @@ def level_tolerance(psnr: float) -> float:
 
 
 def _standard_error(values: Sequence[float]) -> float:
-    """Of the mean. Two or three samples can agree by chance, so the usual spread counts for two more."""
+    """Returns that of the mean. A few samples can agree by chance, so the usual spread counts for two more."""
     count = len(values)
     return math.sqrt((count * statistics.pvariance(values) + 2 * USUAL_SPREAD**2) / (count + 1) / count)
 

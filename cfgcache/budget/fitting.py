@@ -31,7 +31,7 @@ EMPHASES = [Emphasis(0.2, 2), Emphasis(0.3, 0), Emphasis(0.1, 4), Emphasis(0.02,
 
 
 def points(tensor: Tensor, count: int = POINTS) -> Tensor:
-    """A flat copy on the host, of the same elements for any tensor of this size."""
+    """Returns a flat copy on the host, of the same elements for any tensor of this size."""
     flat = tensor.detach().flatten()
     flat = flat if len(flat) <= count else flat[_chosen(len(flat), count).to(flat.device)]
     return flat.to("cpu", torch.float32, copy=True)
@@ -48,7 +48,7 @@ def gram(vectors: Sequence[Tensor]) -> np.ndarray:
 
 
 def fit_weights(grams: Sequence[np.ndarray]) -> tuple[float, ...]:
-    """Each sample gives the Gram matrix of its terms and, last, of the error to be removed.
+    """Returns the terms' weights. Each sample gives the Gram matrix of its terms and, last, of its error.
 
     Reweighting minimises the mean of the errors' logarithms, as PSNR does, so that one wild sample does not decide.
     """
@@ -64,7 +64,7 @@ def fit_weights(grams: Sequence[np.ndarray]) -> tuple[float, ...]:
 
 
 def closeness(grams: Sequence[np.ndarray], weights: Sequence[float]) -> float:
-    """The mean over the samples of their signal-to-error ratio with these weights, in dB."""
+    """Returns the mean over the samples of their signal-to-error ratio with these weights, in dB."""
     sizes = np.array([each[0, 0] or 1 for each in grams])
     return float(np.mean(list(map(decibels, _errors_left(grams, np.array(weights)) / sizes))))
 
@@ -82,7 +82,9 @@ class Placer:
 
     def __init__(self, products: np.ndarray, levels: Sequence[float], noisy: bool, forced: Collection[int]) -> None:
         self._length = length = len(levels)
-        self._levels, self._forced, self._noisy = np.array(levels), sorted({*forced, length}), noisy
+        self._levels = np.array(levels)
+        self._forced = sorted({*forced, length})
+        self._noisy = noisy
         basis = np.eye(3 * length, 4 * length)  # a fourth block is each step's fresh noise
         for step in range(length if noisy else 0):
             known = [block * length + each for block in (0, 1) for each in range(max(step - 1, 0), step + 1)]
@@ -94,7 +96,7 @@ class Placer:
         self._products = coordinates.T @ coordinates
 
     def place(self, count: int, emphasis: Emphasis) -> str:
-        """By dynamic programming. The cheapest way to each step is kept, along with the terms that it provides."""
+        """Returns the best passes, by dynamic programming over the cheapest way to each step and its terms."""
         length = self._length
         weights = np.append(emphasis.scale * np.exp(emphasis.slope * self._levels[1:]), 1)  # of each step's result
         widest = 4 * math.ceil(length / (count + 1 - len(self._forced)))
@@ -112,11 +114,13 @@ class Placer:
         return as_passes(best[length][1], length)
 
     def _errors(self, path: list[int], stop: int) -> np.ndarray:
-        """The share of each result up to `stop` that the path's terms, and the noise until then, leave unexplained."""
-        length, span = self._length, np.arange(path[-1], stop)
+        """Returns the share of each result up to `stop` that the path's terms and its noise leave unexplained."""
+        length = self._length
+        span = np.arange(path[-1], stop)
         known = [path[-1], *(length + step for step in path[-COMPUTED_TERMS:])]
         terms = np.array([*known, *(3 * length + span if self._noisy else ())])
-        products, sizes = self._products[np.ix_(terms, terms)], self._products.diagonal()[2 * length + span] + 1e-300
+        products = self._products[np.ix_(terms, terms)]
+        sizes = self._products.diagonal()[2 * length + span] + 1e-300
         factor = np.linalg.cholesky(products + np.diag(1e-11 * products.diagonal() + 1e-12 * sizes[0]))
         explained = np.square(np.linalg.solve(factor, self._products[np.ix_(terms, 2 * length + span)]))
         return np.maximum(1 - np.triu(explained, 1 - len(known) - self._noisy).sum(0) / sizes, 0)

@@ -15,7 +15,8 @@ from torch import Tensor
 from .schedule import Loop, Step
 
 POINTS = 2**14  # of each sample
-TREND_MEMORY, TREND_DOUBT = 0.25, 0.5  # in noise levels: how long a gap counts, and what the start counts for
+TREND_MEMORY = 0.25  # in noise levels: how long a gap counts
+TREND_DOUBT = 0.5  # and what the start counts for
 
 
 class UsualJump(NamedTuple):
@@ -28,7 +29,8 @@ class UsualJump(NamedTuple):
     elapsed: float  # and of the levels gone by
 
 
-SMOOTH, NOISY = UsualJump(-5.54, 1.99, 0.95, -3.72, -4.11), UsualJump(1.41, 0.71, 0, -0.1, -0.65)
+SMOOTH = UsualJump(-5.54, 1.99, 0.95, -3.72, -4.11)
+NOISY = UsualJump(1.41, 0.71, 0, -0.1, -0.65)
 
 
 class Gap(NamedTuple):
@@ -47,7 +49,7 @@ class Reading:
 
     @functools.cached_property
     def roughness(self) -> np.ndarray:
-        """[samples, gaps], in dB. A gap that was not mended has the trend before it."""
+        """Returns [samples, gaps], in dB. A gap that was not mended has the trend before it."""
         usual = np.array([self._usual_jump(gap) for gap in self.gaps])
         found = 10 * np.log10(np.nan_to_num(self.jumps, nan=1e20).clip(1e-20, 1e20) / usual)
         for place, gap in enumerate(self.gaps):
@@ -57,14 +59,15 @@ class Reading:
 
     def average(self, by_gap: np.ndarray, memory: float = TREND_MEMORY) -> np.ndarray:
         """Returns each sample's mean over the first gaps, of which the wide and the late count most."""
-        gaps, elapsed = self.gaps[: by_gap.shape[1]], self._elapsed
-        spans = [TREND_DOUBT, *((elapsed[gap.stop] - elapsed[gap.start]) * gap.is_mended for gap in gaps)]
+        gaps = self.gaps[: by_gap.shape[1]]
+        elapsed = self._elapsed
+        spans = [TREND_DOUBT, *(elapsed[gap.stop] - elapsed[gap.start] if gap.is_mended else 0 for gap in gaps)]
         weights = spans * np.exp(elapsed[[0, *(gap.stop for gap in gaps)]] / memory)
         return by_gap @ weights[1:] / weights.sum()
 
     @functools.cached_property
     def _elapsed(self) -> np.ndarray:
-        """The noise levels gone by before each step, and after the last."""
+        """Returns the noise levels gone by before each step, and after the last."""
         return np.cumsum([0, *(step.size for step in self.loop.steps)])
 
     def _usual_jump(self, gap: Gap) -> float:
@@ -80,7 +83,8 @@ class Gauge:
     """Watches what one scheduler is given, so any guidance will do. Only `read` waits for the device."""
 
     def __init__(self, loop: Loop, samples: int) -> None:
-        self._loop, self._samples = loop, samples
+        self._loop = loop
+        self._samples = samples
         self._gaps: list[Gap] = []
         self._jumps: list[Tensor] = []  # of the gaps that were mended
         self._start = 0  # of the open gap
@@ -105,7 +109,7 @@ class Gauge:
         self._last = step, velocity
 
     def read(self) -> Reading:
-        """A gap that is still open counts as far as it has come."""
+        """Returns the reading so far. A gap that is still open counts as far as it has come."""
         assert self._last
         step, velocity = self._last
         gaps = list(self._gaps)

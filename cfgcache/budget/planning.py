@@ -39,7 +39,10 @@ def plan_budget(
     if is_guidance:
         policy.saving = "guidance predicted"
     if len(full) < length and loop.noisy:
-        context.state(Fact.SAVING, "noisy steps averaged" if isinstance(policy, Windows) else "estimates held")
+        context.state(
+            Fact.SAVING,
+            "noisy steps averaged" if isinstance(policy, Windows) else "last estimate reused in noisy steps",
+        )
         context.state(Fact.CAUTION, NOISE_WARNING)
     return policy
 

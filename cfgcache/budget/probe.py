@@ -134,7 +134,7 @@ def _dry_run(run: Run, form: Loop, sources: Tensor, dimensions: int) -> FakeMode
 
 
 def _check_linear(run: Run, form: Loop, dimensions: int, units: FakeModel) -> None:
-    """Small values would hide clipping, so the columns have sizes from 0.1 to 30."""
+    """Runs it again on columns with sizes from 0.1 to 30, since small values would hide clipping."""
     rows = torch.stack(units.rows)
     draws = torch.randn(rows.shape[1], 8, generator=torch.Generator().manual_seed(0), device="cpu")
     sources = (draws * torch.logspace(-1, 1.5, 8, device="cpu")).float()
@@ -147,14 +147,14 @@ def _check_linear(run: Run, form: Loop, dimensions: int, units: FakeModel) -> No
 
 
 def _check_follows_levels(loop: Loop, response: np.ndarray, carry: np.ndarray) -> None:
-    """With no noise and a clean estimate of 1, the velocity is -1, and the latents must be `1 - level`."""
+    """Checks that a clean estimate of 1, whose velocity is -1, keeps noiseless latents at `1 - level`."""
     signal = 1 - np.array(loop.levels[:-1])
     if not np.abs(carry[:-1] * signal[0] - response[:-1].sum(1) - signal).max() <= MAX_DRIFT:
         raise Unreadable("does not move its latents as its noise levels and its kind of prediction say")
 
 
 def _reads_earlier_outputs(response: np.ndarray, carry: np.ndarray) -> bool:
-    """In a first-order step, earlier outputs pass on just as the first latents do."""
+    """Returns whether a step passes earlier outputs on in another way than it does the first latents."""
     kept = np.divide(carry[1:-1], carry[:-2], out=np.zeros_like(carry[2:]), where=carry[:-2] != 0)
     others = np.tril(response[1:-1] - kept[:, None] * response[:-2], -1)
     return bool(np.abs(others).max(initial=0) > ROUNDING * np.abs(response).max())

@@ -24,21 +24,21 @@ class Profile:
 
     @property
     def budget(self) -> float:
-        """The share of stock's denoiser passes that it runs; of several entries, the highest."""
+        """Returns the share of stock's denoiser passes that it runs; of several entries, the highest."""
         return max(entry.score.budget for entry in self.entries)
 
     @property
     def psnr(self) -> float:
-        """The mean PSNR against stock, in dB, of samples that the fit did not see; of several entries, the lowest."""
+        """Returns the mean PSNR in dB of samples that the fit did not see; of several entries, the lowest."""
         return min(entry.score.psnr for entry in self.entries)
 
     @property
     def worst_psnr(self) -> float:
-        """That of the worst such sample."""
+        """Returns the PSNR of the worst such sample."""
         return min(entry.score.worst for entry in self.entries)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As JSON. The file is replaced whole or not at all."""
+        """Writes it as JSON. The file is replaced whole or not at all."""
         storage.write(self.entries, _as_path(path))
 
     @classmethod
@@ -52,7 +52,7 @@ class Profile:
 
     @classmethod
     def merge(cls, profiles: Iterable["Profile"]) -> "Profile":
-        """One profile with the entries of all. Of two for the same setting, the later is kept."""
+        """Returns one profile with the entries of all. Of two for the same setting, the later is kept."""
         entries: list[Entry] = []
         for entry in (entry for profile in profiles for entry in profile.entries):
             entries = [*(kept for kept in entries if kept.fitted_for != entry.fitted_for), entry]
@@ -68,7 +68,7 @@ class Profile:
 
 
 def find_entry(profile: Profile, setting: Setting) -> Entry | str:
-    """The nearest entry that serves this loop, or else how the likeliest one differs."""
+    """Returns the nearest entry that serves this loop, or else how the likeliest one differs."""
 
     def difference(entry: Entry) -> str | None:
         return entry.fitted_for.difference(setting, entry.tolerance, GUIDANCE_RATIOS)

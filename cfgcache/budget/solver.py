@@ -25,12 +25,12 @@ class Solver:
 
     def __init__(self, noisy: bool) -> None:
         self._computed: deque[tuple[Tensor, Tensor]] = deque(maxlen=COMPUTED_TERMS)
-        self._skipped: deque[Tensor] = deque(maxlen=NOISE_TERMS * noisy)
+        self._skipped: deque[Tensor] = deque(maxlen=NOISE_TERMS if noisy else 0)
 
     def step(
         self, passes: str, index: int, latents: Tensor, output: Tensor, result: Tensor
     ) -> tuple[int, list[Tensor]] | None:
-        """If a segment ends here, its number and its terms, in the order of a stored profile's weights."""
+        """Returns the number and terms of the segment that ends here, if any, in the order of a profile's weights."""
         if passes[index] != SKIPPED:
             self._computed.append((latents.clone(), output.clone()))
             self._skipped.clear()
@@ -43,9 +43,9 @@ class Solver:
 
 
 def term_counts(passes: str, noisy: bool) -> list[int]:
-    """For each segment."""
+    """Returns how many terms each segment has."""
     return [
-        1 + 2 * min(place + 1, COMPUTED_TERMS) + min(len(segment) - 1, NOISE_TERMS * noisy)
+        1 + 2 * min(place + 1, COMPUTED_TERMS) + min(len(segment) - 1, NOISE_TERMS if noisy else 0)
         for place, segment in enumerate(segments(passes))
     ]
 

@@ -11,7 +11,8 @@ from typing import Any
 from ..files import replace_files
 from .entry import Entry
 
-FORMAT, VERSION = "cfgcache profile", 4
+FORMAT = "cfgcache profile"
+VERSION = 4
 MAX_BYTES = 4 * 2**20
 
 
@@ -42,7 +43,7 @@ def read(path: Path) -> tuple[Entry, ...]:
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise ValueError(f'it is JSON, but its "format" is not "{FORMAT}"')
         if not 1 <= (version := msgspec.convert(document, _Header).version) <= VERSION:
-            advice = "; it is from a newer cfgcache, so upgrade" * (version > VERSION)
+            advice = "; it is from a newer cfgcache, so upgrade" if version > VERSION else ""
             raise ValueError(f"its format version is {version}, and this cfgcache reads 1 to {VERSION}{advice}")
         if document.get("checksum") != checksum(document.get("entries")):
             raise ValueError("it was edited or damaged, so its checksum and its PSNR no longer hold; calibrate again")
@@ -57,13 +58,13 @@ def read(path: Path) -> tuple[Entry, ...]:
 
 
 def checksum(content: Any) -> str:
-    """Of the values alone, so that a formatter may change spaces, the order of keys, or 1.0 into 1."""
+    """Returns a digest of the values alone, so that a formatter may change spaces, key order, or 1.0 into 1."""
     values = json.loads(json.dumps(content), parse_int=_finite, parse_float=_finite)
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _whole_as_int(text: str) -> float:
-    """A formatter may write 1 as 1.0."""
+    """Returns a whole number as an int, since a formatter may write 1 as 1.0."""
     return int(number) if (number := _finite(text)).is_integer() and abs(number) < 2**53 else number
 
 

@@ -20,7 +20,8 @@ from .policy import History, Policy, Query, Values
 from .schedule import SKIPPED, Loop, Step, inner_level
 
 MAX_LEVERAGE = 200  # some schedules have a step of size 0, or nearly
-LASTING = 0.2  # of an output's effect, that must be left a step later
+MAX_ORDER = 3  # of the multistep solvers that add noise
+LASTING = 0.3  # of the effect of the step before, which a step's own must reach
 ROUNDING = 1e-5  # of a dry run
 
 
@@ -97,11 +98,12 @@ class Windows(Policy):
     def _goal(self, effects: np.ndarray, end: int) -> int:
         """Returns the step before which a window that ends here is to have stock's latents.
 
-        A multistep solver reads an output once more in the next step, so its effect is whole only after that one. But
-        the first half of a two-stage step has hardly any effect there, and mending through it would wreck the second.
+        A multistep solver reads an output again in the next steps, so its effect is whole only after those. But the
+        first half of a two-stage step has hardly any effect there, and mending through it would wreck the second.
         """
-        is_read_again = self._loop.higher_order and end + 2 < len(effects)
-        return end + 2 if is_read_again and effects[end + 2, end] > LASTING * effects[end + 1, end] else end + 1
+        later = min(end + MAX_ORDER, len(effects) - 2)
+        is_lasting = later > end > 0 and effects[later, end] > LASTING * abs(effects[later, end - 1])
+        return later if self._loop.higher_order and is_lasting else end + 1
 
     def _can_mend(self, places: list[int]) -> bool:
         """Returns whether the last of these steps has enough effect to make up for the others."""

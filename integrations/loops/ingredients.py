@@ -30,7 +30,7 @@ def _describe(leaf: Any) -> Hashable:
     if isinstance(leaf, (Tensor, np.ndarray, np.generic)):
         is_schedule = leaf.ndim <= 1 and getattr(leaf, "is_cpu", True)
         return tuple(leaf.shape), hash(tuple(leaf.flatten()[:MAX_INGREDIENTS].tolist())) if is_schedule else None
-    return type(leaf)
+    return type(leaf).__module__, type(leaf).__qualname__
 
 
 def _walk(value: Any, depth: int) -> Iterator[Any]:

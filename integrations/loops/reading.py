@@ -69,7 +69,8 @@ class _DryRun:
         self.conditions: list[list[Any]] = []  # for each step, the model's other arguments
 
     def run(self) -> Tensor:
-        request, fake = self._request, self._fake
+        request = self._request
+        fake = self._fake
         keywords = request.unseen_keywords
         if "noise_sampler" in (*keywords, *request.signature.parameters):  # it may have a state, or the real shape
             keywords["noise_sampler"] = fake.noise

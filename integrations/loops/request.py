@@ -88,7 +88,8 @@ class Request:
         return velocity if self.prediction == "flow" else latents.sub(velocity, alpha=level)
 
     def _check_sigmas(self) -> None:
-        sigmas, shown = self.schedule, reprlib.repr(self.schedule)
+        sigmas = self.schedule
+        shown = reprlib.repr(self.schedule)
         if len(sigmas) < 2:
             raise ValueError(f"sigmas must have one value before each step and one after the last, got {shown}")
         if not all(math.isfinite(sigma) and sigma >= lower >= 0 for sigma, lower in pairwise(sigmas)):

@@ -35,7 +35,8 @@ class Run:
         self.first_noisy: Tensor | None = None  # the second step's latents, which show the first noise that was added
 
     def sample(self, x: Tensor, keywords: dict[str, Any]) -> Any:
-        request, report = self._request, self._context.report
+        request = self._request
+        report = self._context.report
         try:
             result = request.sampler(StandIn(request.model, self._answer), x, request.sigmas, **keywords)
         finally:
@@ -98,7 +99,8 @@ class Run:
         return call
 
     def _computed(self, call: Call, x: Tensor, sigma: Any, compute: Any) -> Tensor:
-        request, engine = self._request, self._engine
+        request = self._request
+        engine = self._engine
         latents = self._as_flow(x)
         step, asked = engine.query(call.branch, latents)
         if asked is latents:
@@ -114,7 +116,8 @@ class Run:
         return output if corrected is values else self._as_output(call, corrected[0], latents)
 
     def _predicted(self, call: Call, x: Tensor, sigma: Any) -> Tensor:
-        engine, report = self._engine, self._context.report
+        engine = self._engine
+        report = self._context.report
         assert engine.policy
         self._context.state(Fact.SAVING, engine.policy.saving)
         report.passes_predicted += 1

@@ -44,7 +44,8 @@ def sample(
 
 
 def _sample_with_budget(request: Request, reading: Reading, context: Context, name: str | None) -> Any:
-    loop, report = reading.loop, context.report
+    loop = reading.loop
+    report = context.report
     target = Target(request, reading, context, name) if context.options.psnr else None
     if target:
         policy = plan_to_target(context, loop, target.share)

@@ -38,7 +38,9 @@ class _Lost(Exception):
 class Target:
     def __init__(self, request: Request, reading: Reading, context: Context, name: str | None) -> None:
         assert context.options.psnr
-        self._request, self._reading, self._context = request, reading, context
+        self._request = request
+        self._reading = reading
+        self._context = context
         self._psnr = float(context.options.psnr)
         self._shelf = shelf_of(request, reading, name)
         self._on_disk = self._shelf.is_lasting and context.options.audits == "disk"
@@ -56,7 +58,8 @@ class Target:
 
     def end(self, start: Start, run: Run, result: Any) -> None:
         """Is told of the run that the user saw, and makes the audit's second run if one is due."""
-        context, choice = self._context, self._choice
+        context = self._context
+        choice = self._choice
         if not run.has_followed:
             context.report.audits = 0
         elif choice.audit_at:
@@ -108,7 +111,8 @@ class Target:
         return ours
 
     def _explain(self) -> None:
-        context, choice = self._context, self._choice
+        context = self._context
+        choice = self._choice
         if context.report.passes_predicted and choice.estimates:
             estimates = [choice.estimates[OUTPUT]] * len(self._request.x)
             context.report.estimated_psnr = estimates

@@ -17,7 +17,7 @@ from tests.fixtures.trained import FLOW, SDE, SUBJECTS, psnr
 
 pytestmark = [pytest.mark.filterwarnings("ignore:the sampler adds noise"), pytest.mark.filterwarnings(NOT_EXACT)]
 
-WINDOWS, HELD = "noisy steps averaged", "estimates held"
+WINDOWS, HELD = "noisy steps averaged", "last estimate reused in noisy steps"
 
 
 def holding():

@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 from pathlib import Path
 
 import diffusers
@@ -17,6 +18,7 @@ from tests.fixtures.harness import build, predictions, worst_error
 from tests.fixtures.probes import at_step
 from tests.fixtures.profiles import CALL, calibrated, output
 from tests.fixtures.setups import scaled_lora
+from tests.fixtures.trained import FLOW, SDE
 
 LONG = 14  # so that the default rule predicts too
 
@@ -46,6 +48,24 @@ def test_a_released_file_still_gives_its_quality(file, passes, promised, got):
     assert (report.spent, report.steps, report.profile, report.expected_psnr) == (0.75, passes, file, promised)
     assert -10 * math.log10((ours - stock).square().mean()) == pytest.approx(got, abs=0.1)
     assert f"{file}, expected PSNR {promised:.1f} dB" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("file", "solver", "got"),
+    [
+        ("version3_unipc.json", partial(diffusers.UniPCMultistepScheduler, **FLOW), 33.759),
+        ("version3_sde.json", partial(diffusers.DPMSolverMultistepScheduler, **FLOW, **SDE), 24.515),
+        ("version4_sde.json", partial(diffusers.DPMSolverMultistepScheduler, **FLOW, **SDE), 29.041),
+    ],
+)
+def test_a_released_file_for_another_sampler_gives_the_image_that_it_gave(file, solver, got):
+    pipe = demo.load()
+    pipe.scheduler = solver()
+    call = demo.SETTINGS | {"prompt": "a red boat at dusk", "num_inference_steps": 12, "output_type": "pt"}
+    stock = pipe(**call, generator=torch.Generator().manual_seed(77))[0]
+    with cfgcache.enable(pipe, profile=Path(__file__).parents[1] / "fixtures" / file, strict=True):
+        ours = pipe(**call, generator=torch.Generator().manual_seed(77))[0]
+    assert -10 * math.log10((ours - stock).square().mean()) == pytest.approx(got, abs=0.01)
 
 
 def test_a_version_1_file_with_no_weights_runs_the_rule_on_its_passes(tmp_path):

@@ -128,7 +128,11 @@ def test_a_window_is_asked_about_only_where_no_other_argument_moves():
 
     by_windows, applied = seeded_error(ancestral, velocity)
     by_holding, also_applied = seeded_error(numbered, lambda x, sigma, _: velocity(x, sigma))
-    assert "noisy steps averaged" in applied and "estimates held" in also_applied and by_windows < 0.6 * by_holding
+    assert (
+        "noisy steps averaged" in applied
+        and "last estimate reused in noisy steps" in also_applied
+        and by_windows < 0.6 * by_holding
+    )
 
 
 def test_dry_runs_leave_no_trace(capsys):

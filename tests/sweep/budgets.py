@@ -15,23 +15,20 @@ from .unets import invert
 STEPS = 12
 
 
-def _unknown(scheduler):
-    return f"{scheduler}Scheduler is not a scheduler whose steps can be predicted"
-
+UNCLIP = "UnCLIPScheduler takes prev_timestep in its step"
 
 # Every pass runs, and the report gives this reason.
 REFUSED = {
-    **each("AnyFlow{,FAR}", _unknown("FlowMapEulerDiscrete")),
-    **each("Kandinsky{Prior,V22Prior,V22PriorEmb2Emb}", _unknown("UnCLIP")),
-    **each("SanaSprint{,Img2Img}", _unknown("SCM")),
+    **each("Kandinsky{Prior,V22Prior,V22PriorEmb2Emb}", UNCLIP),
+    **each("SanaSprint{,Img2Img}", "SCMScheduler is not a scheduler that cfgcache can read"),
     "LEditsPPStableDiffusion": "must see every pass",  # its masks come from each step's attention
     "EchoModular": "the pipeline has no loop in which a scheduler steps",
-    "HeliosPyramidDistilledModular": _unknown("HeliosDMD"),
-    "KandinskyS2VDistilledModular": _unknown("Piflow"),
+    "HeliosPyramidDistilledModular": "HeliosDMDScheduler takes dmd_noisy_tensor in its step",
+    "KandinskyS2VDistilledModular": "PiflowScheduler failed in a dry run",
     "MiniMaxH3ImageModular": "pdd_step_index changed",  # each step has an output head of its own
 }
 # The decoder takes the budget, and the prior runs in full.
-IN_PART = each("Kandinsky{,V22}{,Img2Img,Inpaint}Combined", _unknown("UnCLIP"))
+IN_PART = each("Kandinsky{,V22}{,Img2Img,Inpaint}Combined", UNCLIP)
 
 
 def _longer(case):

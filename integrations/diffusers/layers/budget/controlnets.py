@@ -31,11 +31,12 @@ class ControlNets:
             self._owed.append((output := blank(self._forms[branch]), compute))
             return output
         output = compute()
-        self._forms[branch], self._sent[branch] = blank(output), tensors(output)
+        self._forms[branch] = blank(output)
+        self._sent[branch] = tensors(output)
         return output
 
     def deliver(self, arguments: Arguments) -> None:
-        """Call before every denoiser pass that is computed."""
+        """Fills in any blanks. It must be called before every denoiser pass that is computed."""
         given = {id(tensor) for tensor in tensors(arguments)} if self._sent else set()
         self._direct |= {branch for branch, sent in self._sent.items() if given.issuperset(map(id, sent))}
         self._sent = {}
@@ -46,4 +47,5 @@ class ControlNets:
 
     def end_step(self) -> None:
         self._report.controlnet_passes_skipped += len(self._owed)
-        self._sent, self._owed = {}, []
+        self._sent = {}
+        self._owed = []

@@ -36,7 +36,8 @@ class LatentEdits:
     """
 
     def __init__(self, user_code: UserCode, on_edit: Callable[[str], None]) -> None:
-        self._user_code, self._on_edit = user_code, on_edit
+        self._user_code = user_code
+        self._on_edit = on_edit
         self._first_input: Any = None
         self._is_in_input = False
         self._result: Tensor | None = None  # until the next step has been compared with it
@@ -56,14 +57,15 @@ class LatentEdits:
             self._is_in_input = _holds(self._first_input, latents, sampler, index)
         elif self._result is not None and not same(latents, self._result.to(latents)):
             self._on_edit(EDITED)
-        self._first_input, self._dtype = None, latents.dtype
+        self._first_input = None
+        self._dtype = latents.dtype
 
     def after_step(self, result: Tensor) -> None:
         self._result = result.clone() if self._user_code.owns_loop else None
 
 
 def _holds(given: Any, latents: Tensor, sampler: Sampler, index: int) -> bool:
-    """Whether a denoiser's input begins or ends with these latents."""
+    """Returns whether a denoiser's input begins or ends with these latents."""
     if isinstance(given, list) and given and all(isinstance(x, Tensor) and x.shape == given[0].shape for x in given):
         given = torch.stack(given)
     if not isinstance(given, Tensor):

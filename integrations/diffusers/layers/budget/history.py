@@ -14,7 +14,10 @@ from ...passes.comparisons import same
 
 class BranchHistory:
     def __init__(self, call: DenoiserCall) -> None:
-        self.spec, self.survey, self.rows, self.listed = call.spec, call.survey, call.rows, call.listed
+        self.spec = call.spec
+        self.survey = call.survey
+        self.rows = call.rows
+        self.listed = call.listed
         self.is_conditioned = any(tensors(x) for name, x in call.arguments.items() if not call.spec.moves(name))
         # Any other input that moves, such as a ControlNet's residuals, belongs to the step's own latents.
         moving = {name for name, value in call.moving.items() if value is not None}
@@ -31,7 +34,8 @@ class BranchHistory:
 
         diffusers' own loops pass the very timestep again, so only a user's needs reading.
         """
-        first, time = self.first_time, call.arguments.get(call.spec.time)
+        first = self.first_time
+        time = call.arguments.get(call.spec.time)
         if isinstance(first, Tensor) and isinstance(time, Tensor) and not call.user_code.owns_loop:
             return first.data_ptr() == time.data_ptr()
         return (call.user_code.owns_loop or isinstance(time, (int, float))) and same(first, time)

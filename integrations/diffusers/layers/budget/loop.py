@@ -54,7 +54,9 @@ class Budget(Layer):
 
     def __init__(self, context: Context, planner: Planner, observer: Observer | None, group: Group | None) -> None:
         super().__init__(context)
-        self._planner, self._observer, self._group = planner, observer, group
+        self._planner = planner
+        self._observer = observer
+        self._group = group
         self._loops: list[Streams] = []
         self._given_up: set[Any] = set()  # schedulers; None stands for the whole call
         self._checked: set[DenoiserSpec] = set()  # whose conditional rows have run alone
@@ -230,7 +232,8 @@ class Budget(Layer):
         return history.output(values)
 
     def _computed(self, history: BranchHistory, call: DenoiserCall, forward: Forward) -> Any:
-        conditional, engine = self._conditional, self._engine
+        conditional = self._conditional
+        engine = self._engine
         alone = None
         # The check costs a pass, so it waits for a step that is followed by one that needs it.
         is_due = engine and not self._can_run_alone() and engine.ahead[1:].lstrip(SKIPPED).startswith(CONDITIONAL)
@@ -276,7 +279,8 @@ class Budget(Layer):
     def _advance(self, scheduler: Any, arguments: Arguments) -> None:
         calls = [self._histories[branch] for branch in self._made if not branch.spec.is_controlnet]
         with as_unsupported(f"{type(scheduler).__name__} is not a scheduler that cfgcache can read"):
-            mixed, sample = arguments["model_output"], arguments["sample"]
+            mixed = arguments["model_output"]
+            sample = arguments["sample"]
             sampler = self._sampler = self._sampler or self._planner.sampler(scheduler, arguments, calls, sample)
         engine = self._engine or self._start(sampler, calls)
         index = engine.index
@@ -288,7 +292,8 @@ class Budget(Layer):
         self._histories = {branch: self._histories[branch] for branch in self._made}
         self._made = []
 
-        kind, restart = engine.kind, engine.outcome().restarts.get(index)
+        kind = engine.kind
+        restart = engine.outcome().restarts.get(index)
         engine.end(calls, sample.shape[1:], partial(self._learn, engine, sampler, calls, mixed, sample))
         policy = engine.policy
         if restart and not (policy and (index in policy.restarts or set(policy.passes) == {FULL})):

@@ -22,7 +22,7 @@ ONE_BRANCH = 'the call has no unconditional branch to predict; use predict="all"
 
 @dataclass(eq=False)
 class BranchRows:
-    """One CFG branch within a call, which may batch several."""
+    """Holds one CFG branch within a call, which may batch several."""
 
     history: BranchHistory
     rows: slice
@@ -34,14 +34,17 @@ class BranchRows:
 
 
 class ConditionalBranch:
-    """For steps that run it alone. Each branch is predicted as usual, and then moved by what this one's missed."""
+    """Serves steps that run it alone. Each branch is predicted, and then moved by what this one's missed."""
 
     def __init__(self, branches: list[BranchRows], weights: Tensor) -> None:
         """`weights` is [batch, branches], in the order of the calls."""
         weights = weights / weights.sum(1, keepdim=True)  # some pipelines negate the mix
         place = int(weights.sum(0).argmax())
-        self._branches, self._conditional = branches, branches[place]
-        self.history, self.rows, self.views = branches[place].history, branches[place].rows, branches[place].views
+        self._branches = branches
+        self._conditional = branches[place]
+        self.history = branches[place].history
+        self.rows = branches[place].rows
+        self.views = branches[place].views
         self.shares_call = len(weights) < self.history.rows
         if self.shares_call:
             obstacles.require(obstacles.to_splitting(self.history.survey))
@@ -54,11 +57,11 @@ class ConditionalBranch:
         self._shift: list[Tensor] = []
 
     def pin(self, values: list[Tensor], computed: list[Tensor]) -> None:
-        """Learn this step's shift from its call's `values` and its own computed output."""
+        """Learns this step's shift from its call's `values` and its own computed output."""
         self._shift = [truth - guess for truth, guess in zip(computed, self.views(values), strict=True)]
 
     def move(self, history: BranchHistory, values: list[Tensor]) -> None:
-        """Shift this call's branches in place. Before `pin` it does nothing."""
+        """Shifts this call's branches in place. Before `pin` it does nothing."""
         for branch in self._branches:
             if branch.history is not history or not self._shift:
                 continue
@@ -89,7 +92,7 @@ def find_conditional(calls: list[BranchHistory], mixed: Tensor, sample: Tensor) 
 
 
 def branch_weights(branches: list[BranchRows], mixed: Tensor, sample: Tensor) -> Tensor:
-    """[batch, branches]. Where the mix cannot be read, all weight goes where diffusers usually has the prompt."""
+    """Returns [batch, branches]. If the mix cannot be read, all goes where diffusers usually has the prompt."""
     if not mixed.any():  # as in the first steps of CFG-Zero*
         raise Unsupported("the scheduler was given zeros")
     try:
@@ -103,7 +106,7 @@ def branch_weights(branches: list[BranchRows], mixed: Tensor, sample: Tensor) ->
 
 
 def _fit(branches: list[BranchRows], mixed: Tensor, sample: Tensor) -> Tensor:
-    """Least squares for each sample. The latents are a term too, since some pipelines mix clean estimates."""
+    """Returns each sample's least squares. The latents are a term, since some pipelines mix clean estimates."""
     target = _points(crop(mixed, sample.shape))
     columns = torch.stack([*(_image(branch, target, sample) for branch in branches), _points(sample)], -1)
     if not (columns.isfinite().all() and target.isfinite().all()):
@@ -115,11 +118,12 @@ def _fit(branches: list[BranchRows], mixed: Tensor, sample: Tensor) -> Tensor:
 
 
 def check_plain(calls: list[BranchHistory], mixed: Tensor, sample: Tensor) -> None:
-    """Refuse unless the denoiser reads the scheduler's latents, and predicts what the scheduler takes it to."""
+    """Refuses unless the denoiser reads the scheduler's latents, and predicts what the scheduler takes it to."""
     failure = Unsupported("the scheduler adds noise, and the pipeline converts the denoiser's input or output")
     branches = find_branches(calls, sample)
     for branch in branches:
-        latents, values = branch.history.latents, branch.history.values
+        latents = branch.history.latents
+        values = branch.history.values
         if latents is None or len(values) != 1 or not (covers(latents, sample) and covers(values[0], sample)):
             raise failure
         if not F.cosine_similarity(_points(crop(latents[branch.rows], sample.shape)), _points(sample)).min() > 0.999:

@@ -30,8 +30,8 @@ from .history import BranchHistory
 from .sampler import Sampler, own_config
 from .setting import as_fitted, inherited_settings, named_arguments, read_setting
 
-# With fewer full steps, predict="guidance" loses to a shorter run. The second is a share, for multistep solvers.
-GUIDANCE_STEPS, MULTISTEP_GUIDANCE = 10, 0.45
+GUIDANCE_STEPS = 10  # with fewer in full, predict="guidance" loses to a shorter run
+MULTISTEP_GUIDANCE = 0.45  # the same for a higher-order solver, as a share of the steps
 SAME_GUIDANCE = 1.1  # the ratio of guidance scales within which a profile's PSNR is still to be expected
 
 ChoosePolicy = Callable[[Loop, Callable[[], Setting]], Policy]
@@ -47,7 +47,10 @@ class Planner:
         given: ChoosePolicy | None,
         target: Target | None,
     ) -> None:
-        self._pipe, self._context, self._given, self._target = pipe, context, given, target
+        self._pipe = pipe
+        self._context = context
+        self._given = given
+        self._target = target
         self._is_by_hand = args is None
         self._arguments = named_arguments(pipe, args, keywords)
         self._keywords = keywords
@@ -74,7 +77,8 @@ class Planner:
 
     def choose(self, sampler: Sampler, index: int, calls: list[BranchHistory], sample: Tensor) -> Policy | None:
         """Returns the policy after a computed step that made these calls, or None if a later step must tell."""
-        loop, profile = sampler.loop, self._context.options.profile
+        loop = sampler.loop
+        profile = self._context.options.profile
         rows = [call.rows for call in calls]
         branches = sum(rows) / len(sample)
         setting = partial(read_setting, self._pipe, sampler=sampler, branches=branches, sample=sample)
@@ -152,7 +156,7 @@ class Planner:
         self._context.report.expected_psnr_by_output = {}
 
     def note_step(self, index: int) -> None:
-        """A callback may change the guidance scale, and a profile records only the first."""
+        """Withdraws a profile's PSNR if a callback has changed the guidance scale, of which it records the first."""
         if self._context.report.expected_psnr is None:
             return
         scale = getattr(self._pipe, "guidance_scale", None)
@@ -205,7 +209,8 @@ class Planner:
 
     def _audited(self, loop: Loop, setting: Setting, computed: int) -> dict[str, float]:
         """Returns what earlier audits say of a plain budget. No weight is read unless there may be some."""
-        store, on_disk = self._context.audit_store, self._context.options.audits == "disk"
+        store = self._context.audit_store
+        on_disk = self._context.options.audits == "disk"
         setup = setup_of(self._pipe, setting, self._arguments)
         if not store.has_any(setup, on_disk):
             return {}
@@ -213,7 +218,8 @@ class Planner:
         return estimates(record, call_of(setting, loop, self._arguments), computed)
 
     def _calibrated(self, loop: Loop, entry: Entry, setting: Setting) -> Policy:
-        context, fitted = self._context, entry.fitted_for
+        context = self._context
+        fitted = entry.fitted_for
         if context.options.kv_bits:
             context.state(Fact.NOTE, "the profile was measured without kv_bits, so its PSNR is not to be expected")
         elif fitted.guidance_ratio(setting) > SAME_GUIDANCE:

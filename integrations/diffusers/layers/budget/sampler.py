@@ -68,7 +68,8 @@ class Sampler:
             raise Unsupported("the loop gives its scheduler other settings than in the first step")
 
     def _read(self, count: int, config: Config, arguments: Arguments) -> Loop:
-        scheduler, name = self.scheduler, _name(self.scheduler)
+        scheduler = self.scheduler
+        name = _name(self.scheduler)
         levels = _levels(scheduler, config, self.times)[self.start : self.start + count + 1]
         if len(levels) <= count:
             raise Unreadable("has fewer noise levels than timesteps")

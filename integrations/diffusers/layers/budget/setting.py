@@ -52,7 +52,8 @@ def read_setting(pipe: Any, arguments: Arguments, sampler: Sampler, branches: fl
     parts = models | {"scheduler": sampler.scheduler}
     parts |= {name: part for name, part in vars(pipe).items() if SIDE_PARTS.fullmatch(name) and part is not None}
     if (guider := getattr(pipe, "guider", None)) is not None:
-        call["the guider"], parts["guider"] = _class_name(guider), guider
+        call["the guider"] = _class_name(guider)
+        parts["guider"] = guider
     configs = {name: _config(part) for name, part in parts.items()}
     levels = tuple(round(step.noise_level, 6) for step in sampler.loop.steps)
     adapters = max((len(getattr(model, "peft_config", ())) for model in models.values()), default=0)

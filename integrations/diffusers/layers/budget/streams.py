@@ -22,7 +22,9 @@ class Streams:
 
     def __init__(self, sampler: Sampler, calls: list[BranchHistory], is_gauged: bool, group: Group | None) -> None:
         """`calls` are the first step's. Only a profile needs its misses gauged."""
-        self._scheduler, self._is_gauged, self._group = sampler.scheduler, is_gauged, group
+        self._scheduler = sampler.scheduler
+        self._is_gauged = is_gauged
+        self._group = group
         self._loop = sampler.loop
         self._rows = sum(call.rows for call in calls)
         outputs = ((output, 1 if call.listed else call.rows) for call in calls for output in tensors(call.form))
@@ -59,7 +61,7 @@ class Streams:
         return loop
 
     def _count_samples(self, latents: Tensor) -> int:
-        """Some pipelines give their scheduler a row for each frame or token."""
+        """Returns the batch's size. Some pipelines give their scheduler a row for each frame or token."""
         if latents.ndim and not self._rows % len(latents):
             return len(latents)
         return next((latents.numel() // size for size in self._sample_sizes if size and not latents.numel() % size), 1)
