@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from .constants import Prior
-from .entry import Entry
+from .constants import NOISY, Prior, smooth_constants
+from .entry import Entry, Setting
 from .gauge import Reading
 from .policy import History, MissesDiffer, OffCourse, Policy, Query, Read, Values
 from .rule import Rule
@@ -19,10 +19,9 @@ CHECKS = (0.4, 0.67, 0.9)  # of the computed steps, after which the misses are r
 MAX_DRIFT = 3.5  # dB by which misses may differ from the calibrated ones
 SAMPLE_DRIFT = 3.0  # and by which one sample's may differ more
 
-# Stored weights were fitted after predictions with these constants, which so stay when the rule's are fitted again.
-CONDITIONED_PRIOR = Prior(1.9, 0.045, 0.82, 0.2, 0.014, 0.28, 1.9, 0.64, 4.1)
-UNCONDITIONED_PRIOR = Prior(1.27, 0.0034, 0.82, 0.2, 0.007, -0.14, -0.62, 0.29, 1.9)
-LEAD = 0.7
+# The rule's constants before version 4, whose files do not record them
+FIRST_CONDITIONED_PRIOR = Prior(1.9, 0.045, 0.82, 0.2, 0.014, 0.28, 1.9, 0.64, 4.1)
+FIRST_UNCONDITIONED_PRIOR = Prior(1.27, 0.0034, 0.82, 0.2, 0.007, -0.14, -0.62, 0.29, 1.9)
 
 
 class Line(Policy):
@@ -46,15 +45,23 @@ class Line(Policy):
         return (self._first_level - step.noise_level) ** 0.3 - 0.25 * step.noise_level**0.5
 
 
+def unfitted_entry(loop: Loop, setting: Setting, passes: str, restarts: tuple[int, ...]) -> Entry:
+    """Returns an entry that predicts as the default rule does today, and that will go on doing so."""
+    if loop.queryable:
+        return Entry(setting, passes, restarts, predictor="windows", constants=(NOISY.lead,))
+    return Entry(setting, passes, restarts, constants=() if loop.noisy else tuple(smooth_constants(loop).prior))
+
+
 def _predictor(loop: Loop, entry: Entry) -> Policy:
     if loop.noisy:
         has_windows = entry.predictor == "windows" and loop.queryable
-        return Windows(loop, entry.passes, LEAD) if has_windows else Policy(entry.passes)
+        return Windows(loop, entry.passes, *entry.constants) if has_windows else Policy(entry.passes)
     if entry.predictor == "line":
         return Line(loop, entry.passes)
     if entry.predictor == "curve":
         loop = replace(loop, second=None)
-    return Rule(loop, entry.passes, CONDITIONED_PRIOR if loop.conditioned else UNCONDITIONED_PRIOR)
+    first_prior = FIRST_CONDITIONED_PRIOR if loop.conditioned else FIRST_UNCONDITIONED_PRIOR
+    return Rule(loop, entry.passes, Prior(*entry.constants) if entry.constants else first_prior)
 
 
 class Calibrated(Policy):

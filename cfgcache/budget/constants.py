@@ -5,6 +5,8 @@ They choose how to predict, and never say how good a result is. A change must ra
 
 from typing import NamedTuple
 
+from .schedule import Loop
+
 
 class Prior(NamedTuple):
     """What the curve expects of a model's outputs."""
@@ -50,3 +52,7 @@ UNCONDITIONED = Smooth(
     Prior(0.762, 0.0023, 0.748, 0.186, 0.00602, -0.104, -0.558, 0.212, 1.8), Spacing(0.362, 0.00708, 0.11, 4.79, 2.17)
 )
 NOISY = Noisy(Spacing(0.3, 0, 0.25, 1e6, 1e6), lead=0.7)
+
+
+def smooth_constants(loop: Loop) -> Smooth:
+    return CONDITIONED if loop.conditioned else UNCONDITIONED

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ..report import by_output
+from .constants import Prior
 from .psnr import MAX_PSNR, mean_psnr
 from .schedule import CONDITIONAL, FULL, SKIPPED
 from .solver import MAX_WEIGHT, term_counts
@@ -160,6 +161,7 @@ class Entry:
     misses: tuple[Misses, ...] = ()  # by stream, from version 3 on
     target: float | None = None  # the psnr that it was calibrated for and reached, from version 4 on
     weights_digest: str = ""  # of the models that it was measured on, likewise
+    constants: tuple[float, ...] = ()  # of the predictor, likewise: a `Prior`'s, or the lead of windows
 
     @property
     def score(self) -> Score:
@@ -190,6 +192,9 @@ class Entry:
             raise ValueError("its weights do not match its passes")
         if any(abs(weight) > MAX_WEIGHT for weights in self.weights for row in weights for weight in row):
             raise ValueError(f"it has a weight beyond {MAX_WEIGHT}")
+        counts = (1,) if self.predictor == "windows" else (0, len(Prior._fields))
+        if len(self.constants) not in counts or not all(0 < abs(x) <= MAX_WEIGHT for x in self.constants):
+            raise ValueError("its constants are not those of its predictor")
         if not self.scores or not all(score.each for score in self.scores) or not 0 < self.score.budget <= 1:
             raise ValueError("its budget is missing, or not above 0 and at most 1")
 

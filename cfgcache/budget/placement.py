@@ -5,13 +5,13 @@ import functools
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from .constants import CONDITIONED, NOISY, UNCONDITIONED, Spacing
+from .constants import NOISY, Spacing, smooth_constants
 from .schedule import Loop
 
 
 def gap_costs(loop: Loop, spacing: Spacing | None = None) -> np.ndarray:
     """Returns an array in which [i, k] is the cost of computing step i and predicting all others before k."""
-    spacing = spacing or (NOISY if loop.noisy else CONDITIONED if loop.conditioned else UNCONDITIONED).spacing
+    spacing = spacing or (NOISY if loop.noisy else smooth_constants(loop)).spacing
     levels = np.array(loop.levels)
     clock = (levels[0] - levels + spacing.delay) ** spacing.power - spacing.detail * levels**0.47
     _, level_of, repeats = np.unique(levels[:-1], return_inverse=True, return_counts=True)

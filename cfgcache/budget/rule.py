@@ -4,7 +4,7 @@ import functools
 from itertools import islice
 from typing import Any
 
-from .constants import CONDITIONED, UNCONDITIONED, Prior
+from .constants import Prior, smooth_constants
 from .curve import Curve
 from .policy import History, Policy, Values
 from .schedule import CONDITIONAL, SKIPPED, Loop, Step
@@ -38,7 +38,7 @@ class Rule(Policy):
     def __init__(self, loop: Loop, passes: str, prior: Prior | None = None) -> None:
         super().__init__(passes)
         self.loop = loop
-        self._prior = prior or (CONDITIONED if loop.conditioned else UNCONDITIONED).prior
+        self._prior = prior or smooth_constants(loop).prior
 
     def predict(self, history: History, step: Step) -> Values:
         if not history.notes:

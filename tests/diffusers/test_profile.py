@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import cfgcache
-from cfgcache.budget import storage
+from cfgcache.budget import constants, storage
 from cfgcache.integrations.diffusers import demo
 from tests.fixtures import internals, language
 from tests.fixtures import joint_pipelines as joint
@@ -66,6 +66,19 @@ def test_a_released_file_for_another_sampler_gives_the_image_that_it_gave(file, 
     with cfgcache.enable(pipe, profile=Path(__file__).parents[1] / "fixtures" / file, strict=True):
         ours = pipe(**call, generator=torch.Generator().manual_seed(77))[0]
     assert -10 * math.log10((ours - stock).square().mean()) == pytest.approx(got, abs=0.01)
+
+
+def test_a_profile_keeps_its_image_when_the_rule_is_fitted_again(profile, monkeypatch):
+    case = build("sana")
+
+    def drawn(**options):
+        with cfgcache.enable(case.pipe, **options):
+            return output(case, num_inference_steps=LONG)
+
+    before = drawn(profile=profile), drawn(budget=0.75)
+    refitted = constants.CONDITIONED._replace(prior=constants.UNCONDITIONED.prior)
+    monkeypatch.setattr(constants, "CONDITIONED", refitted)
+    assert torch.equal(drawn(profile=profile), before[0]) and not torch.equal(drawn(budget=0.75), before[1])
 
 
 def test_a_version_1_file_with_no_weights_runs_the_rule_on_its_passes(tmp_path):

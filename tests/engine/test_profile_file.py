@@ -67,6 +67,7 @@ def test_an_editor_or_a_formatter_changes_nothing(resave, tmp_path):
         (resealed(lambda entry: entry.pop("passes")), "missing required field `passes`"),
         (resealed(lambda entry: entry.update(passes=entry["passes"] + "F")), "one for each noise level"),
         (resealed(lambda entry: entry.update(restarts=[99])), "restarts"),
+        (resealed(lambda entry: entry.update(constants=[1.0, 2.0])), "constants are not those of its predictor"),
         (resealed(lambda entry: entry.update(predictor="spline")), "Invalid enum value 'spline'"),
         (resealed(lambda entry: entry.update(scores=[])), "budget is missing"),
         (resealed(lambda entry: entry["weights"][0][1].pop()), "weights do not match"),

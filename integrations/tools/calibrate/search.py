@@ -9,6 +9,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from cfgcache.budget.calibrated import unfitted_entry
 from cfgcache.budget.entry import RULE, Entry, Score, level_tolerance
 from cfgcache.budget.profile import Profile
 from cfgcache.budget.psnr import MAX_PSNR
@@ -200,9 +201,7 @@ class Search:
         return {recipe: self._fits[fits[recipe]][0] for recipe in ranked}
 
     def _unfitted(self, passes: str) -> Entry:
-        """Returns an entry that predicts as the default rule does."""
-        has_windows = self._setting.noisy and self._first.loop.queryable
-        return Entry(self._setting, passes, self._candidates.restarts, predictor="windows" if has_windows else "curves")
+        return unfitted_entry(self._first.loop, self._setting, passes, self._candidates.restarts)
 
     def _score(self, entry: Entry, samples: list[Sample], method: str = "this profile") -> Entry:
         return self._runner.score(method, replace(entry, misses=()), samples)
