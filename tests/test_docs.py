@@ -5,29 +5,41 @@ import re
 import textwrap
 from pathlib import Path
 
+import cfgcache
 from cfgcache.integrations.diffusers.families import built_in
 from cfgcache.report import Report
 from tests.fixtures.harness import CASES, build
 from tests.fixtures.offloaded_pipelines import OFFLOADED
 
 ROOT = Path(__file__).parents[1]
-
-
-def support_table():
-    text = (ROOT / "docs" / "families.md").read_text()
-    rows = "".join(re.findall(r"^\| Family \|.*\n.*\n((?:\|.*\n)+)", text, re.MULTILINE)).splitlines()
-    return [[cell.strip() for cell in row.split("|")[1:-1]] for row in rows]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").glob("*.md")]
 
 
 def test_the_support_table_is_the_registry():
-    rows = {family: saves.split(", ") for family, saves, *_ in support_table() if family}
-    assert set(rows) == {family.name for family in built_in().values()}
-    for family in built_in().values():
-        declared = {"packing": family.pack or family.blockwise, "modulation": family.modulation}
-        declared |= {"text stages": family.text_stages, "image stages": family.image_inputs}
-        assert {saving for saving in declared if declared[saving]} == set(rows[family.name]) & set(declared), (
-            family.name
-        )
+    table = re.search(r"^\| Saving \|.*\n.*\n((?:\|.*\n)+)", (ROOT / "docs" / "models.md").read_text(), re.M)[1]
+    rows = ([cell.strip() for cell in row.split("|")[1:-1]] for row in table.splitlines())
+    listed = {saving: set(names.split("; ")) for saving, _, names in rows}
+    families = built_in().values()
+    assert set().union(*listed.values()) == {family.name for family in families}
+    assert listed["Packing"] == {family.name for family in families if family.pack or family.blockwise}
+    assert listed["Modulation"] == {family.name for family in families if family.modulation}
+    assert listed["Text stages"] == {family.name for family in families if family.text_stages}
+    assert listed["Image stages"] == {family.name for family in families if family.image_inputs}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+                slugs = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+                assert anchor in slugs, (page.name, path, anchor)
+
+
+def test_the_changelog_begins_with_this_version():
+    assert re.search(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.M)[1] == cfgcache.__version__
 
 
 def test_each_family_is_tested():
@@ -41,5 +53,5 @@ def test_every_field_of_the_report_is_described():
 
 
 def test_the_registration_snippet_is_the_examples():
-    snippet = re.search(r"^register_family\(.*?^\)", (ROOT / "docs" / "own-model.md").read_text(), re.M | re.S)[0]
+    snippet = re.search(r"^register_family\(.*?^\)", (ROOT / "docs" / "own-code.md").read_text(), re.M | re.S)[0]
     assert textwrap.indent(snippet, "    ") in (ROOT / "examples" / "own_model.py").read_text()

@@ -1,4 +1,4 @@
-"""cfgcache for guided `generate`. docs/design.md follows one call through these files."""
+"""cfgcache for guided `generate`."""
 
 import weakref
 from typing import Any

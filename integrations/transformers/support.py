@@ -47,7 +47,7 @@ def family(model: Any) -> str:
     if feature := _feature(model, config):
         raise Unsupported(f"{name} has {feature}")
     if name not in FAMILIES or not type(model).__module__.startswith("transformers.models."):
-        raise Unsupported(f"{name} is not of a supported family, which docs/generate.md lists")
+        raise Unsupported(f"{name} is not of a supported family, which docs/models.md lists")
     choice, function = internals.attention_choice(model, config)
     if choice.startswith("paged") or not modules.is_library_code(function, "transformers"):
         raise Unsupported(f"the attention implementation {choice!r} is not one of transformers' plain ones")

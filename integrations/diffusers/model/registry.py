@@ -21,7 +21,7 @@ def register_family(
     image_stages: Iterable[str] = (),
     batched: Iterable[str] | None = None,
 ) -> None:
-    """Give pipelines that hold a denoiser of exactly this class the exact mode. See docs/own-model.md.
+    """Give pipelines that hold a denoiser of exactly this class the exact mode. See docs/own-code.md.
 
     `latents` and `time` name the arguments of `forward` that change from step to step.
     `text_stages` are patterns for the names of modules that read only the other arguments, and run once a call.
