@@ -39,9 +39,9 @@ FEW = (8, 6), (12, 6), (20, 7)  # steps, and those to compute
 Rows = Iterator[dict[str, str]]
 
 
-def drawn(plain: Plain, name: str, calls: int, model: Any = None, **options: Any) -> Tensor:
+def drawn(plain: Plain, name: str, calls: int, model: Any = None, karras: bool = False, **options: Any) -> Tensor:
     """Returns the pixels from one of k-diffusion's samplers. One of two stages makes an odd count of calls."""
-    sigmas = plain.sigmas((calls + 1) // 2 if name in TWO_STAGE else calls)
+    sigmas = plain.sigmas((calls + 1) // 2 if name in TWO_STAGE else calls, karras)
     generator = torch.Generator().manual_seed(TEST_SEED + 1)
     if name in NOISY:
         options["noise_sampler"] = lambda *_: torch.randn(plain.noise.shape, generator=generator)
@@ -91,7 +91,8 @@ def noisy(models: list[str], images: int) -> Rows:
     """Each cell has the budget, and then holding the last clean estimate."""
 
     def by_sample(model: str, name: str) -> list[list[float]]:
-        draw = partial(drawn, Plain.of(model, images), name, CALLS, disable=True)
+        name, _, schedule = name.partition(" ")
+        draw = partial(drawn, Plain.of(model, images), name, CALLS, karras=bool(schedule), disable=True)
         return _beside_a_hold(draw(), lambda count: draw(budget=budget_for(name, count)))
 
     def by_pipeline(model: str, name: str) -> list[list[float]]:
@@ -101,7 +102,9 @@ def noisy(models: list[str], images: int) -> Rows:
         return _beside_a_hold(stock, lambda count: budgeted(budget=count / CALLS)[0])
 
     unets = [model for model in models if not SUBJECTS[model].is_flow]
-    cases = [(f"`{name}`", name, by_sample, models) for name in NOISY]
+    cases = [
+        (f"`{name}`", name, by_sample, models) for name in (*NOISY, "euler_ancestral karras", "dpmpp_2m_sde karras")
+    ]
     cases.append(("Euler ancestral, in a UNet's pipeline", "Euler ancestral", by_pipeline, unets))
     cases.append(("DPM++ 2M SDE, in a pipeline", "DPM++ SDE", by_pipeline, models))
     for title, name, measure, chosen in cases:
@@ -164,7 +167,7 @@ def dry(*_: Any) -> Rows:
         request = Request(
             getattr(k_diffusion(), f"sample_{name}"), print, torch.ones(1, 4, 8, 8), sigmas, {}, "denoised"
         )
-        yield {"Sampler": name, "ms": milliseconds(partial(reading.read, request), reading.readings.clear)}
+        yield {"Sampler": name, "ms": milliseconds(partial(reading.read, request, ""), reading.readings.clear)}
     for name in ("FlowMatchEulerDiscrete", "EulerAncestralDiscrete", "DDIM", "DPMSolverMultistep", "UniPCMultistep"):
         scheduler = getattr(diffusers, f"{name}Scheduler")()
         scheduler.set_timesteps(50)

@@ -12,7 +12,7 @@ must be the same mix of those values, or the sampler is not linear.
 import random
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import pairwise
@@ -42,10 +42,10 @@ class Unreadable(Exception):
 class FakeModel:
     """One dry run. A sampler starts from `latents`, calls this once a step, and gets its noise from `noise`."""
 
-    def __init__(self, form: Loop, sources: Tensor, dimensions: int) -> None:
+    def __init__(self, form: Loop, sources: Tensor, shape: Sequence[int]) -> None:
         """`sources` has a row for each column's input, and `form` says what an output means."""
         self._form = form
-        self._sources = sources.view(len(sources), *[1] * (dimensions - 1), -1)
+        self._sources = sources.view(len(sources), *[1] * len(shape), -1).expand(-1, *shape, -1)
         self.levels: list[float] = []
         self.rows: list[Tensor] = []
         self.latents = self._sources[FIRST_LATENTS].clone()
@@ -61,11 +61,11 @@ class FakeModel:
         self.levels.append(level)
         self.show(latents)
         of_latents, of_velocity = self._form.output_mix(Step(place, level, 0))
-        return (latents * of_latents).add_(self._sources[place], alpha=of_velocity)
+        return (latents * of_latents).add_(self._sources[place, 0], alpha=of_velocity)
 
     def show(self, latents: Tensor) -> None:
         """Takes note of the latents. A loop may have stacked a copy for each guidance branch."""
-        if latents.shape[-1:] != self.latents.shape[-1:] or latents[0].numel() > self.latents.numel():
+        if latents.shape[-1:] != self.latents.shape[-1:] or latents[0].numel() > latents.shape[-1]:
             raise Unreadable("changes the shape of its latents")
         self.rows.append(latents.reshape(-1, latents.shape[-1])[0].to(torch.float64, copy=True))
 
@@ -76,18 +76,18 @@ class FakeModel:
 Run = Callable[[FakeModel], Tensor]  # returns the last latents
 
 
-def probe(run: Run, form: Loop, dimensions: int, last_level: float = 0, is_linear: bool = False) -> Loop:
+def probe(run: Run, form: Loop, shape: Sequence[int], last_level: float = 0, is_linear: bool = False) -> Loop:
     """Returns `form` with what dry runs show: its response, whether it adds noise, and its steps if it has none.
 
-    The fake latents have so many `dimensions`. For a sampler that `is_linear` for certain, one run is enough.
+    The fake latents are [*shape, columns]. For a sampler that `is_linear` for certain, one run is enough.
     """
     width = (len(form.steps) or MAX_PLANNED_STEPS) + 2
-    model = _dry_run(run, form, torch.eye(width, dtype=torch.float32, device="cpu"), dimensions)
+    model = _dry_run(run, form, torch.eye(width, dtype=torch.float32, device="cpu"), shape)
     rows = torch.stack(model.rows).numpy()
     if not np.isfinite(rows).all():
         raise Unreadable("is not linear in the model's outputs")
     if not is_linear:
-        _check_linear(run, form, dimensions, model)
+        _check_linear(run, form, shape, model)
     steps = form.steps or falling_steps([*model.levels, min(last_level, *model.levels[-1:], 1)])
     loop = replace(form, steps=steps, noisy=bool(rows[:, NOISE].any()))
     if form.prediction is None:
@@ -118,10 +118,10 @@ def without_rises(values: list[float], rounding: float) -> list[float]:
     return held
 
 
-def _dry_run(run: Run, form: Loop, sources: Tensor, dimensions: int) -> FakeModel:
-    model = FakeModel(form, sources, dimensions)
+def _dry_run(run: Run, form: Loop, sources: Tensor, shape: Sequence[int]) -> FakeModel:
+    model = FakeModel(form, sources, shape)
     try:
-        with torch.autocast("cpu", enabled=False), _without_progress_bars(), _keeping_generators(), _FakeNoise(model):
+        with torch.autocast("cpu", enabled=False), without_progress_bars(), _keeping_generators(), _FakeNoise(model):
             model.show(run(model))
     except Unreadable:
         raise
@@ -133,12 +133,12 @@ def _dry_run(run: Run, form: Loop, sources: Tensor, dimensions: int) -> FakeMode
     return model
 
 
-def _check_linear(run: Run, form: Loop, dimensions: int, units: FakeModel) -> None:
+def _check_linear(run: Run, form: Loop, shape: Sequence[int], units: FakeModel) -> None:
     """Runs it again on columns with sizes from 0.1 to 30, since small values would hide clipping."""
     rows = torch.stack(units.rows)
     draws = torch.randn(rows.shape[1], 8, generator=torch.Generator().manual_seed(0), device="cpu")
     sources = (draws * torch.logspace(-1, 1.5, 8, device="cpu")).float()
-    model = _dry_run(run, form, sources, dimensions)
+    model = _dry_run(run, form, sources, shape)
     if model.levels != units.levels:
         raise Unreadable("chooses its steps as it goes")
     error = (torch.stack(model.rows) - rows @ sources.double()).abs()
@@ -173,7 +173,7 @@ class _FakeNoise(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         drawn = func(*args, **(kwargs or {}) | {"generator": self._generator})
         if drawn.is_floating_point() and drawn.shape[-1:] == self._model.latents.shape[-1:]:
-            return drawn.copy_(self._model.noise().flatten())
+            return drawn.copy_(self._model.noise()[0].flatten())
         return drawn
 
 
@@ -195,7 +195,8 @@ _dry_threads: set[int] = set()
 
 
 @contextmanager
-def _without_progress_bars() -> Iterator[None]:
+def without_progress_bars() -> Iterator[None]:
+    """Hides the tqdm bars that this thread opens in the block."""
     with ExitStack() as stack:
         if tqdm := sys.modules.get("tqdm.std"):
             stack.callback(_dry_threads.discard, threading.get_ident())

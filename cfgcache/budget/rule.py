@@ -19,9 +19,9 @@ def default_rule(loop: Loop, passes: str) -> Policy:
     """Returns the policy for these passes. With added noise and no way to ask about a window, it holds."""
     if not loop.noisy:
         return Rule(loop, passes)
-    if loop.queryable and CONDITIONAL not in passes:
-        return Windows(loop, passes)
-    return Policy(passes)
+    policy = Windows(loop, passes) if loop.queryable and CONDITIONAL not in passes else Policy(passes)
+    policy.needs = policy.memory = 2  # the first estimate after a restart is too unsettled to hold
+    return policy
 
 
 class Rule(Policy):

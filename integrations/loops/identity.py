@@ -58,5 +58,12 @@ def _weights(owner: Any) -> bytes:
     """Returns a digest of a module's weights, or nothing if it has none that can be read. This waits for the device."""
     if isinstance(owner, nn.Module) and next(owner.parameters(), None) is not None:
         with suppress(Unsupported):
-            return fingerprint(owner)
+            return fingerprint(owner) + repr(list(map(_settings, owner.modules()))).encode()
     return b""
+
+
+def _settings(module: nn.Module) -> list[Any]:
+    """Returns its class and plain attributes, since wrappers of one network differ in their guidance."""
+    attributes = sorted(vars(module).items())
+    plain = [(name, x) for name, x in attributes if isinstance(x, (int, float, str)) and not name.startswith("_")]
+    return [type(module).__qualname__, *plain]

@@ -1,6 +1,8 @@
 """Reads a sampler by dry runs, once for each schedule: its loop, and the calls of the model that it will make."""
 
+import inspect
 import threading
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -14,8 +16,11 @@ from cfgcache.budget.probe import FakeModel, Unreadable, probe
 from cfgcache.budget.schedule import FLOW
 
 from ..common.trees import leaves, tensors
-from .ingredients import description
-from .request import Request, StandIn
+from .isolation import SMALL, Isolation
+from .request import Request
+from .stand_in import ModelCall, stand_in
+
+MAX_DRY_BATCH = 64
 
 readings: cachetools.LRUCache = cachetools.LRUCache(32)
 _lock = threading.Lock()
@@ -35,13 +40,9 @@ class Reading:
     obstacle: str | None = None  # why every pass must run, with the sampler for its subject
 
 
-def read(request: Request) -> Reading:
-    """Returns a reading that later requests share, so that an `obstacle` which one of them sets holds for all."""
-    # `extra_args` go to the model, so only their names can matter to the sampler.
-    keywords = request.unseen_keywords | {"extra_args": list(request.keywords.get("extra_args") or ())}
-    keywords.pop("noise_sampler", None)
-    sigmas = tuple(request.schedule), type(request.sigmas), getattr(request.sigmas, "dtype", None)
-    key = description(request.sampler), description(keywords), sigmas, request.prediction, request.x.ndim
+def read(request: Request, description: Hashable) -> Reading:
+    """Returns a reading that requests of this description share, so that an `obstacle` which one sets holds for all."""
+    key = description, tuple(request.schedule), request.prediction, _dry_shape(request)
     with _lock:
         if key in readings:
             return readings[key]
@@ -64,29 +65,35 @@ class _DryRun:
     def __init__(self, request: Request, fake: FakeModel) -> None:
         self._request = request
         self._fake = fake
+        self._isolation = Isolation(_on_host)
         self._last: tuple[Tensor, Tensor] | None = None  # input and output
         self.calls: list[Call] = []
-        self.conditions: list[list[Any]] = []  # for each step, the model's other arguments
+        self.conditions: list[list[list[Any]]] = []  # by step and branch: the rows, and the model's other arguments
 
     def run(self) -> Tensor:
-        request = self._request
-        fake = self._fake
-        keywords = request.unseen_keywords
-        if "noise_sampler" in (*keywords, *request.signature.parameters):  # it may have a state, or the real shape
-            keywords["noise_sampler"] = fake.noise
-        model = StandIn(request.model, self._answer)
-        return tensors(request.sampler(model, fake.latents, request.host_sigmas, **keywords))[0]
+        invocation = self._request.isolated(self._isolation)
+        if "noise_sampler" in (*invocation.keywords, *self._request.signature.parameters):  # it has the real shape
+            invocation.keywords["noise_sampler"] = self._fake.noise
+        return tensors(invocation.run(stand_in(self._answer, self._read, _refuse_write), self._fake.latents))[0]
 
-    def _answer(self, x: Tensor, sigma: Any, args: Any, kwargs: Any) -> Tensor:
-        sigma = first_value(sigma)
+    def _read(self, name: str) -> Any:
+        value = getattr(self._request.model, name)
+        if inspect.isroutine(value):
+            raise Unreadable(f"calls the model's {name}, which a dry run must not")
+        return self._isolation(value)
+
+    def _answer(self, call: ModelCall) -> Tensor:
+        if not call.is_plain:
+            raise Unreadable("does not call the model as model(x, sigma, ...)")
+        sigma = first_value(call.sigma)
         # All the branches of a step get one answer, which any kind of guidance leaves as it is.
-        if self._last and self.calls[-1].sigma == sigma and torch.equal(self._last[0], x):
+        if self._last and self.calls[-1].sigma == sigma and torch.equal(self._last[0], call.x):
             self.calls.append(self.calls[-1]._replace(branch=self.calls[-1].branch + 1))
         else:
             self.calls.append(Call(len(self.conditions), 0, sigma))
             self.conditions.append([])
-            self._last = x.clone(), self._output(x, self._request.level(sigma))
-        self.conditions[-1].append([len(x), *leaves((args, kwargs))])
+            self._last = call.x.clone(), self._output(call.x, self._request.level(sigma))
+        self.conditions[-1].append([len(call.x), *leaves(call.others)])
         return self._last[1].clone()
 
     def _output(self, x: Tensor, level: float) -> Tensor:
@@ -104,19 +111,50 @@ def _read(request: Request) -> Reading:
         runs.append(_DryRun(request, fake))
         return runs[-1].run()
 
-    loop = probe(run, Loop((), FLOW), request.x.ndim, last_level=request.level(request.schedule[-1]))
-    pairs = list(enumerate(pairwise(runs[0].conditions), 1))
-    changes = {step: "the model's other arguments changed" for step, pair in pairs if not _is_same(*pair)}
-    # What changes in most steps belongs to the step, as its number does. It is no new prompt, but it pins the query.
-    is_moving = len(changes) > len(pairs) / 2
-    restarts = {} if is_moving else changes
-    for step, (before, after) in pairs:
-        if [call[0] for call in before] != [call[0] for call in after]:
+    loop = probe(run, Loop((), FLOW), _dry_shape(request), last_level=request.level(request.schedule[-1]))
+    restarts, has_moving_argument = _changes(runs[0].conditions)
+    return Reading(replace(loop, queryable=loop.noisy and not has_moving_argument), tuple(runs[0].calls), restarts)
+
+
+def _changes(conditions: list[list[list[Any]]]) -> tuple[dict[int, str], bool]:
+    """Returns the steps at which the history is lost, and whether any argument belongs to its step.
+
+    Such an argument, like the step's number, has a new value in most steps. It is no new prompt, but it pins the query.
+    """
+    restarts = {}
+    changes: dict[tuple[int, int], dict[int, bool]] = {}  # by branch, argument and step: whether its value is new
+    for step, (before, after) in enumerate(pairwise(conditions), 1):
+        if [(call[0], len(call)) for call in before] != [(call[0], len(call)) for call in after]:
             restarts[step] = "a branch was added or dropped"
-    return Reading(replace(loop, queryable=loop.noisy and not is_moving), tuple(runs[0].calls), restarts)
+            continue
+        for branch, (olds, news) in enumerate(zip(before, after, strict=True)):
+            for place, (old, new) in enumerate(zip(olds, news, strict=True)):
+                if not _is_same(old, new):
+                    recent = leaves(conditions[max(step - 4, 0) : step - 1])
+                    changes.setdefault((branch, place), {})[step] = not any(_is_same(new, each) for each in recent)
+    moving = [key for key, steps in changes.items() if sum(steps.values()) > len(conditions) / 2]
+    for key in changes.keys() - moving:
+        restarts = dict.fromkeys(changes[key], "the model's other arguments changed") | restarts
+    return restarts, bool(moving)
 
 
-def _is_same(before: list[Any], after: list[Any]) -> bool:
-    olds, news = leaves(before), leaves(after)
-    pairs = zip(olds, news, strict=False)
-    return len(olds) == len(news) and all(a is b or (isinstance(a, (int, float, str)) and a == b) for a, b in pairs)
+def _is_same(old: Any, new: Any) -> bool:
+    if old is new or type(old) is not type(new):
+        return old is new
+    if isinstance(old, Tensor):
+        return old.is_cpu and new.is_cpu and torch.equal(old, new)
+    return isinstance(old, (int, float, str)) and old == new
+
+
+def _dry_shape(request: Request) -> tuple[int, ...]:
+    """Returns the fake latents' shape but for their columns. It keeps the batch, which a loop might split."""
+    return min(len(request.x), MAX_DRY_BATCH), *[1] * (request.x.ndim - 2)
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    """Returns a copy of a small tensor, and of a large one only the shape, which is enough to hand to a fake model."""
+    return tensor.detach().to("cpu" if tensor.numel() <= SMALL else "meta", copy=True)
+
+
+def _refuse_write(name: str, _: Any) -> None:
+    raise Unreadable(f"sets the model's {name}, which a budget cannot follow")

@@ -8,12 +8,28 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from cfgcache.budget.probe import Unreadable
+from cfgcache.report import first_line
+
+from .isolation import Isolation
+
 PREDICTIONS = "denoised", "flow"
+
+
+class Invocation(NamedTuple):
+    """A sampler's call, but for its model and its latents."""
+
+    sampler: Callable[..., Any]
+    sigmas: Any
+    keywords: dict[str, Any]
+
+    def run(self, model: Any, x: Tensor) -> Any:
+        return self.sampler(model, x, self.sigmas, **self.keywords)
 
 
 @dataclass(eq=False)
@@ -51,24 +67,26 @@ class Request:
         return inspect.signature(self.sampler)
 
     @cached_property
-    def host_sigmas(self) -> Any:
-        """Returns the sigmas in their own type, on the host. This may wait for the device."""
-        return self.sigmas.detach().cpu() if isinstance(self.sigmas, Tensor) else self.sigmas
-
-    @cached_property
     def schedule(self) -> list[float]:
+        """Returns the sigmas as numbers. This may wait for the device."""
+        sigmas = self.sigmas.detach().cpu() if isinstance(self.sigmas, Tensor) else self.sigmas
         with suppress(TypeError, ValueError, RuntimeError):
-            if (values := torch.as_tensor(self.host_sigmas, dtype=torch.float64, device="cpu")).ndim == 1:
+            if (values := torch.as_tensor(sigmas, dtype=torch.float64, device="cpu")).ndim == 1:
                 return values.tolist()
         raise TypeError(f"sigmas must be a list or a 1-D tensor of numbers, got {reprlib.repr(self.sigmas)}")
 
     @property
-    def unseen_keywords(self) -> dict[str, Any]:
-        """Returns the keywords for a run that the user does not see: with no callback and no progress bar."""
-        keywords = {name: _ignore if is_callback(name, value) else value for name, value in self.keywords.items()}
-        if "disable" in self.signature.parameters:
-            keywords["disable"] = True
-        return keywords
+    def invocation(self) -> Invocation:
+        return Invocation(self.sampler, self.sigmas, self.keywords)
+
+    def isolated(self, isolation: Isolation) -> Invocation:
+        """Returns the sampler's call as a copy, for a run that the user does not see."""
+        try:
+            return Invocation(*map(isolation, self.invocation))
+        except Unreadable:
+            raise
+        except Exception as error:  # an object of anyone's may refuse
+            raise Unreadable(f"cannot be copied for a dry run ({type(error).__name__}: {first_line(error)})") from None
 
     def level(self, sigma: float) -> float:
         """Returns noise / (noise + signal)."""
@@ -96,25 +114,3 @@ class Request:
             raise ValueError(f"sigmas must be finite, and must fall to 0 or to above it, got {shown}")
         if self.prediction == "flow" and sigmas[0] > 1:
             raise ValueError(f"a flow's sigmas run from 1 to 0, and these start at {sigmas[0]:g}; are they timesteps?")
-
-
-class StandIn:
-    """Takes the model's place before a sampler, which may read its attributes."""
-
-    def __init__(self, model: Any, answer: Callable[..., Tensor]) -> None:
-        self.__wrapped__ = model
-        self._answer = answer
-
-    def __call__(self, x: Tensor, sigma: Any, *args: Any, **kwargs: Any) -> Tensor:
-        return self._answer(x, sigma, args, kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__wrapped__, name)
-
-
-def is_callback(name: str, value: Any) -> bool:
-    return "callback" in name and callable(value)
-
-
-def _ignore(*_: Any, **__: Any) -> None:
-    """Stands in for a callback."""

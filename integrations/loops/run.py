@@ -1,6 +1,7 @@
 """One real run of a sampler, in which the engine answers some of its calls of the model."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +12,13 @@ from cfgcache.budget.schedule import FULL
 from cfgcache.context import Context
 from cfgcache.facts import Fact
 
-from ..common.trees import copied
+from ..common.trees import copied, tensors
 from .reading import Call, Reading, first_value
-from .request import Request, StandIn
+from .request import Invocation, Request
+from .stand_in import ModelCall, stand_in
 
-SIGMA_ROUNDING = 0.01  # relative, since a loop may cast its sigmas to bf16
+SIGMA_ROUNDING = 1e-4  # relative
+HALF_ROUNDING = 0.01  # the same in a loop in half precision, whose dry run was in fp32
 OTHER_SIGMA = "called the model at another sigma than in its dry run"
 
 
@@ -29,16 +32,19 @@ class Run:
         self._engine = Engine(reading.loop, policy)
         self._is_following = reading.obstacle is None
         self._count = 0  # of calls
+        self._rounding = HALF_ROUNDING if request.x.itemsize < 4 else SIGMA_ROUNDING
         self._forms: dict[int, tuple[torch.Size, torch.dtype]] = {}  # of each branch's output
         self._sigmas: dict[int, Any] = {}  # as they were given, in each step since the last computed one
         self._unread: list[Tensor] = []  # sigmas on a device, which are read once the loop has ended
         self.first_noisy: Tensor | None = None  # the second step's latents, which show the first noise that was added
 
-    def sample(self, x: Tensor, keywords: dict[str, Any]) -> Any:
-        request = self._request
+    def sample(self, invocation: Invocation, x: Tensor) -> Any:
+        model = self._request.model
         report = self._context.report
+        if not self._is_following:
+            return invocation.run(model, x)
         try:
-            result = request.sampler(StandIn(request.model, self._answer), x, request.sigmas, **keywords)
+            result = invocation.run(stand_in(self._answer, partial(getattr, model), partial(setattr, model)), x)
         finally:
             report.steps, report.restarts = self._engine.outcome()
             report.spent = report.work = report.passes / self._count if self._count else 1
@@ -51,19 +57,20 @@ class Run:
         if not self._unread or not self._context.report.passes_predicted:
             return False
         sigmas = torch.cat(self._unread).tolist()
-        if all(map(_is_at, self._reading.calls, sigmas)):
+        if all(map(self._is_at, self._reading.calls, sigmas)):
             return False
         self._stray(OTHER_SIGMA)
         return True
 
-    def _answer(self, x: Tensor, sigma: Any, args: Any, kwargs: Any) -> Tensor:
-        def compute(x: Tensor, sigma: Any) -> Tensor:
+    def _answer(self, given: ModelCall) -> Tensor:
+        def compute(*x_and_sigma: Any) -> Tensor:
             self._context.report.passes += 1
-            return self._request.model(x, sigma, *args, **kwargs)
+            return given.make(self._request.model, *x_and_sigma)
 
         self._count += 1
-        if (call := self._follow(x, sigma)) is None:
-            return compute(x, sigma)
+        if (call := self._follow(given)) is None:
+            return compute()
+        x, sigma = given.x, given.sigma
         engine = self._engine
         if not call.branch:
             if reason := self._reading.restarts.get(call.step):
@@ -71,31 +78,29 @@ class Run:
             engine.begin()
         if call.branch in self._forms and self._forms[call.branch][0] != x.shape:
             engine.restart("the latents changed their shape")
-        if engine.policy is None:
-            output = compute(x, sigma)
-        elif engine.kind == FULL:
-            output = self._computed(call, x, sigma, compute)
-        else:
-            output = self._predicted(call, x, sigma)
+        output = self._computed(call, x, sigma, compute) if engine.kind == FULL else self._predicted(call, x, sigma)
         if not any(later.step == call.step for later in self._reading.calls[self._count : self._count + 1]):
             engine.end(range(call.branch + 1))
         return output
 
-    def _follow(self, x: Tensor, sigma: Any) -> Call | None:
+    def _follow(self, given: ModelCall) -> Call | None:
         """Returns the call of the dry run that this one is, if it is one."""
         if not self._is_following:
             return None
-        if self._count > len(self._reading.calls):
-            self._stray("called the model more often than in its dry run")
+        if self._count > len(self._reading.calls) or not given.is_plain:
+            self._stray("called the model more often or otherwise than in its dry run")
             return None
         call = self._reading.calls[self._count - 1]
+        sigma = given.sigma
+        if any(each.itemsize < 4 for each in tensors([given.x, sigma])):
+            self._rounding = HALF_ROUNDING
         if isinstance(sigma, Tensor) and not sigma.is_cpu:
             self._unread.append(sigma.detach().flatten()[:1].to(torch.float32, copy=True))
-        elif not _is_at(call, first_value(sigma)):
+        elif not self._is_at(call, first_value(sigma)):
             self._stray(OTHER_SIGMA)
             return None
         if call.step == 1 and self._context.options.psnr:
-            self.first_noisy = x.detach().clone()
+            self.first_noisy = given.x.detach().clone()
         return call
 
     def _computed(self, call: Call, x: Tensor, sigma: Any, compute: Any) -> Tensor:
@@ -146,6 +151,5 @@ class Run:
         """Returns whether the sampler has made just the calls of its dry run."""
         return self._is_following and self._count == len(self._reading.calls)
 
-
-def _is_at(call: Call, sigma: float) -> bool:
-    return math.isclose(call.sigma, sigma, rel_tol=SIGMA_ROUNDING, abs_tol=1e-6)
+    def _is_at(self, call: Call, sigma: float) -> bool:
+        return math.isclose(call.sigma, sigma, rel_tol=self._rounding, abs_tol=1e-6)

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from cfgcache.budget.planning import QUIET_EXCESS, plan_budget, plan_to_target
+from cfgcache.budget.probe import Unreadable
 from cfgcache.context import Context
 from cfgcache.facts import Fact
 from cfgcache.options import Options
@@ -35,15 +36,21 @@ def sample(
     request = Request(sampler, model, x, sigmas, keywords, prediction)
     context = Context.begin(request.title, options, warned=set())
     with context.reporting():
-        reading = read(request) if options.predicts else Reading(obstacle="has no budget")
-        if reading.obstacle is None:
-            return _sample_with_budget(request, reading, context, name)
-        if options.predicts:
-            context.state(Fact.OVERSPEND, f"{request.title} {reading.obstacle}")
-        return Run(request, reading, None, context).sample(x, keywords)
+        if not options.predicts:
+            return request.invocation.run(model, x)
+        try:
+            start = Start(request)
+        except Unreadable as error:
+            obstacle: str | None = str(error)
+        else:
+            reading = read(request, start.description)
+            if (obstacle := reading.obstacle) is None:
+                return _sample_with_budget(request, reading, start, context, name)
+        context.state(Fact.OVERSPEND, f"{request.title} {obstacle}")
+        return request.invocation.run(model, x)
 
 
-def _sample_with_budget(request: Request, reading: Reading, context: Context, name: str | None) -> Any:
+def _sample_with_budget(request: Request, reading: Reading, start: Start, context: Context, name: str | None) -> Any:
     loop = reading.loop
     report = context.report
     target = Target(request, reading, context, name) if context.options.psnr else None
@@ -51,9 +58,8 @@ def _sample_with_budget(request: Request, reading: Reading, context: Context, na
         policy = plan_to_target(context, loop, target.share)
     else:
         policy = plan_budget(context, loop, context.options.budget * len(loop.steps))
-    start = Start(request)
     run = Run(request, reading, policy, context)
-    result = run.sample(request.x, request.keywords)
+    result = run.sample(request.invocation, request.x)
     if run.has_strayed_unseen():
         wasted = report.spent
         context.start_over(RUN_AGAIN)

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import pairwise
 from unittest import mock
 
+import diffusers
 import numpy as np
 import pytest
 import torch
@@ -54,7 +55,7 @@ def test_a_budget_comes_far_closer_than_a_shorter_run():
 def test_with_no_budget_it_is_the_plain_call(budget):
     sampler = mock.Mock(side_effect=flow_euler)
     ours, report = drawn(sampler, budget=budget)
-    assert error(flow_euler, ours) == 0 and report.exact and report.passes == 30 and sampler.call_count == 1
+    assert error(flow_euler, ours) == 0 and report.exact and sampler.call_count == 1
 
 
 def test_a_clean_estimate_gives_what_its_velocity_does():
@@ -153,6 +154,126 @@ def test_dry_runs_leave_no_trace(capsys):
     assert steps == 2 * list(range(30)) and capsys.readouterr().err.count(" 0/30") == 2
 
 
+def with_a_scheduler(model, x, sigmas, scheduler):
+    """Wan's repository sets its solver up before the loop, and calls its model by keywords."""
+    for sigma, timestep in zip(sigmas, scheduler.timesteps, strict=False):
+        x = scheduler.step(model(x, t=sigma), timestep, x)[0]
+    return x
+
+
+def popping(model, x, sigmas):
+    while len(sigmas) > 1:
+        x = x + (sigmas[1] - sigmas[0]) * model(img=x, timesteps=sigmas.pop(0))
+    return x
+
+
+def shifting(model, x, sigmas):
+    return flow_euler(model, x, sigmas.pow_(0.7))
+
+
+class Counting:
+    steps = 0
+
+    def __call__(self, model, x, sigmas, out):
+        while self.steps < len(sigmas) - 1:
+            x = flow_euler(model, x, sigmas[self.steps : self.steps + 2])
+            out.append(x)
+            self.steps += 1
+        assert len(out) == self.steps
+        return x
+
+
+def unipc():
+    scheduler = diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True)
+    scheduler.set_timesteps(30)
+    return with_a_scheduler, scheduler.sigmas, {"scheduler": scheduler}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        unipc,
+        lambda: (popping, SIGMAS.tolist(), {}),
+        lambda: (shifting, SIGMAS.clone(), {}),
+        lambda: (Counting(), SIGMAS, {"out": []}),
+    ],
+)
+def test_dry_runs_and_audits_leave_a_samplers_state_alone(make):
+    def model(x=None, t=None, img=None, timesteps=None):
+        return velocity(x, t) if img is None else velocity(img, timesteps)
+
+    def run(**options):
+        sampler, sigmas, keywords = make()
+        return drawn(sampler, model, sigmas=sigmas, strict=True, **keywords, **options)
+
+    stock = run(budget=None)[0]
+    ours, report = run()
+    assert report.spent == 0.4 and (ours - stock).norm() < 0.03 * stock.norm()
+    ours, report = run(budget=None, psnr=30)
+    assert torch.equal(ours, stock) and min(report.measured_psnr) > 45
+
+
+def test_numpys_noise_is_not_followed_and_not_used_up():
+    def sampler(model, x, sigmas, rng):
+        return flow_euler(lambda x, sigma: model(x, sigma) + torch.tensor(rng.normal(size=x.shape)).float(), x, sigmas)
+
+    with pytest.warns(cfgcache.FallbackWarning, match="not linear"):
+        ours = drawn(sampler, rng=np.random.default_rng(0))[0]
+    assert error(sampler, ours, rng=np.random.default_rng(0)) == 0
+
+
+def test_callbacks_are_silenced_wherever_they_are_held(capsys):
+    def sampler(model, x, sigmas, callback, on_step):
+        callback("a"), on_step("b")
+        return flow_euler(model, x, sigmas)
+
+    drawn(partial(sampler, callback=print), on_step=print, strict=True)
+    assert capsys.readouterr().out.split() == ["a", "b"]
+
+
+SETTINGS = {"eta": 0}
+
+
+def test_a_reading_does_not_outlive_the_settings_that_it_rests_on(monkeypatch):
+    class Wrapper(torch.nn.Module):
+        def loop(self, model, x, sigmas):
+            return (ancestral if self.eta or SETTINGS["eta"] else flow_euler)(model, x, sigmas)
+
+    wrapper, noisy = Wrapper(), []
+    for wrapper.eta, eta in (0, 0), (1, 0), (0, 1):
+        monkeypatch.setitem(SETTINGS, "eta", eta)
+        noisy.append("noisy steps averaged" in drawn(wrapper.loop)[1].applied)
+    assert noisy == [False, True, True]
+
+
+def test_a_new_prompt_is_seen_beside_arguments_that_move():
+    def sampler(model, x, sigmas, prompts):
+        for step, (sigma, lower) in enumerate(pairwise(sigmas)):
+            x = x + (lower - sigma) * model(x, sigma, prompts[step], step, torch.full([1], 3.5))
+        return x
+
+    def model(x, sigma, prompt, *_):
+        return velocity(x, sigma) + prompt[0, 0]
+
+    a, b = torch.ones(77, 64), -torch.ones(77, 64)
+    assert not drawn(sampler, model, prompts=[a] * 30)[1].restarts
+    assert list(drawn(sampler, model, prompts=[a] * 12 + [b] * 18)[1].restarts) == [12]
+    with pytest.warns(cfgcache.FallbackWarning, match="kept restarting"):
+        assert drawn(sampler, model, prompts=[a, b] * 15)[1].exact
+
+
+def test_a_loop_that_sets_the_models_attributes_gets_every_pass():
+    def sampler(model, x, sigmas):
+        model.gain = 2
+        return flow_euler(model, x, sigmas)
+
+    def model(x, sigma):
+        return model.gain * velocity(x, sigma)
+
+    with pytest.warns(cfgcache.FallbackWarning, match="sets the model's gain"):
+        assert error(sampler, drawn(sampler, model)[0], model) == 0
+
+
 def test_a_schedule_is_run_dry_once_even_for_a_new_lambda():
     def with_eta(eta):
         return lambda model, x, sigmas: (ancestral if eta else flow_euler)(model, x, sigmas)
@@ -175,6 +296,10 @@ def masking(model, x, sigmas):
     return flow_euler(lambda x, sigma: model(x, sigma) * torch.ones(16), x, sigmas)
 
 
+def one_by_one(model, x, sigmas):
+    return torch.cat([flow_euler(model, row, sigmas) for row in x.split(1)])
+
+
 def with_timesteps(model, x, sigmas):
     return flow_euler(lambda x, sigma: model(x, 1000 * sigma), x, sigmas)
 
@@ -185,6 +310,7 @@ def with_timesteps(model, x, sigmas):
         (clipping, {}, "is not linear"),
         (normalising, {}, "is not linear"),
         (masking, {}, "failed in a dry run on small latents"),
+        (one_by_one, {}, "do not fall"),
         (with_timesteps, {}, "within 1 and 0"),
         (flow_euler, {"prediction": "denoised"}, "its kind of prediction"),
     ],
@@ -201,7 +327,7 @@ def test_a_loop_that_cannot_be_read_gets_every_pass(sampler, keywords, reason):
 def test_a_loop_that_strays_gets_every_pass_from_then_on(later):
     def sampler(model, x, sigmas):
         x = flow_euler(model, x, sigmas[:16])
-        return flow_euler(model, x, later if len(x) > 1 else sigmas[15:])
+        return flow_euler(model, x, later if x.shape[1] == 16 else sigmas[15:])
 
     with pytest.warns(cfgcache.FallbackWarning, match="than in its dry run"):
         first, second = drawn(sampler)[1], drawn(sampler)[1]
@@ -265,7 +391,7 @@ def test_a_bad_argument_is_refused_before_the_model_runs(changes, kind, cause):
 
 def test_a_loop_past_the_limit_is_not_planned():
     with pytest.warns(cfgcache.FallbackWarning, match="takes over the 1,200"):
-        assert drawn(flow_euler, sigmas=torch.linspace(1, 0, 1202))[1].passes == 1201
+        assert drawn(flow_euler, sigmas=torch.linspace(1, 0, 1202))[1].exact
 
 
 @pytest.mark.slow

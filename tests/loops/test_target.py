@@ -62,6 +62,19 @@ def test_a_modules_audits_go_by_its_weights(audit_home):
     assert audited == [True, False, True] and len(list(audit_home.rglob("*.json"))) == 2
 
 
+def test_wrappers_of_one_network_have_their_own_audits():
+    class Guided(nn.Module):
+        def __init__(self, scale):
+            super().__init__()
+            self.network, self.scale = Model(), scale
+
+        def forward(self, x, sigma):
+            return self.scale * self.network(x, sigma)
+
+    models = Guided(1), Guided(1), Guided(3), type("Other", (Guided,), {"__qualname__": "Other"})(1)
+    assert [bool(drawn(flow_euler, model)[1].measured_psnr) for model in models] == [True, False, True, True]
+
+
 def test_a_functions_audits_outlast_it_only_under_a_name(audit_home):
     model = partial(velocity)
     first, second, other = (drawn(flow_euler, each)[1] for each in (model, model, partial(velocity)))

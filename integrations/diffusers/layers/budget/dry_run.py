@@ -71,7 +71,7 @@ def probe_once(scheduler: Any, start: int, form: Loop, settings: dict[str, Any],
             sample = take_step(solver, model(given, step.noise_level), timestep, sample, **settings)[0]
         return sample
 
-    return probe(run, form, dimensions=4, is_linear=is_diffusers_own)
+    return probe(run, form, shape=(1, 1, 1), is_linear=is_diffusers_own)
 
 
 def _copy(scheduler: Any, model: FakeModel) -> Any:
