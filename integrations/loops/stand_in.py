@@ -29,7 +29,7 @@ class ModelCall:
 
     def make(self, model: Callable[..., Any], *x_and_sigma: Any) -> Any:
         """Calls the model, with other latents and another sigma if they are given."""
-        arguments = self._arguments | dict(zip(self._keys, x_and_sigma, strict=False))
+        arguments: dict[Any, Any] = self._arguments | dict(zip(self._keys, x_and_sigma, strict=False))
         positional = [arguments.pop(place) for place in range(self._count)]
         return model(*positional, **arguments)
 
