@@ -72,6 +72,7 @@ class EditWatch:
         is_same = _are_identical(settings, _flat(self._settings)) and others == (self._also(), _other_threads())
         if witness.tables is not None:
             is_same = is_same and _are_identical(witness.tables, self._read_tables())
+            witness.tables = None  # its hook makes it a cycle, which must not keep replaced weights alive
         return result, witness.is_alarmed or not is_same
 
     def _read_tables(self) -> list[Any]:

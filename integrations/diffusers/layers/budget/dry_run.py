@@ -38,6 +38,7 @@ def probe_scheduler(scheduler: Any, start: int, form: Loop, arguments: Arguments
     for name, value in arguments.items():
         if value is not None and name not in (*STEP_INPUTS, *DISPENSABLE, *settings):
             raise Unreadable(f"takes {name} in its step, which a dry run cannot supply")
+    settings |= {name: value for name, value in (("generator", None), ("return_dict", False)) if name in arguments}
     if not is_diffusers_own:
         _check_copyable(scheduler)
     return probe_once(scheduler, start, form, settings, is_diffusers_own)
