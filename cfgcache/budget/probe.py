@@ -31,8 +31,7 @@ FIRST_LATENTS, NOISE = -2, -1  # columns
 LEVEL_ROUNDING = 1e-6  # of noise levels that a sampler works out in fp32
 ROUNDING = 0.02  # relative, which allows for a loop that casts to bf16
 MAX_DRIFT = 0.1  # in noise levels. DDIM's stride is not quite the distance to its next timestep.
-GAUSSIAN = {torch.randn, torch.randn_like, torch.normal, Tensor.normal_}
-OTHER_DRAWS = {torch.rand, torch.rand_like, torch.randint, torch.randint_like, torch.randperm, Tensor.uniform_}
+DRAWS = {"randn", "randn_like", "normal", "normal_", "rand", "rand_like", "uniform_", "randint", "randperm"}
 
 
 class Unreadable(Exception):
@@ -169,7 +168,7 @@ class _FakeNoise(TorchFunctionMode):
         self._generator = torch.Generator().manual_seed(0)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in GAUSSIAN and func not in OTHER_DRAWS:
+        if getattr(func, "__name__", "") not in DRAWS:
             return func(*args, **(kwargs or {}))
         drawn = func(*args, **(kwargs or {}) | {"generator": self._generator})
         if drawn.is_floating_point() and drawn.shape[-1:] == self._model.latents.shape[-1:]:
