@@ -67,7 +67,7 @@ def each(patterns, recipe):
     return dict.fromkeys(expand(patterns), recipe)
 
 
-def _annotated(kind, name):
+def annotated_class(kind, name):
     hint = inspect.signature(kind.__init__).parameters[name].annotation
     if isinstance(hint, str):
         hint = eval(hint, vars(sys.modules[kind.__init__.__module__]))
@@ -93,7 +93,7 @@ def _components(kind, recipe, base):
         elif name in recipe.parts or (parameter.default is parameter.empty and not re.fullmatch(spare, name)):
             denoiser = base.denoiser if base else found.get("unet", found.get("transformer"))
             like = denoiser.config if re.search("controlnet|adapter", name) else None
-            found[name] = parts.component(_annotated(kind, name), like, **given)
+            found[name] = parts.component(annotated_class(kind, name), like, **given)
         elif parameter.default is parameter.empty:
             found[name] = None
     return found

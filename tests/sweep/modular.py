@@ -15,7 +15,7 @@ from tests.fixtures.composed_pipelines import ModularCase, silence
 
 from . import parts
 from .assembly import each, frames
-from .others import _both, _noise
+from .others import noise_of, on_both_sides
 from .outcomes import (
     CONSTANT,
     CROSS,
@@ -84,21 +84,21 @@ class _Case(ModularCase):
 
 
 def _text(*rows):
-    return {"prompt_embeds": _noise(*rows, 7, WIDTH), "negative_prompt_embeds": _noise(*rows, 3, WIDTH)}
+    return {"prompt_embeds": noise_of(*rows, 7, WIDTH), "negative_prompt_embeds": noise_of(*rows, 3, WIDTH)}
 
 
 _GUIDED = {"guider": partial(diffusers.ClassifierFreeGuidance, 4.0)}
-_PADDED = _both("prompt_embeds", _noise(1, 7, WIDTH))
+_PADDED = on_both_sides("prompt_embeds", noise_of(1, 7, WIDTH))
 _SIGMAS = {"sigmas": [1.0, 0.6, 0.3], "num_inference_steps": ...}
 _SIGMAS_TO_ZERO = _SIGMAS | {"sigmas": [1.0, 0.6, 0.3, 0.0]}
 
 # Images
 _flux = partial(joint.flux, 32, in_channels=64)
 _qwen = partial(joint.qwen_image, 32, slots=12, in_channels=64)
-_QWEN_IMAGE = _noise(1, 16, 1, 4, 4)
+_QWEN_IMAGE = noise_of(1, 16, 1, 4, 4)
 _QWEN_21 = {"transformer": {}, "scheduler": {}, "vae": {}}
 _QWEN_21_TEXT = {
-    "prompt_embeds": _noise(1, 7, WIDTH),
+    "prompt_embeds": noise_of(1, 7, WIDTH),
     "prompt_embeds_mask": torch.ones(1, 7, dtype=torch.long),
     "image_pad_mask": torch.zeros(1, 7, dtype=torch.bool),
 }
@@ -106,7 +106,7 @@ RECIPES = {
     "Anima": Blocks(NOTHING, offloaded.anima),
     "ErnieImage": Blocks(NOTHING, partial(offloaded.swept, "ErnieImage")),
     "Flux": Blocks(NOTHING, _flux),
-    "FluxKontext": Blocks(NOTHING, _flux, inputs={"image_latents": _noise(1, 16, 4, 4), "max_area": 32**2}),
+    "FluxKontext": Blocks(NOTHING, _flux, inputs={"image_latents": noise_of(1, 16, 4, 4), "max_area": 32**2}),
     "Flux2": Blocks(NOTHING, partial(more.flux2, guidance_embeds=True)),
     "Flux2Klein": Blocks(NOTHING, more.flux2),
     "Flux2KleinBase": Blocks(PACKED, more.flux2),
@@ -127,7 +127,7 @@ RECIPES = {
     "QwenImageLayered": Blocks(
         PADDING | PACKED,
         partial(_qwen, use_additional_t_cond=True, use_layer3d_rope=True),
-        inputs={"image_latents": _noise(1, 1, 16, 4, 4), "layers": 2},
+        inputs={"image_latents": noise_of(1, 1, 16, 4, 4), "layers": 2},
     ),
     "QwenImage21": Blocks(
         NOTHING,
@@ -151,8 +151,8 @@ RECIPES |= {
 # Video
 _NO_CHECKER = {"enable_safety_checker": False}
 _CONNECTED = {
-    "connector_prompt_embeds": _noise(1, 12, 24),
-    "connector_audio_prompt_embeds": _noise(1, 12, 24),
+    "connector_prompt_embeds": noise_of(1, 12, 24),
+    "connector_audio_prompt_embeds": noise_of(1, 12, 24),
     "connector_attention_mask": torch.ones(1, 12),
 }
 _BOTH_CONNECTED = _CONNECTED | {f"negative_{name}": value for name, value in _CONNECTED.items()}
@@ -163,10 +163,10 @@ _PYRAMID = _CHUNK | {"pyramid_num_inference_steps_list": [2] * 3}
 _S2V = {"in_visual_dim": 4, "out_visual_dim": 4, "in_audio_dim": WIDTH, "num_audio_blocks": 1}
 _S2V |= {"frame_buckets": (1, 2, 4), "audio_inject_layers": (0,)}
 _SPEECH = {
-    "prompt_embeds": _noise(7, WIDTH),
-    "pooled_prompt_embeds": _noise(1, WIDTH),
-    "reference_latents": _noise(1, 8, 8, 4),
-    "audio_embeds": _noise(28, WIDTH),
+    "prompt_embeds": noise_of(7, WIDTH),
+    "pooled_prompt_embeds": noise_of(1, WIDTH),
+    "reference_latents": noise_of(1, 8, 8, 4),
+    "audio_embeds": noise_of(28, WIDTH),
     "num_chunks": 2,
     "num_latent_frames": 7,
     "num_inference_steps": 4,
@@ -204,7 +204,7 @@ RECIPES |= {
         OTHER_FAMILY,
         None,
         {"transformer": _S2V, "scheduler": {}},
-        _SPEECH | _text() | _both("pooled_prompt_embeds", _noise(1, WIDTH)),
+        _SPEECH | _text() | on_both_sides("pooled_prompt_embeds", noise_of(1, WIDTH)),
         output="latent_chunks",
     ),
     "KandinskyS2VDistilled": Blocks(
@@ -227,7 +227,7 @@ RECIPES |= {
 # Wan
 _WAN = CROSS | FOLDED_KEYS | PACKED
 _wan_image = partial(pipelines.wan, pipeline="WanImageToVideoPipeline")
-_FIRST_FRAME = {"image_condition_latents": _noise(1, 20, 2, 4, 4)}
+_FIRST_FRAME = {"image_condition_latents": noise_of(1, 20, 2, 4, 4)}
 _BOUNDARY = {"boundary_ratio": 0.6}
 _vace = partial(parts.model, diffusers.WanVACETransformer3DModel, vace_layers=[0], vace_in_channels=72)
 _ANIMATE = Blocks(
@@ -238,10 +238,10 @@ _ANIMATE = Blocks(
         "scheduler": diffusers.FlowMatchEulerDiscreteScheduler,
     },
     {
-        "reference_image_latents": _noise(20, 1, 4, 4),
-        "driving_video_pixels": _noise(1, 3, 5, 32, 32),
-        "prompt_ref_embeds": _noise(1, 12, 24),
-        "condition_clip_context": _noise(1, 257, 1280),
+        "reference_image_latents": noise_of(20, 1, 4, 4),
+        "driving_video_pixels": noise_of(1, 3, 5, 32, 32),
+        "prompt_ref_embeds": noise_of(1, 12, 24),
+        "condition_clip_context": noise_of(1, 257, 1280),
         "denoiser_input_fields": lambda: {"encoder_hidden_states_image": torch.randn(1, 257, 1280)},
         "segment_frame_length": 5,
         "effective_segment": 4,
@@ -251,7 +251,7 @@ _ANIMATE = Blocks(
 )
 RECIPES |= {
     "Wan": Blocks(_WAN, pipelines.wan),
-    "WanImage2Video": Blocks(_WAN | IMAGE_KEYS, _wan_image, inputs=_FIRST_FRAME | {"image_embeds": _noise(1, 5, 8)}),
+    "WanImage2Video": Blocks(_WAN | IMAGE_KEYS, _wan_image, inputs=_FIRST_FRAME | {"image_embeds": noise_of(1, 5, 8)}),
     "Wan22": Blocks(_WAN, partial(pipelines.wan, two_stage=True), config=_BOUNDARY),
     "Wan22Image2Video": Blocks(_WAN, partial(_wan_image, two_stage=True), inputs=_FIRST_FRAME, config=_BOUNDARY),
     "Wan22Vace": Blocks(
@@ -277,6 +277,6 @@ RECIPES["MiniMaxMusic3"] = Blocks(
         "condition_encoder": {"condition_hidden_dim": WIDTH, "num_condition_layers": 2, "out_dim": WIDTH},
         "scheduler": {"num_train_timesteps": 1, "invert_sigmas": True},
     },
-    {"frame_hiddens": _noise(1, 6, 2 * WIDTH)},
+    {"frame_hiddens": noise_of(1, 6, 2 * WIDTH)},
     output="latent_chunks",
 )
