@@ -152,6 +152,8 @@ class Engine:
         self._passes = {}
         self._kinds += self.kind
         self.kind = FULL
+        if self.index == len(self.loop.steps):  # a decoder may now need the memory
+            self._histories = {}
 
     def outcome(self) -> Outcome:
         return Outcome(self._kinds, dict(self._restarts))

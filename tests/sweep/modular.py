@@ -15,7 +15,7 @@ from tests.fixtures.composed_pipelines import ModularCase, silence
 
 from . import parts
 from .assembly import each, frames
-from .others import noise_of, on_both_sides
+from .others import noise_of, both_sides
 from .outcomes import (
     CONSTANT,
     CROSS,
@@ -88,7 +88,7 @@ def _text(*rows):
 
 
 _GUIDED = {"guider": partial(diffusers.ClassifierFreeGuidance, 4.0)}
-_PADDED = on_both_sides("prompt_embeds", noise_of(1, 7, WIDTH))
+_PADDED = both_sides("prompt_embeds", noise_of(1, 7, WIDTH))
 _SIGMAS = {"sigmas": [1.0, 0.6, 0.3], "num_inference_steps": ...}
 _SIGMAS_TO_ZERO = _SIGMAS | {"sigmas": [1.0, 0.6, 0.3, 0.0]}
 
@@ -204,7 +204,7 @@ RECIPES |= {
         OTHER_FAMILY,
         None,
         {"transformer": _S2V, "scheduler": {}},
-        _SPEECH | _text() | on_both_sides("pooled_prompt_embeds", noise_of(1, WIDTH)),
+        _SPEECH | _text() | both_sides("pooled_prompt_embeds", noise_of(1, WIDTH)),
         output="latent_chunks",
     ),
     "KandinskyS2VDistilled": Blocks(

@@ -42,7 +42,7 @@ def _keep_size(case):
     case.pipe.vae_image_processor.get_default_height_width = lambda *_: (32, 32)
 
 
-def on_both_sides(name, value):
+def both_sides(name, value):
     return {f"{side}{name}": value for side in _SIDES}
 
 
@@ -82,7 +82,7 @@ _add("CogView4Control", {"in_channels": 8})
 _add(
     "ErnieImage",
     {"in_channels": 16, "out_channels": 16},
-    on_both_sides("prompt_embeds", lambda: [torch.randn(7, WIDTH)]),
+    both_sides("prompt_embeds", lambda: [torch.randn(7, WIDTH)]),
 )
 _add(
     "GlmImage",
@@ -93,7 +93,7 @@ _add(
 _add(
     "HiDreamImage",
     {"patch_size": 2, "caption_channels": [WIDTH] * 2, "text_emb_dim": WIDTH, "llama_layers": (0, 1)},
-    on_both_sides("prompt_embeds_llama3", noise_of(2, 1, SLOTS, WIDTH)),
+    both_sides("prompt_embeds_llama3", noise_of(2, 1, SLOTS, WIDTH)),
     prepare=_set("default_sample_size", 4),
 )
 _HUNYUAN_DIT = {"patch_size": 2, "num_layers": 4, "text_len": SLOTS, "text_len_t5": SLOTS}
@@ -128,7 +128,7 @@ _SHAP_E = {
 _add("ShapE", None, {"prompt": "w1 w2"}, NO_DENOISER, **_SHAP_E)
 _add("ShapEImg2Img", None, None, NO_DENOISER, **_SHAP_E, image_encoder={})
 
-_SEQUENCES = on_both_sides("prompt_cu_seqlens", torch.tensor([0, SLOTS], dtype=torch.int32))
+_SEQUENCES = both_sides("prompt_cu_seqlens", torch.tensor([0, SLOTS], dtype=torch.int32))
 _add("Kandinsky5T2V", inputs=_SEQUENCES)
 _add("Kandinsky5I2V", {"visual_cond": True}, _SEQUENCES | {"num_frames": 17})  # with fewer, stock returns NaN
 _add("Kandinsky5T2I", inputs=_SEQUENCES, prepare=_set("resolutions", [(32, 32)]))
