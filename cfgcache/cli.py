@@ -2,7 +2,9 @@
 
 import argparse
 import io
+import os
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import entry_points
@@ -47,11 +49,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         subparser.set_defaults(run=command.run)
         command.configure(subparser)
     arguments = parser.parse_args(argv)
+    stock_format = warnings.formatwarning
+    warnings.formatwarning = _as_one_line
     try:
         arguments.run(arguments)
+        sys.stdout.flush()
     except CommandError as error:
         print("cfgcache: error:", *str(error).split(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # the reader has left, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again as it exits
+        return 141
+    finally:
+        warnings.formatwarning = stock_format
     return 0
+
+
+def _as_one_line(message: Warning | str, *_: object, **__: object) -> str:
+    return f"cfgcache: warning: {message}\n"

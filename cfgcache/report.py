@@ -106,7 +106,8 @@ class Report:
         if self.missed_target:
             return f"not expected to reach {self.target_psnr:g} dB within a budget of {self.budget:.3g}; raise that"
         if self.estimated_psnr:
-            return f"not the same as stock's: such calls average a PSNR of {min(self.estimated_psnr):.0f} dB against it"
+            basis = f", going by {counted(self.audits, 'measured image')}" if self.audits else ""
+            return f"not the same as stock's: such calls average a PSNR of {min(self.estimated_psnr):.0f} dB{basis}"
         return "not the same as stock's, and nothing has measured how close it is"
 
     def _request(self) -> dict[str, str | list[str]]:

@@ -110,7 +110,7 @@ async def images(job: Job, request: Request) -> Any:
 def bad_request(_: Request, error: RequestValidationError) -> JSONResponse:
     """FastAPI's own answer repeats the input, and so fails on a NaN."""
     problems = error.errors()
-    causes = [f"{problem['loc']!a:.{MAX_NAME_LENGTH}}: {problem['msg']}" for problem in problems[:MAX_CAUSES]]
+    causes = [f"{problem['loc'][-1]!a:.{MAX_NAME_LENGTH}}: {problem['msg']}" for problem in problems[:MAX_CAUSES]]
     if len(problems) > MAX_CAUSES:
         causes.append(f"and {len(problems) - MAX_CAUSES} more")
     return JSONResponse({"detail": "; ".join(causes)}, 422)

@@ -2,6 +2,7 @@
 
 from ..context import Context
 from ..facts import Fact
+from ..report import counted
 from .placement import computed_steps
 from .policy import Policy
 from .rule import default_rule
@@ -29,7 +30,7 @@ def plan_budget(
     if is_guidance and 1 not in full:  # it shows whether the conditional branch can run alone
         full = computed_steps(loop, count - 1) | {1}
     if affordable + 1e-6 < least:
-        reason = f"a run of {length} steps needs {len(full)} of them in full"
+        reason = f"a run of {counted(length, 'step')} needs {len(full)} of them in full"
         if is_guidance:
             reason += ' with predict="guidance", which also runs the conditional branch in all others'
         context.state(Fact.OVERSPEND, reason)
@@ -52,7 +53,7 @@ def plan_to_target(context: Context, loop: Loop, share: float) -> Policy:
     length = len(loop.steps)
     least = min(MIN_COMPUTED_STEPS, length)
     if share * length + 1e-6 < least:
-        context.state(Fact.OVERSPEND, f"a run of {length} steps needs {least} of them in full")
+        context.state(Fact.OVERSPEND, f"a run of {counted(length, 'step')} needs {least} of them in full")
     policy = default_rule(loop, as_passes(computed_steps(loop, computed_count(share * length, length)), length))
     policy.saving = "steps predicted to a target"
     return policy

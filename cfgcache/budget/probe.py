@@ -38,6 +38,10 @@ class Unreadable(Exception):
     """The sampler's steps cannot be predicted. The text says why, with the sampler for its subject."""
 
 
+class WrongPrediction(Unreadable):
+    """The sampler may well be fine, and take another kind of output than it was said to."""
+
+
 class FakeModel:
     """One dry run. A sampler starts from `latents`, calls this once a step, and gets its noise from `noise`."""
 
@@ -149,7 +153,7 @@ def _check_follows_levels(loop: Loop, response: np.ndarray, carry: np.ndarray) -
     """Checks that a clean estimate of 1, whose velocity is -1, keeps noiseless latents at `1 - level`."""
     signal = 1 - np.array(loop.levels[:-1])
     if not np.abs(carry[:-1] * signal[0] - response[:-1].sum(1) - signal).max() <= MAX_DRIFT:
-        raise Unreadable("does not move its latents as its noise levels and its kind of prediction say")
+        raise WrongPrediction("does not move its latents as its noise levels and its kind of prediction say")
 
 
 def _reads_earlier_outputs(response: np.ndarray, carry: np.ndarray) -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from cfgcache.budget import Loop
-from cfgcache.budget.probe import FakeModel, Unreadable, probe
+from cfgcache.budget.probe import FakeModel, Unreadable, WrongPrediction, probe
 from cfgcache.budget.schedule import FLOW
 
 from ..common.trees import leaves, tensors
@@ -21,6 +21,7 @@ from .request import Request
 from .stand_in import ModelCall, stand_in
 
 MAX_DRY_BATCH = 64
+OTHER_PREDICTION = {"denoised": 'a velocity, give prediction="flow"', "flow": "a clean estimate, leave out prediction"}
 
 readings: cachetools.LRUCache = cachetools.LRUCache(32)
 _lock = threading.Lock()
@@ -48,6 +49,8 @@ def read(request: Request, description: Hashable) -> Reading:
             return readings[key]
     try:
         reading = _read(request)
+    except WrongPrediction as error:
+        reading = Reading(obstacle=f"{error}; if the model returns {OTHER_PREDICTION[request.prediction]}")
     except Unreadable as error:
         reading = Reading(obstacle=str(error))
     with _lock:

@@ -124,7 +124,7 @@ class Target:
         if choice.best is None:
             cause = "no audit matches this call, and the loop is too short for one or one has just failed"
         else:
-            cause = f"by the audits so far, prediction is sure of {math.floor(choice.best)} dB at best"
+            cause = f"by the audits so far, nine images in ten would reach only {math.floor(choice.best)} dB"
         context.state(Fact.NOTE, f"for the target of {self._psnr:g} dB, {cause}, so {outcome}")
         if choice.best is not None and self._call.noisy:
             context.state(Fact.NOTE, QUIET_ADVICE)

@@ -33,5 +33,6 @@ def strength_notes(arguments: Mapping[str, Any], scheduler: Any, timesteps: int 
     if ran >= asked:
         return []
     return [
-        f"{ran} of the {asked} steps ran, since a strength of {strength:g} starts part of the way, from your image."
+        f"{ran} of the {asked} steps ran, since a strength of {strength:g} starts part of the way, from your image. "
+        "A shorter run's steps are cut in the same way."
     ]

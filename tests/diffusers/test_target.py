@@ -194,7 +194,7 @@ def test_a_target_out_of_reach_runs_every_pass_says_why_and_stops_paying():
     case.pipe.scheduler = diffusers.EulerAncestralDiscreteScheduler()
     reports = [report_of(case, {"psnr": 140}, num_inference_steps=6) for _ in range(5)]
     assert [report.spent for report in reports] == [1.5, 1, 1, 1, 1] and reports[-1].exact
-    assert "dB at best, so every pass ran" in str(reports[-1]) and "such as Euler, would be" in str(reports[-1])
+    assert "dB, so every pass ran" in str(reports[-1]) and "such as Euler, would be" in str(reports[-1])
 
 
 def test_a_budget_is_the_ceiling_of_the_calls_that_are_not_audited():

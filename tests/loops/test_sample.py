@@ -312,7 +312,7 @@ def with_timesteps(model, x, sigmas):
         (masking, {}, "failed in a dry run on small latents"),
         (one_by_one, {}, "do not fall"),
         (with_timesteps, {}, "within 1 and 0"),
-        (flow_euler, {"prediction": "denoised"}, "its kind of prediction"),
+        (flow_euler, {"prediction": "denoised"}, 'give prediction="flow"'),
     ],
 )
 def test_a_loop_that_cannot_be_read_gets_every_pass(sampler, keywords, reason):

@@ -100,7 +100,9 @@ def test_a_far_guidance_scale_is_audited():
 def test_a_target_out_of_reach_runs_every_pass():
     drawn(flow_euler, Model(), psnr=140)
     ours, report = drawn(flow_euler, Model(), psnr=140)
-    assert torch.equal(ours, flow_euler(Model(), NOISE, SIGMAS)) and report.spent == 1 and "at best" in report.notes[0]
+    assert (
+        torch.equal(ours, flow_euler(Model(), NOISE, SIGMAS)) and report.spent == 1 and "reach only" in report.notes[0]
+    )
 
 
 def test_running_out_of_memory_in_the_second_run_loses_only_the_audit():

@@ -15,7 +15,7 @@ from tests.fixtures.composed_pipelines import ModularCase, silence
 
 from . import parts
 from .assembly import each, frames
-from .others import noise_of, both_sides
+from .others import both_sides, noise_of
 from .outcomes import (
     CONSTANT,
     CROSS,

@@ -327,6 +327,8 @@ def test_the_advice_is_the_fastest_run_that_looks_the_same():
     assert comparison.next_steps() == ["cfgcache.enable(pipe, backend='sdpa') gives the speed of exact mode"]
     comparison.rows[1:] = [fastest]
     assert "try a higher budget" in comparison.next_steps()[1]
+    fastest.report.profile = "mine.json"
+    assert comparison.next_steps()[1].endswith("calibrate at a higher budget")
 
 
 def test_a_quantised_cache_is_not_called_exact():

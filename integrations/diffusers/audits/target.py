@@ -1,5 +1,6 @@
 """One call under `psnr=`: how many steps it computes, whether it is audited, and what its report says of that."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
@@ -244,7 +245,7 @@ class Target:
         if self._has_strayed:
             cause = "a callback changed the settings or the weights that the audits are of, so from then on"
         elif choice.best is not None:
-            cause = f"by the audits so far, prediction is sure of {choice.best:.0f} dB at best, so"
+            cause = f"by the audits so far, nine images in ten would reach only {math.floor(choice.best)} dB, so"
         elif self._has_left_profile:
             cause = "no audit stands in for the profile, so from where it gave way"
         elif choice.audit_at is None:

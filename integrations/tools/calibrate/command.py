@@ -95,10 +95,12 @@ def summary(profile: cfgcache.Profile, path: Path) -> str:
         return table({"speed": "no gain, since every pass runs", "result": "the same as stock's", "try next": advice})
     closeness = f"{profile.psnr:.1f} dB on average, {profile.worst_psnr:.1f} at worst"
     if all(name in (IMAGES, VIDEO) for entry in profile.entries for name, _ in entry.score.outputs):
-        closeness = f"{verdict(profile.worst_psnr)} (PSNR {closeness})"
+        closeness = f"{verdict(profile.worst_psnr)} in the worst sample (PSNR {closeness})"
+    entry = profile.entries[0]
+    steps = entry.arguments.get("num_inference_steps", "the same number of")
     use = [
-        f"cfgcache.enable(pipe, profile={str(path)!r}) uses it",
-        "cfgcache compare, with these flags and --profile, times it and shows its results",
+        f"cfgcache.enable(pipe, profile={str(path)!r}) uses it, in calls of {steps} steps",
+        "cfgcache compare, with a prompt, these flags and --profile, times it and shows its results",
     ]
     speed = f"{profile.budget:.0%} of the denoiser's passes run (stock runs {1 / profile.budget:.1f}x as many)"
     return table({"speed": speed, "result": closeness, "try next": advice or use})

@@ -243,7 +243,9 @@ class Comparison:
         if exact.report.applied and self.speedup(exact.ours) >= FASTER:
             steps.append(f"{_enable(exact.ours)} gives the speed of {exact.ours.name}")
         if tried and not close and exact.ours.is_of_images:
-            steps.append("if the sheet shows too much change, try a higher budget, or calibrate a profile")
+            has_profile = any(row.report.profile for row in tried)
+            remedy = "calibrate at a higher budget" if has_profile else "try a higher budget, or calibrate a profile"
+            steps.append(f"if the sheet shows too much change, {remedy}")
         if not lossy and exact.report.next_step:
             steps.append(exact.report.next_step)
         return steps
