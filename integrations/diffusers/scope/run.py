@@ -159,8 +159,10 @@ class Run:
         arguments = dict(zip(parameter_names(unpatched(type(scheduler).step)), args, strict=False), **kwargs)
         if self._tracker.in_step:  # a second scheduler, for sound or actions, ends no step
             self._end_step(scheduler, arguments)
+        elif self._budget:
+            self._budget.before_further_step(scheduler, arguments)
         output = stock(scheduler, *args, **kwargs)
-        return self._budget.after_step(scheduler, arguments, output) if self._budget else output
+        return self._budget.after_step(arguments, output) if self._budget else output
 
     def call_back(self, callback: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         watched = partial(self._watched, callback)

@@ -37,6 +37,7 @@ from .sampler import Sampler
 from .streams import Streams
 
 NO_STEPS = "the pipeline has no loop in which a scheduler steps after a model that takes a timestep"
+STEPPED = frozenset({"sample", "model_output"})  # what a scheduler's `step` must take to be followed
 
 
 class _Ended(NamedTuple):
@@ -98,9 +99,14 @@ class Budget(Layer):
             self.close()
             self._give_up(scheduler, reason)
 
-    def after_step(self, scheduler: Any, arguments: Arguments, output: Any) -> Any:
+    def before_further_step(self, scheduler: Any, arguments: Arguments) -> None:
+        """Reads a second scheduler before its first step, since a dry run goes on from the state that it copies."""
+        if self._ended and not self._ended.place and arguments.keys() >= STEPPED:
+            self._follow_streams(partial(self._loops[-1].admit, scheduler, arguments, self._streams))
+
+    def after_step(self, arguments: Arguments, output: Any) -> Any:
         """Returns the output of any scheduler's `step`, with its latents where the policy wants them."""
-        if self._ended is None or not {"sample", "model_output"} <= arguments.keys():
+        if self._ended is None or not arguments.keys() >= STEPPED:
             return output
         engine, index, kind, restart, policy = self._ended
         stream = self._streams
@@ -108,9 +114,7 @@ class Budget(Layer):
         result, *others = tensors(output)
         given = arguments["sample"], crop(arguments["model_output"], arguments["sample"].shape), result
         step = SchedulerStep(index, stream, restart, *given)
-        if reason := attempt(partial(self._loops[-1].observe, scheduler, arguments, step, kind == FULL), None)[1]:
-            self.close()
-            self._give_up(None, reason)
+        if not self._follow_streams(partial(self._loops[-1].observe, step, kind == FULL)):
             return output
         if self._observer:
             self._observer.on_step(step)
@@ -162,6 +166,13 @@ class Budget(Layer):
         self._engine = None
         self._planner.give_up()
         self._overspend(reason)
+
+    def _follow_streams(self, action: Callable[[], None]) -> bool:
+        """Returns whether the action succeeded. If it did not, the rest of the call runs every pass."""
+        if reason := attempt(action, None)[1]:
+            self.close()
+            self._give_up(None, reason)
+        return not reason
 
     def _follow(self, call: DenoiserCall) -> BranchHistory | None:
         if None not in self._given_up and (reason := obstacles.to_skipping(call.survey)):
