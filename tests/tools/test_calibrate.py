@@ -410,6 +410,11 @@ def test_on_a_gpu_in_bf16(name, offload):
 
 @pytest.mark.hub
 def test_on_pretrained_weights_it_beats_every_rival():
-    pipe = diffusers.DDIMPipeline.from_pretrained("google/ddpm-cifar10-32")
-    ours, *baselines = cfgcache.calibrate(pipe, [{}] * 4, budget=0.3, runs=10, num_inference_steps=20).entries[0].scores
-    assert len(baselines) == 3 and all(ours.psnr > baseline.psnr + 3 for baseline in baselines)
+    """The profile's own scores are from two samples, which cannot bear a ranking. So this draws 16 more."""
+    cifar = SUBJECTS["cifar"]
+    profile = cfgcache.calibrate(cifar.pipe, [{}] * 4, budget=0.3, runs=10, num_inference_steps=20)
+    ours, report = cifar.budgeted(16, 20, profile=profile)
+    rivals = cifar.budgeted(16, 20, budget=0.3)[0], cifar.draw(16, 6), cifar.draw(16, 6, pipe=cifar.using("UniPC"))
+    stock = cifar.draw(16, 20)
+    assert report.spent == pytest.approx(0.3)
+    assert psnr(ours, stock) > max(psnr(rival, stock) for rival in rivals) + 3
