@@ -89,7 +89,7 @@ def _read(key: Key) -> Record:
             record = msgspec.json.decode(file.read(MAX_BYTES), type=Record)
         for audit in record.audits:
             audit.check()
-    except (OSError, RuntimeError, ValueError):
+    except (OSError, RuntimeError, ValueError, msgspec.DecodeError):
         return Record()
     counts = record.calls_since_audit + POSTPONEMENT, record.repeats
     is_sound = len(record.audits) <= MAX_AUDITS and all(0 <= count < 2**53 for count in counts)
