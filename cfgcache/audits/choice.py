@@ -16,9 +16,6 @@ MAX_CANDIDATES = 100  # counts of steps that are weighed
 MAX_STRETCH = 1.5  # the ratio of computed steps over which an audit speaks for a plain budget
 MAX_LEAP = 2  # the same, from an audit down to an unaudited call. With few steps, quality can fall off a cliff.
 
-AUDITED = "this call was audited: it returned stock's result, and also ran {} of its {} steps to measure them"
-SLOWER = "this call was slower, since it ran twice to measure psnr={:g} on this model; most later calls will run once"
-
 
 @dataclass(frozen=True)
 class Choice:

@@ -13,7 +13,6 @@ QUIET_EXCESS = 0.15  # over the budget, which covers a restart or two
 SURE_STEPS = 6  # with fewer computed, a run of that many steps came closer to stock on some of the trained models
 FEW_STEPS = "only {0} steps are computed, so a shorter run may be closer to stock; cfgcache.compare shows both"
 NOISE_WARNING = "the sampler adds noise, so under a budget the result can differ much from stock's"
-QUIET_ADVICE = "the sampler adds noise, which is hard to predict; one that adds none, such as Euler, would be cheaper"
 
 
 def plan_budget(

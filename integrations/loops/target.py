@@ -1,24 +1,20 @@
 """A request under `psnr=`: it goes by the audits of its model, or is one."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from cfgcache.audits import Audit, Record
-from cfgcache.audits.choice import AUDITED, SLOWER, choose
-from cfgcache.budget.planning import QUIET_ADVICE, plan_to_target
-from cfgcache.budget.psnr import MAX_PSNR
+from cfgcache.audits import Record
+from cfgcache.audits.choice import choose
+from cfgcache.budget.planning import plan_to_target
 from cfgcache.budget.schedule import computed_count
 from cfgcache.context import Context
 from cfgcache.facts import Fact
-from cfgcache.report import first_line
 
+from ..common.audits import BLANK, as_audit, describe_failure, has_same_noise, report_audit, report_shortfall
 from ..common.closeness import sample_psnr
-from ..common.fallback import is_out_of_memory
 from ..common.trees import tensors
 from .identity import call_of, shelf_of
 from .reading import Reading
@@ -27,7 +23,6 @@ from .run import Run
 from .start import Start
 
 OUTPUT = "latents"
-SAME_START = 0.02  # of the latents' norm
 UNNAMED = "these audits last only as long as this very function object; give sample a name= to keep them"
 
 
@@ -76,14 +71,12 @@ class Target:
     def _audit(self, start: Start, first: Run, result: Any, computed: int) -> None:
         context = self._context
         pairs = zip(self._second_run(start, first, computed), tensors(result)[0], strict=True)
-        measured = [sample_psnr(ours, stock) for ours, stock in pairs]
-        if not (shown := tuple(psnr for psnr in measured if psnr is not None)):
-            raise _Lost("its result is blank or not finite")
-        self._update(lambda record: record.after_audit(Audit(self._call, computed, {OUTPUT: shown})))
-        context.report.measured_psnr = [MAX_PSNR if psnr is None else round(psnr, 2) for psnr in measured]
-        context.state(Fact.NOTE, AUDITED.format(computed, self._call.steps))
-        if not self._choice.images:
-            context.state(Fact.SLOW_CALL, SLOWER.format(self._psnr))
+        measured = {OUTPUT: [sample_psnr(ours, stock) for ours, stock in pairs]}
+        audit = as_audit(self._call, computed, measured)
+        if audit is None:
+            raise _Lost(BLANK)
+        self._update(lambda record: record.after_audit(audit))
+        report_audit(context, self._choice, audit, measured)
         if not self._shelf.is_lasting:
             context.state(Fact.NOTE, UNNAMED)
             if not self._choice.images:
@@ -97,16 +90,14 @@ class Target:
         try:
             ours = tensors(start.again(run))[0]
         except Exception as error:
-            cause = "ran out of memory" if is_out_of_memory(error) else f"failed with {first_line(error)}"
-            raise _Lost(f"its second run {cause}") from None
+            raise _Lost(describe_failure(error)) from None
         finally:
             report.spent += trial.report.passes / report.passes
             report.work = report.spent
         if not (run.has_followed and trial.report.passes_predicted) or run.has_strayed_unseen():
             raise _Lost("its second run went another way than its dry run")
         assert run.first_noisy is not None and first.first_noisy is not None
-        expected = first.first_noisy.float()
-        if not torch.dist(run.first_noisy.float(), expected) <= SAME_START * expected.norm():
+        if not has_same_noise(run.first_noisy.float(), first.first_noisy.float()):
             raise _Lost("its noise could not be drawn again; give the sampler a generator of its own")
         return ours
 
@@ -117,17 +108,8 @@ class Target:
             estimates = [choice.estimates[OUTPUT]] * len(self._request.x)
             context.report.estimated_psnr = estimates
             context.report.estimated_psnr_by_output = {OUTPUT: list(estimates)}
-        if choice.computed is not None:
-            return
-        context.report.missed_target = context.report.passes_predicted > 0
-        outcome = "every pass ran" if context.options.ceiling == 1 else "the budget was spent, and it may be missed"
-        if choice.best is None:
-            cause = "no audit matches this call, and the loop is too short for one or one has just failed"
-        else:
-            cause = f"by the audits so far, nine images in ten would reach only {math.floor(choice.best)} dB"
-        context.state(Fact.NOTE, f"for the target of {self._psnr:g} dB, {cause}, so {outcome}")
-        if choice.best is not None and self._call.noisy:
-            context.state(Fact.NOTE, QUIET_ADVICE)
+        if choice.computed is None:
+            report_shortfall(context, choice, self._call)
 
     def _update(self, change: Callable[[Record], Record]) -> None:
         self._shelf.store.update(self._shelf.key, change, self._on_disk)

@@ -9,9 +9,8 @@ from diffusers.utils.torch_utils import empty_device_cache
 from torch import Tensor
 
 from cfgcache.context import Context
-from cfgcache.report import first_line
 
-from ...common.fallback import is_out_of_memory
+from ...common.audits import describe_failure, has_same_noise
 from .. import internals
 from ..layers.budget.observer import Observer, SchedulerStep
 from ..passes.batching import Arguments
@@ -20,8 +19,6 @@ from ..scope.pipeline_copy import PipelineCopy, offload
 from ..scope.repetition import Beginning
 from ..scope.results import psnr_by_sample, read_result
 from .target import CANCELLED, Target, sample_of
-
-SAME_START = 0.02  # of the first latents' norm
 
 
 class _Abandoned(Exception):
@@ -39,7 +36,7 @@ class _Escort(Observer):
         if internals.is_interrupted(self._pipe):
             raise _Abandoned(CANCELLED)
         expected, self._first_latents = self._first_latents, None
-        if expected is not None and not (sample_of(step.latents) - expected).norm() <= SAME_START * expected.norm():
+        if expected is not None and not has_same_noise(sample_of(step.latents), expected):
             raise _Abandoned("its noise could not be drawn again; give it a generator of its own")
 
 
@@ -60,8 +57,7 @@ def audit(pipe: Any, context: Context, target: Target, start: Beginning, result:
     except _Abandoned as error:
         target.lose_audit(str(error), was_paid_for=str(error) != CANCELLED)
     except Exception as error:
-        cause = "ran out of memory" if is_out_of_memory(error) else f"failed with {first_line(error)}"
-        target.lose_audit(f"its second run {cause}", was_paid_for=True)
+        target.lose_audit(describe_failure(error), was_paid_for=True)
     finally:
         share_done = min((trial.report.passes + trial.report.passes_predicted) / context.report.passes, 1)
         context.report.spent += trial.report.spent * share_done

@@ -1,6 +1,5 @@
 """One call under `psnr=`: how many steps it computes, whether it is audited, and what its report says of that."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
@@ -9,14 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cfgcache.audits import Audit, Call, Record
-from cfgcache.audits.choice import AUDITED, SLOWER, Choice, choose
+from cfgcache.audits import Call, Record
+from cfgcache.audits.choice import Choice, choose
 from cfgcache.audits.store import Key
 from cfgcache.budget import Loop
 from cfgcache.budget.entry import Entry, Setting
 from cfgcache.budget.fitting import points
-from cfgcache.budget.planning import QUIET_ADVICE
-from cfgcache.budget.psnr import MAX_PSNR
 from cfgcache.budget.schedule import computed_count
 from cfgcache.context import Context
 from cfgcache.distributed import Group
@@ -24,6 +21,7 @@ from cfgcache.facts import Fact
 from cfgcache.report import Report
 
 from ...common import modules
+from ...common.audits import BLANK, Measured, as_audit, report_audit, report_shortfall
 from .. import internals
 from ..model.survey import WEIGHTS_CHANGED
 from ..passes.batching import Arguments
@@ -144,28 +142,22 @@ class Target:
             self.lose_audit(obstacle)
         elif self._call:
             self._update(Record.after_call)
-            self._explain_cost()
+            self._explain_cost(self._call)
         return False
 
-    def record(self, measured: dict[str, list[float | None]], trial: Report) -> None:
+    def record(self, measured: Measured, trial: Report) -> None:
         """Keeps what the second run showed. `trial` is its report."""
         report = self._context.report
         if trial.restarts != report.restarts or len(trial.steps) != len(report.steps):
             return self.lose_audit("its second run went another way than its first", was_paid_for=True)
         if not trial.passes_predicted:
             return self.lose_audit("no step of it can be predicted", was_paid_for=True)
-        samples = list(zip(*measured.values(), strict=True))
-        shown: list[Any] = [sample for sample in samples if None not in sample]
-        if not shown:
-            return self.lose_audit("its result is blank or not finite", was_paid_for=True)
         assert self._call and self._choice.audit_at
-        audit = Audit(self._call, self._choice.audit_at, dict(zip(measured, zip(*shown, strict=True), strict=True)))
+        audit = as_audit(self._call, self._choice.audit_at, measured)
+        if audit is None:
+            return self.lose_audit(BLANK, was_paid_for=True)
         self._update(lambda record: record.after_audit(audit))
-        worst = (min(MAX_PSNR if psnr is None else psnr for psnr in sample) for sample in samples)
-        report.measured_psnr = [round(psnr, 2) for psnr in worst]
-        self._context.state(Fact.NOTE, AUDITED.format(audit.computed, audit.call.steps))
-        if not self._choice.images:
-            self._context.state(Fact.SLOW_CALL, SLOWER.format(self._psnr))
+        report_audit(self._context, self._choice, audit, measured)
 
     def lose_audit(self, reason: str, was_paid_for: bool = False) -> None:
         """Calls off this audit, and says why. If it has cost anything, the next few calls do not try again."""
@@ -235,27 +227,19 @@ class Target:
         if self._key and keeps_audits and self._context.must_audit is not False:
             self._context.audit_store.update(self._key, change, self._context.options.audits == "disk")
 
-    def _explain_cost(self) -> None:
-        context = self._context
+    def _explain_cost(self, call: Call) -> None:
         choice = self._choice
         if self.uses_profile or (choice.computed is not None and not self._has_strayed):
             return
-        context.report.missed_target = context.options.ceiling < 1 and context.report.passes_predicted > 0
-        outcome = "every pass ran" if context.options.ceiling == 1 else "the budget was spent, and it may be missed"
+        cause = None
         if self._has_strayed:
             cause = "a callback changed the settings or the weights that the audits are of, so from then on"
-        elif choice.best is not None:
-            cause = f"by the audits so far, nine images in ten would reach only {math.floor(choice.best)} dB, so"
-        elif self._has_left_profile:
+        elif choice.best is None and self._has_left_profile:
             cause = "no audit stands in for the profile, so from where it gave way"
-        elif choice.audit_at is None:
-            cause = "no audit matches this call, and the loop is too short for one or one has just failed, so"
-        else:
+        elif choice.best is None and choice.audit_at is not None:
             cause = f"no audit matches this call, and it cannot be audited, since {self._obstacle()}. So"
-            context.state(
+            self._context.state(
                 Fact.SLOW_CALL,
                 f"psnr={self._psnr:g} saves nothing until an ordinary call or cfgcache.compare has measured it",
             )
-        context.state(Fact.NOTE, f"for the target of {self._psnr:g} dB, {cause} {outcome}")
-        if choice.best is not None and self._call and self._call.noisy:
-            context.state(Fact.NOTE, QUIET_ADVICE)
+        report_shortfall(self._context, choice, call, cause)
