@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 import cfgcache
 from cfgcache.attention import sdpa
+from cfgcache.integrations.common import quantised
 from cfgcache.integrations.diffusers.plans import joint
 from tests.fixtures.counting import probe
 from tests.fixtures.pipelines import Case
@@ -79,6 +80,7 @@ def main() -> None:
             with (
                 mock.patch.object(sdpa, "takes_fp32_bias", return_value=False),
                 mock.patch.object(joint, "hides_a_token", return_value=torch.tensor(False)),  # it reads values
+                mock.patch.dict(quantised.WEIGHTS, {("torch", "FakeTensor"): lambda _: True}),  # they are plain
                 cfgcache.enable(case.pipe, strict=True, on_report=reports.append),
             ):
                 ours = flops_of_a_full_call(call)
