@@ -75,8 +75,8 @@ def attend_fixed(q: Tensor, held: Sequence[Rows], layout: FixedLayout, scale: fl
         age = layout.lengths[first : first + size, None, None, None] - torch.arange(1, capacity + 1, device=q.device)
         visible = age >= 0 if layout.window is None else (age >= 0) & (age < layout.window)
         parts.append(kernel(q[first : first + size, :, None], k, v, visible, False, scale)[:, :, 0])
-        first = first + size
-        slot = slot + size * capacity
+        first += size
+        slot += size * capacity
     return torch.cat(parts)
 
 

@@ -12,10 +12,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from .constants import Prior
-from .schedule import Loop, Step
+from .schedule import MAX_LEVERAGE, Loop, Step
 
 OFFSET = 4.5  # of the velocities, which leaves their mean to the data
-MAX_LEVERAGE = 200  # some schedules end on a step of size 0, or nearly
 
 
 class Curve:

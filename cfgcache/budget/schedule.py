@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 MIN_COMPUTED_STEPS = 2  # one to start from, and one to see what was missed
 MAX_PLANNED_STEPS = 1200  # the curve and the placement need memory that grows with the square of a loop's steps
+MAX_LEVERAGE = 200  # of a step that mends others, since some schedules have a step of size 0, or nearly
 
 # A loop's passes are a string, with one of these for each step.
 FULL, CONDITIONAL, SKIPPED = "F", "c", "."

@@ -17,9 +17,8 @@ from torch import Tensor
 
 from .constants import NOISY
 from .policy import History, Policy, Query, Values
-from .schedule import SKIPPED, Loop, Step, inner_level
+from .schedule import MAX_LEVERAGE, SKIPPED, Loop, Step, inner_level
 
-MAX_LEVERAGE = 200  # some schedules have a step of size 0, or nearly
 MAX_ORDER = 3  # of the multistep solvers that add noise
 LASTING = 0.3  # of the effect of the step before, which a step's own must reach
 ROUNDING = 1e-5  # of a dry run

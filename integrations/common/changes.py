@@ -111,12 +111,7 @@ class _Reader:
         for key, value in (*modules.settings(module), *offload.weights(module)):
             if _is_scratch(kind.__name__, key):
                 continue
-            if type(value) in (
-                int,
-                bool,
-                str,
-                type(None),
-            ):  # most settings are this simple, and this loop runs in each step beside a callback
+            if type(value) in (int, bool, str, type(None)):  # a short cut for most settings
                 described.append((key, value))
             elif callable(value) and callable(getattr(kind, key, None)):  # offloading's methods, and our own patches
                 self._describe(None if key in ("forward", "extra_repr") else value, 0)

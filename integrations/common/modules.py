@@ -250,12 +250,8 @@ def is_patched(kind: type, name: str, *libraries: str) -> bool:
 
 def has_patched_method(kind: type, library: str) -> bool:
     """Returns whether other code has replaced any method on the library's classes that this one is made of."""
-    homes = (
-        library,
-        "torch",
-        "contextlib",
-        "huggingface_hub",
-    )  # diffusers' own methods are wrapped by the others' decorators
+    # The library's own methods are wrapped by the others' decorators.
+    homes = library, "torch", "contextlib", "huggingface_hub"
     tables = (vars(base) for base in kind.__mro__ if base.__module__.startswith(f"{library}."))
     methods = [each for table in tables for each in map(unpatched, list(table.values())) if type(each) is FunctionType]
     for method in methods:

@@ -5,6 +5,7 @@ import re
 import pytest
 
 import cfgcache
+from tests.fixtures import internals
 from tests.fixtures.counting import count_flops
 from tests.fixtures.harness import build
 
@@ -45,7 +46,8 @@ def test_the_first_lines(name, steps, options, headline, advice):
 @pytest.mark.parametrize("options", [{}, {"budget": 0.5}, {"psnr": 30}])
 def test_an_interrupted_call_is_cancelled_and_the_next_is_not(options):
     def interrupt(pipe, step, *_):
-        pipe._interrupt = step == 2  # as diffusers' docs have it
+        if step == 2:
+            internals.interrupt(pipe)
         return {}
 
     case = build("flux", num_layers=1)

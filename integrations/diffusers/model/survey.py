@@ -85,7 +85,7 @@ class Survey:
         self.revision: int = earlier.revision if earlier else 0  # rises when what earlier passes computed may not hold
         self.last_change: str = earlier.last_change if earlier else ""
         if earlier and (change := self._change_from(earlier)):
-            self.revision = self.revision + 1
+            self.revision += 1
             self.last_change = change
 
     def __getitem__(self, name: str) -> nn.Module:

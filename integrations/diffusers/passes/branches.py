@@ -234,8 +234,8 @@ class Tracker:
         self._due = list(self._made)
         self._made = []
         self._times = {}
-        self.step = self.step + 1
-        self.steady_steps = self.steady_steps + 1
+        self.step += 1
+        self.steady_steps += 1
         self._scheduler = scheduler
         self._timesteps = getattr(scheduler, "timesteps", None)
         sample = arguments.get("sample")
