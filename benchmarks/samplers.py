@@ -17,7 +17,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import cfgcache
 from cfgcache.budget.windows import Windows
 from cfgcache.integrations.diffusers.layers.budget import dry_run
 from cfgcache.integrations.diffusers.layers.budget.sampler import Sampler
@@ -46,7 +45,7 @@ def drawn(plain: Plain, name: str, calls: int, model: Any = None, karras: bool =
     if name in NOISY:
         options["noise_sampler"] = lambda *_: torch.randn(plain.noise.shape, generator=generator)
     sampler = getattr(k_diffusion(), f"sample_{name}")
-    return plain.pixels(cfgcache.sample(sampler, model or plain.denoised, plain.start(sigmas), sigmas, **options))
+    return plain.pixels(plain.sample(sampler, model or plain.denoised, plain.start(sigmas), sigmas, **options))
 
 
 def budget_for(name: str, count: int) -> float:
@@ -126,10 +125,10 @@ def pipeline(models: list[str], images: int) -> Rows:
         stock = subject.draw(images, CALLS, pipe=pipe)
         sigmas = pipe.scheduler.sigmas
         if subject.is_flow:
-            run = partial(cfgcache.sample, flow_euler, plain.velocity, plain.noise, sigmas, prediction="flow")
+            run = partial(plain.sample, flow_euler, plain.velocity, plain.noise, sigmas, prediction="flow")
         else:
             x = plain.noise * pipe.scheduler.init_noise_sigma
-            run = partial(cfgcache.sample, k_diffusion().sample_euler, plain.denoised, x, sigmas, disable=True)
+            run = partial(plain.sample, k_diffusion().sample_euler, plain.denoised, x, sigmas, disable=True)
         own_stock = plain.pixels(run())
         scores = []
         for budget in (count / CALLS for count in COUNTS):
@@ -165,7 +164,7 @@ def dry(*_: Any) -> Rows:
     sigmas = k_diffusion().get_sigmas_karras(50, 0.03, 14.6)
     for name in (*SMOOTH, *NOISY):
         request = Request(
-            getattr(k_diffusion(), f"sample_{name}"), print, torch.ones(1, 4, 8, 8), sigmas, {}, "denoised"
+            getattr(k_diffusion(), f"sample_{name}"), print, torch.ones(1, 4, 8, 8), sigmas, {}, "denoised", True
         )
         yield {"Sampler": name, "ms": milliseconds(partial(reading.read, request, ""), reading.readings.clear)}
     for name in ("FlowMatchEulerDiscrete", "EulerAncestralDiscrete", "DDIM", "DPMSolverMultistep", "UniPCMultistep"):

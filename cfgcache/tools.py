@@ -25,6 +25,7 @@ def sample(
     budget: float | None = None,
     psnr: float | None = None,
     prediction: str = "denoised",
+    conditioned: bool = True,
     name: str | None = None,
     audits: str = "disk",
     strict: bool = False,
@@ -35,13 +36,14 @@ def sample(
 
     The model returns the clean estimate for `x = clean + sigma * noise`, as in k-diffusion. With `prediction="flow"`
     it returns the velocity `noise - clean` for `x = (1 - sigma) * clean + sigma * noise`.
+    Give `conditioned=False` for a model that has no prompt, class or image to follow, which is predicted differently.
     `budget`, `psnr`, `audits`, `strict` and `on_report` are those of `enable`. The PSNR is of the returned latents.
     A module's audits are kept under its weights. Any other model's outlast it only under a `name`, which must change
     whenever its weights do.
     The sampler is first run on small fake latents and a fake model, once for each schedule, to learn how it steps.
     """
     options = {"budget": budget, "psnr": psnr, "audits": audits, "strict": strict, "on_report": on_report}
-    return _tool("sample")(sampler, model, x, sigmas, keywords, prediction, name, options)
+    return _tool("sample")(sampler, model, x, sigmas, keywords, prediction, conditioned, name, options)
 
 
 def calibrate(

@@ -37,7 +37,7 @@ def shelf_of(request: Request, reading: Reading, name: str | None) -> Shelf:
     weights = _weights(owner)
     loop = reading.loop
     sampler = request.title, loop.noisy, loop.higher_order, max(call.branch for call in reading.calls)
-    model = name, getattr(request.model, "__name__", None) if weights else None, request.prediction
+    model = name, getattr(request.model, "__name__", None) if weights else None, request.prediction, loop.conditioned
     key = Key(Key.part(repr([sampler, model, request.x.dtype, autocasts()])), Key.part(weights))
     if name or weights:
         return Shelf(store, key, is_lasting=True)

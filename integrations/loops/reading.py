@@ -43,7 +43,7 @@ class Reading:
 
 def read(request: Request, description: Hashable) -> Reading:
     """Returns a reading that requests of this description share, so that an `obstacle` which one sets holds for all."""
-    key = description, tuple(request.schedule), request.prediction, _dry_shape(request)
+    key = description, tuple(request.schedule), request.prediction, request.conditioned, _dry_shape(request)
     with _lock:
         if key in readings:
             return readings[key]
@@ -114,7 +114,8 @@ def _read(request: Request) -> Reading:
         runs.append(_DryRun(request, fake))
         return runs[-1].run()
 
-    loop = probe(run, Loop((), FLOW), _dry_shape(request), last_level=request.level(request.schedule[-1]))
+    form = Loop((), FLOW, conditioned=request.conditioned)
+    loop = probe(run, form, _dry_shape(request), last_level=request.level(request.schedule[-1]))
     restarts, has_moving_argument = _changes(runs[0].conditions)
     return Reading(replace(loop, queryable=loop.noisy and not has_moving_argument), tuple(runs[0].calls), restarts)
 

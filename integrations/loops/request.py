@@ -40,6 +40,7 @@ class Request:
     sigmas: Any
     keywords: dict[str, Any]
     prediction: str
+    conditioned: bool  # the caller says, since a closure can hide a condition
 
     def __post_init__(self) -> None:
         for name, function in (("sampler", self.sampler), ("model", self.model)):
@@ -51,6 +52,8 @@ class Request:
             raise ValueError(f"x must be [batch, ...], got the shape {list(self.x.shape)}")
         if self.prediction not in PREDICTIONS:
             raise ValueError(f'prediction must be "denoised" or "flow", got {reprlib.repr(self.prediction)}')
+        if not isinstance(self.conditioned, bool):
+            raise TypeError(f"conditioned must be True or False, got {reprlib.repr(self.conditioned)}")
         self._check_sigmas()
         try:
             self.signature.bind(self.model, self.x, self.sigmas, **self.keywords)

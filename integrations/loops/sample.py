@@ -27,13 +27,14 @@ def sample(
     sigmas: Any,
     keywords: dict[str, Any],
     prediction: str,
+    conditioned: bool,
     name: str | None,
     given_options: dict[str, Any],
 ) -> Any:
     options = Options().changed(**given_options)
     if name is not None and not (isinstance(name, str) and name):
         raise ValueError(f"name must be a string that is not empty, or None, got {name!r}")
-    request = Request(sampler, model, x, sigmas, keywords, prediction)
+    request = Request(sampler, model, x, sigmas, keywords, prediction, conditioned)
     context = Context.begin(request.title, options, warned=set())
     with context.reporting():
         if not options.predicts:

@@ -3,6 +3,7 @@
 import random
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from unittest import mock
@@ -14,6 +15,8 @@ import torch
 from tqdm import tqdm
 
 import cfgcache
+from cfgcache.budget.placement import computed_steps
+from cfgcache.budget.schedule import FLOW, Loop, steps_between
 from cfgcache.integrations.loops import reading
 from tests.fixtures.loops import denoised, velocity
 from tests.fixtures.plain import flow_euler
@@ -56,6 +59,16 @@ def test_with_no_budget_it_is_the_plain_call(budget):
     sampler = mock.Mock(side_effect=flow_euler)
     ours, report = drawn(sampler, budget=budget)
     assert error(flow_euler, ours) == 0 and report.exact and sampler.call_count == 1
+
+
+def test_an_unconditional_model_gets_the_rule_that_its_pipeline_would():
+    loop = Loop(steps_between(SIGMAS.tolist()), FLOW)
+    plans = {}
+    for conditioned in (True, False):
+        _, report = drawn(flow_euler, conditioned=conditioned)
+        plans[conditioned] = {place for place, kind in enumerate(report.steps) if kind == "F"}
+        assert plans[conditioned] == computed_steps(replace(loop, conditioned=conditioned), 12)
+    assert plans[True] != plans[False]
 
 
 def test_a_clean_estimate_gives_what_its_velocity_does():
@@ -375,6 +388,7 @@ def test_an_error_of_the_model_is_reported_and_raised():
         ({"sigmas": [1.0, float("nan"), 0.0]}, ValueError, "finite"),
         ({"sigmas": 1000 * SIGMAS}, ValueError, "are they timesteps"),
         ({"prediction": "epsilon"}, ValueError, "prediction must be"),
+        ({"conditioned": "no"}, TypeError, "conditioned must be True or False"),
         ({"budget": 0}, ValueError, "budget"),
         ({"psnr": -1}, ValueError, "psnr"),
         ({"name": ""}, ValueError, "name"),

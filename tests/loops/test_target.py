@@ -84,6 +84,11 @@ def test_a_functions_audits_outlast_it_only_under_a_name(audit_home):
     assert audited == [True, False, True] and len(list(audit_home.rglob("*.json"))) == 2
 
 
+def test_audits_of_one_rule_do_not_stand_for_the_other():
+    reports = [drawn(flow_euler, Model(), conditioned=each)[1] for each in (True, True, False)]
+    assert [bool(report.measured_psnr) for report in reports] == [True, False, True]
+
+
 def test_audits_in_memory_leave_the_disk_alone(audit_home):
     reports = [drawn(flow_euler, Model(), audits="memory")[1] for _ in range(2)]
     assert reports[1].audits == 4 and not audit_home.exists()
