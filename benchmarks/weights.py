@@ -5,7 +5,6 @@ batch, and weighted by that parameter's size in the real model. So they hold at 
 """
 
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -53,22 +52,27 @@ def real_model(name: str, small: Any) -> torch.nn.Module:
         return type(small)()
 
 
-def rows(names: list[str]) -> Iterator[dict[str, Any]]:
-    for name in matching([*NAMES.split(), *OFFLOADED], names):
-        torch.manual_seed(0)
-        case = offload(enlarged(SMALL[name]()), "sequential")
-        read = []
-        steps = {} if name == "minimax-h3-image" else {"num_inference_steps": STEPS}  # its six are distilled
-        real = real_model(name, case.denoiser)
-        for _ in range(2):
-            with loads(case.denoiser) as counts:
-                case(**steps)
-            read.append(bytes_read(counts, case.denoiser, real))
-            cfgcache.enable(case.pipe)
-        size = sum(weight.numel() for weight in real.parameters())
-        yield {"Model": name, "Parameters": f"{size / 1e9:.1f}B", "Weight bytes": f"{read[1] / read[0]:.2f}x"}
+def row(name: str) -> dict[str, Any]:
+    torch.manual_seed(0)
+    case = offload(enlarged(SMALL[name]()), "sequential")
+    steps = {} if name == "minimax-h3-image" else {"num_inference_steps": STEPS}  # its six are distilled
+    real = real_model(name, case.denoiser)
+    size = sum(weight.numel() for weight in real.parameters())
+
+    def read() -> int:
+        with loads(case.denoiser) as counts:
+            case(**steps)
+        return bytes_read(counts, case.denoiser, real)
+
+    cells = {"Model": name, "Parameters": f"{size / 1e9:.1f}B"}
+    try:
+        stock = read()
+    except ValueError as error:  # a release of diffusers can break one of its own pipelines
+        return cells | {"Weight bytes": f"stock fails: {str(error)[:60]}"}
+    cfgcache.enable(case.pipe)
+    return cells | {"Weight bytes": f"{read() / stock:.2f}x"}
 
 
 if __name__ == "__main__":
     silence()
-    show(rows(sys.argv[1:]))
+    show(map(row, matching([*NAMES.split(), *OFFLOADED], sys.argv[1:])))
